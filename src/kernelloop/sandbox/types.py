@@ -1,0 +1,133 @@
+"""The judge's vocabulary: what a caller sets, and what comes back."""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+MAX_MESSAGE = 2000
+
+Device = Literal["cpu", "cuda"]
+Engine = Literal["replay", "interpret", "live"]
+Policy = Literal["strict", "library", "mixed"]
+Protocol = Literal["kernelloop", "kernelbench"]
+Baseline = Literal["eager", "compile"]
+Precision = Literal["float32", "tf32", "float16", "bfloat16"]
+
+
+class Record(BaseModel):
+    """Frozen, typed data that refuses unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+
+
+class Settings(Record):
+    """How a judge works. `docs/judge.md` explains each field."""
+
+    device: Device | None = None
+    engine: Engine | None = None
+    policy: Policy | None = None
+    protocol: Protocol = "kernelloop"
+    baseline: Baseline = "eager"
+    timeout: float = Field(default=60.0, gt=0, le=86_400)
+    extra_shapes: int = Field(default=0, ge=0, le=8)
+    jobs: int | None = Field(default=None, ge=1, le=512)
+    gpus: tuple[int, ...] | None = None
+    workers_per_gpu: int = Field(default=4, ge=1, le=16)
+    unsafe_no_jail: bool = False
+
+
+class Status(StrEnum):
+    CORRECT = "correct"
+    NO_CODE = "no_code"
+    COMPILE_ERROR = "compile_error"
+    RUNTIME_ERROR = "runtime_error"
+    TIMEOUT = "timeout"
+    WRONG = "wrong"
+    FALLBACK = "fallback"
+    UNSUPPORTED = "unsupported"
+    UNCHECKED = "unchecked"
+    BAD_TASK = "bad_task"
+    JUDGE_ERROR = "judge_error"
+
+    @property
+    def answers_fault(self) -> bool:
+        return self not in (Status.CORRECT, Status.UNCHECKED, Status.BAD_TASK, Status.JUDGE_ERROR)
+
+
+class Verdict(Record):
+    """What the judge found. Times are null unless they were measured on a GPU."""
+
+    version: Literal[1] = 1
+    status: Status
+    message: str = Field(default="", max_length=MAX_MESSAGE)
+    engine: Engine
+    protocol: Protocol = "kernelloop"
+    launches: int = 0
+    time_ms: float | None = None
+    baseline_ms: float | None = None
+    speedup: float | None = None
+    spread: float | None = None
+    """The interquartile range of the timed calls, as a share of their median."""
+    kernel_share: float | None = None
+    """The share of the device time that the answer's own kernels took."""
+    below_floor: bool = False
+    """Twice measured faster than the inputs and outputs can cross the memory bus."""
+    gpu: str | None = None
+    stages: dict[str, float] = Field(default_factory=dict)
+    """Seconds that the judge spent in each stage."""
+
+    @property
+    def correct(self) -> bool:
+        return self.status is Status.CORRECT
+
+
+class Admission(Record):
+    """Whether a task can tell right answers from lazy ones."""
+
+    name: str
+    admitted: bool
+    reason: str = ""
+
+
+class TensorSpec(Record):
+    dtype: str
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class TracedOp(Record):
+    """One PyTorch op of the reference. Inputs are named x0, x1, ..., results t0, t1, ..., and weights as in `Model`."""
+
+    name: str
+    args: tuple[str, ...]
+    """As they would be written in a call: `t0`, `norm.weight`, `1.5`, `keepdim=True`."""
+    results: dict[str, TensorSpec]
+
+    def __str__(self) -> str:
+        shapes = ", ".join(map(str, self.results.values()))
+        return f"{', '.join(self.results)} = {self.name}({', '.join(self.args)}): {shapes}"
+
+
+class Trace(Record):
+    """What the reference does, found without data and without a GPU."""
+
+    inputs: dict[str, TensorSpec]
+    weights: dict[str, TensorSpec]
+    ops: tuple[TracedOp, ...]
+    outputs: tuple[TensorSpec, ...]
+    library: dict[str, int]
+    """How many matmul, convolution and attention calls the `library` policy leaves to PyTorch."""
+    precision: Precision
+
+
+class Refusal(Exception):
+    """Ends the judging of an answer with a status other than `correct`."""
+
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message

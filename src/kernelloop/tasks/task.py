@@ -1,0 +1,56 @@
+"""A task, as text in KernelBench's format."""
+
+import ast
+import hashlib
+import symtable
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from kernelloop.errors import UserError
+from kernelloop.files import read_text
+
+MAX_SOURCE_BYTES = 1_000_000
+REQUIRED = ("Model", "get_inputs", "get_init_inputs")
+
+
+@dataclass(frozen=True)
+class Task:
+    """A file that defines `Model`, `get_inputs()` and `get_init_inputs()`.
+
+    `group` is what a report sorts it under: a KernelBench level, or a synthesised family.
+    """
+
+    name: str
+    source: str
+    group: str = ""
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Task":
+        """Read a task file, and refuse one that is not in the format."""
+        task = cls(Path(path).stem, read_text(path, MAX_SOURCE_BYTES))
+        if problem := task.problem():
+            raise UserError(f"{path}: {problem}")
+        return task
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.source.encode(errors="replace")).hexdigest()
+
+    def problem(self) -> str | None:
+        """Why this text is no task, as far as can be told without running it."""
+        if len(self.source) > MAX_SOURCE_BYTES:
+            return f"the task is larger than the limit of {MAX_SOURCE_BYTES:,} bytes"
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tree = ast.parse(self.source)
+                symbols = symtable.symtable(self.source, "task.py", "exec").get_symbols()
+        except SyntaxError as error:
+            return f"the task is not valid Python (line {error.lineno}: {error.msg})"
+        except (ValueError, RecursionError, MemoryError) as error:
+            return f"the task is not valid Python ({error})"
+        defined = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
+        missing = [name for name in REQUIRED if name not in defined]
+        star = any(isinstance(node, ast.ImportFrom) and node.names[0].name == "*" for node in tree.body)
+        return f"the task does not define {', '.join(missing)}" if missing and not star else None
