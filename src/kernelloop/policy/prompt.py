@@ -1,0 +1,66 @@
+"""The one prompt, for curation, SFT, GRPO, evaluation and inference."""
+
+import re
+from collections.abc import Sequence
+
+from kernelloop.sandbox.types import Policy, Precision, Trace
+from kernelloop.tasks import Task
+
+Messages = list[dict[str, str]]
+
+MAX_OPS = 48
+MAX_TENSORS = 24
+MAX_LINE = 240
+
+_PRECISIONS: dict[Precision, str] = {
+    "float32": "float32",
+    "tf32": "float32, TF32 allowed",
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+}
+
+
+def build_prompt(task: Task, trace: Trace, *, policy: Policy, target: str) -> Messages:
+    """Chat messages that ask for an answer to `task`.
+
+    One user message, since some chat templates have no system role. Its fixed text is short because small models
+    pay for every token, and it leaves out the task's name, which a model could learn in place of the code.
+    """
+    inputs = [f"{name}: {spec}" for name, spec in trace.inputs.items()]
+    weights = [f"{name}: {spec}" for name, spec in trace.weights.items()]
+    lines = [
+        "Write ModelNew: Model with fast Triton kernels, in one Python block.",
+        _rule(policy, trace),
+        f"Precision: {_PRECISIONS[trace.precision]}. GPU: {target}.",
+        fence(task.source),
+        "Trace:",
+        *_capped(inputs, MAX_TENSORS, "inputs"),
+        *_capped(weights, MAX_TENSORS, "weights"),
+        *_capped([str(op) for op in trace.ops], MAX_OPS, "ops"),
+    ]
+    return [{"role": "user", "content": "\n".join(lines)}]
+
+
+def fence(code: str) -> str:
+    """`code` as a Markdown block, in a fence longer than any run of backticks within it."""
+    ticks = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    body = code.strip("\n").rstrip()
+    return f"{ticks}python\n{body}\n{ticks}"
+
+
+def _rule(policy: Policy, trace: Trace) -> str:
+    if policy == "mixed":
+        return "PyTorch may do any part, if your kernels feed the output."
+    calls = ", ".join(f"{count} {kind}" for kind, count in sorted(trace.library.items()) if count)
+    if policy == "library" and calls:
+        return f"PyTorch may only allocate, view, copy and call: {calls}."
+    return "PyTorch may only allocate, view and copy."
+
+
+def _capped(lines: Sequence[str], limit: int, what: str) -> list[str]:
+    """At most `limit` lines. The last few stay, since they show what the model returns."""
+    if len(lines) > limit:
+        tail = limit // 4
+        head = limit - tail - 1
+        lines = [*lines[:head], f"... {len(lines) - head - tail} more {what}", *lines[-tail:]]
+    return [line if len(line) <= MAX_LINE else f"{line[: MAX_LINE - 65]} ... {line[-60:]}" for line in lines]

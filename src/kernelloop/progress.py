@@ -1,0 +1,77 @@
+"""Progress on standard error: a bar in a terminal, and an occasional plain line in a log."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import Self, TypeVar
+
+from rich import progress as bars
+from rich.console import Console
+
+T = TypeVar("T")
+
+SECONDS_BETWEEN_LINES = 20.0
+
+
+def say(text: str) -> None:
+    """One line of plain text on standard error, above any bar."""
+    print("".join(c if c.isprintable() else " " for c in text), file=sys.stderr, flush=True)
+
+
+class Progress:
+    """Counts work up to `total`, of which an earlier run finished `done`.
+
+    with Progress("Judging", total=100) as progress:
+        progress.advance(note="62% correct")
+    """
+
+    def __init__(self, title: str, total: int | None = None, done: int = 0) -> None:
+        self.title, self.total, self.done, self.note = title, total, done, ""
+        self._started = self._printed = time.monotonic()
+        self._bar = _make_bar() if sys.stderr.isatty() else None
+        if self._bar is not None:
+            self._row = self._bar.add_task(title, total=total, completed=done, note="")
+
+    def advance(self, count: int = 1, note: str | None = None) -> None:
+        self.done += count
+        self.note = self.note if note is None else note
+        if self._bar is not None:
+            self._bar.update(self._row, completed=self.done, note=self.note)
+        elif time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES:
+            self._print()
+
+    def __enter__(self) -> Self:
+        if self._bar is not None:
+            self._bar.start()
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+        elif error is None:
+            self._print()
+
+    def _print(self) -> None:
+        self._printed = time.monotonic()
+        count = f"{self.done:,}" if self.total is None else f"{self.done:,}/{self.total:,}"
+        say(f"{self.title}: {count} in {self._printed - self._started:.0f} s{', ' if self.note else ''}{self.note}")
+
+
+def track(items: Iterable[T], title: str, total: int | None = None, done: int = 0) -> Iterator[T]:
+    """`items`, counted as they pass."""
+    with Progress(title, total, done) as progress:
+        for item in items:
+            yield item
+            progress.advance()
+
+
+def _make_bar() -> bars.Progress:
+    return bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(elapsed_when_finished=True),
+        bars.TextColumn("{task.fields[note]}", markup=False),
+        console=Console(stderr=True),
+        redirect_stdout=False,
+    )
