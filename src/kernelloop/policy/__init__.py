@@ -1,6 +1,19 @@
-"""What a model is asked, and how its reply is read. Importing this does not import torch."""
+"""What a model is asked, how it is run, and how its reply is read. Importing this does not import torch."""
 
+from kernelloop.policy.checkpoint import LocalModel
+from kernelloop.policy.generation import Completion, Generator, Sampling
 from kernelloop.policy.prompt import Messages, build_prompt
 from kernelloop.policy.reply import Reply, extract, format_reply, opens_thinking
 
-__all__ = ["Messages", "Reply", "build_prompt", "extract", "format_reply", "opens_thinking"]
+__all__ = [
+    "Completion",
+    "Generator",
+    "LocalModel",
+    "Messages",
+    "Reply",
+    "Sampling",
+    "build_prompt",
+    "extract",
+    "format_reply",
+    "opens_thinking",
+]

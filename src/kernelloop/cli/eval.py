@@ -1,0 +1,84 @@
+"""`kernelloop eval`."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kernelloop.cli import common
+from kernelloop.config import validate
+from kernelloop.errors import UserError
+from kernelloop.eval import Answers, Sampling, evaluate, read_answers, summary_lines, write_report
+from kernelloop.policy import LocalModel
+from kernelloop.progress import say
+from kernelloop.sandbox import Judge
+from kernelloop.tasks.suite import load_suite
+
+
+def command(
+    suite: Annotated[
+        str, typer.Option(help="'kernelbench', a checkout of it, a folder of tasks, a task, or JSONL or Parquet rows.")
+    ],
+    output: Annotated[Path, typer.Option(help="The folder for the reports. Give it again to continue.")],
+    model: Annotated[
+        list[str] | None, typer.Option(help="A model or adapter: a folder or a hub name. Repeat it to compare.")
+    ] = None,
+    answers: Annotated[list[str] | None, typer.Option(help="A folder of ready answers. Repeat it to compare.")] = None,
+    levels: Annotated[str, typer.Option(help="KernelBench levels, such as 1,2.", show_default="1,2,3")] = "",
+    limit: Annotated[int | None, typer.Option(help="Take this many tasks, from each group in turn.")] = None,
+    samples: Annotated[int | None, typer.Option(help="Replies for each task.", show_default="1")] = None,
+    temperature: Annotated[float | None, typer.Option(show_default="0 for one sample, else 0.8")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(help="The longest reply.", show_default="8192")] = None,
+    seed: Annotated[int | None, typer.Option(show_default="0")] = None,
+    device: common.DeviceOption = None,
+    timeout: common.TimeoutOption = None,
+    policy: common.PolicyOption = None,
+    protocol: common.ProtocolOption = None,
+    engine: common.EngineOption = None,
+    baseline: common.BaselineOption = None,
+    unsafe_no_jail: common.NoJailOption = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Score a model or ready answers on a suite of tasks."""
+    if bool(model) == bool(answers):
+        raise UserError("give either --model or --answers")
+    options = {"samples": samples, "temperature": temperature, "max_new_tokens": max_new_tokens, "seed": seed}
+    given = {name: value for name, value in options.items() if value is not None}
+    if answers and given:
+        raise UserError(f"--{next(iter(given)).replace('_', '-')} is for --model: every ready answer is scored")
+    if output.exists() and not output.is_dir():
+        raise UserError(f"{output} is a file: --output takes a folder")
+    sampling = validate(Sampling, given, "sampling")
+    settings = common.settings(
+        device=device,
+        timeout=timeout,
+        policy=policy,
+        protocol=protocol,
+        engine=engine,
+        baseline=baseline,
+        unsafe_no_jail=unsafe_no_jail,
+    )
+    tasks = load_suite(suite, levels=_levels(levels), limit=limit)
+    sources: dict[str, LocalModel | Answers] = {name: LocalModel(name, device) for name in model or ()}
+    sources |= {folder: read_answers(folder, tasks) for folder in answers or ()}
+
+    with Judge(settings) as judge:
+        evaluation = evaluate(tasks, sources, judge, output, sampling=sampling, suite=suite)
+    _print(write_report(output, evaluation), as_json)
+    say(f"Wrote {output / 'report.html'}, report.json and samples.jsonl")
+
+
+def _levels(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        raise UserError(f"--levels takes numbers such as 1,2, not '{text}'") from None
+
+
+def _print(report: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report))
+    for line in summary_lines(report):
+        say(line) if as_json else print(line)

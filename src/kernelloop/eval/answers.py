@@ -1,0 +1,65 @@
+"""Ready answers in a folder, matched to tasks by file name."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelloop.errors import UserError
+from kernelloop.files import read_text
+from kernelloop.progress import say
+from kernelloop.tasks import MAX_SOURCE_BYTES, Task, kernelbench
+from kernelloop.tasks.suite import python_files
+
+MAX_ANSWERS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Answers:
+    """For each task's name, the source of each of its answers by where it came from."""
+
+    by_task: dict[str, dict[str, str]]
+
+
+def read_answers(folder: str | Path, tasks: Sequence[Task]) -> Answers:
+    """The files `NAME.py`, `NAME/*.py`, either of them under `levelN/`, and those of a KernelBench run folder."""
+    if folder == "reference":
+        raise UserError("this suite has no reference answers: give a folder (./reference, if that is its name)")
+    root = Path(folder)
+    if not root.is_dir():
+        raise UserError(f"no folder of answers {folder}")
+    files = _candidates(root)
+    by_name: dict[str | tuple[int, int], list[Path]] = defaultdict(list)
+    for file in files:
+        by_name[kernelbench.problem_answered_by(file.name) or file.with_suffix("").as_posix()].append(file)
+        by_name[file.parent.as_posix()].append(file)
+
+    short_names = Counter(_short(task) for task in tasks)
+    found, used = {}, set()
+    for task in tasks:
+        if task.name != _short(task) and short_names[_short(task)] > 1 and _short(task) in by_name:
+            raise UserError(f"several tasks are called {_short(task)}: name their answers in full, as {task.name}.py")
+        names = (task.name, _short(task), kernelbench.problem_of(task))
+        matches = dict.fromkeys(file for name in names if name for file in by_name.get(name, ()))
+        if matches:
+            found[task.name] = {file.as_posix(): read_text(root / file, MAX_SOURCE_BYTES) for file in matches}
+            used.update(matches)
+    if not found:
+        raise UserError(f"no file in {folder} is named after a task of the suite, such as {tasks[0].name}.py")
+    if unused := [file for file in files if file not in used]:
+        say(f"{len(unused):,} of the files in {folder} match none of the chosen tasks, such as {unused[0]}")
+    return Answers(found)
+
+
+def _short(task: Task) -> str:
+    return task.name.rpartition("/")[2]
+
+
+def _candidates(root: Path) -> list[Path]:
+    """Python files as deep as `levelN/NAME/sample.py`, relative to `root`."""
+    files: list[Path] = []
+    for folder in [root, *sorted(root.glob("[!.]*/")), *sorted(root.glob("[!.]*/[!.]*/"))]:
+        files += [file.relative_to(root) for file in python_files(folder)]
+        if len(files) > MAX_ANSWERS:
+            raise UserError(f"{root} holds more than the limit of {MAX_ANSWERS:,} answers")
+    return files

@@ -1,0 +1,130 @@
+"""Puts tasks to models, and their answers to the judge."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from kernelloop.errors import UserError
+from kernelloop.eval.answers import Answers
+from kernelloop.eval.saved import generate_once, judge_once
+from kernelloop.eval.types import Evaluation, Sample
+from kernelloop.files import write_atomic
+from kernelloop.journal import Journal
+from kernelloop.policy import Completion, Generator, LocalModel, Messages, Sampling, build_prompt, extract
+from kernelloop.progress import track
+from kernelloop.sandbox import Judge, Status, Verdict
+from kernelloop.sandbox.types import MAX_MESSAGE
+from kernelloop.tasks import Task
+from kernelloop.tasks.suite import check_names
+
+MAX_SAMPLES = 1_000_000
+
+Draft = dict[str, Any]
+"""Fields of a `Sample`. One with an `answer` waits for the judge; any other already has its `verdict`."""
+
+
+def evaluate(
+    tasks: Sequence[Task],
+    models: Mapping[str, str | Path | Generator | Answers],
+    judge: Judge,
+    output: str | Path,
+    *,
+    sampling: Sampling | None = None,
+    suite: str = "tasks",
+) -> Evaluation:
+    """Score each named model (a folder, a hub name or a `Generator`) or set of ready answers on `tasks`.
+
+    Writes every prompt, answer and verdict to `output/samples.jsonl`. Called again with the same `output`, it does
+    only the work that is not yet saved there.
+    """
+    output, sampling = Path(output), sampling or Sampling()
+    if not tasks or not models:
+        raise UserError(f"there are no {'models' if tasks else 'tasks'} to evaluate")
+    if len(tasks) * len(models) * sampling.samples > MAX_SAMPLES:
+        raise UserError(f"that would be more than the limit of {MAX_SAMPLES:,} samples in one evaluation")
+    check_names(tasks, suite)
+    sources = {
+        name: LocalModel(model, judge.settings.device) if isinstance(model, str | Path) else model
+        for name, model in models.items()
+    }
+    generates = not all(isinstance(source, Answers) for source in sources.values())
+
+    with Journal(output / "replies.jsonl") as replies, Journal(output / "verdicts.jsonl") as verdicts:
+        prompts = dict(_prompts(tasks, judge)) if generates else {}
+        # All generation ends before any judging starts: other work on the GPU would spoil the judge's times.
+        drafts = {
+            name: _ready(tasks, source, judge)
+            if isinstance(source, Answers)
+            else _generated(replies, name, source, prompts, sampling, judge)
+            for name, source in sources.items()
+        }
+        # Task by task, so that the judge prepares each reference once for all models.
+        waiting = [(task, d) for task in tasks for name in drafts for d in drafts[name][task.name] if "answer" in d]
+        judged = judge_once(verdicts, judge, [(task, draft["answer"]) for task, draft in waiting])
+        for (_, draft), verdict in zip(waiting, judged, strict=True):
+            draft["verdict"] = verdict
+        samples = {
+            name: [
+                Sample(model=name, task=task.name, group=task.group, sample=index, **draft)
+                for task in tasks
+                for index, draft in enumerate(drafts[name][task.name])
+            ]
+            for name in drafts
+        }
+        rows = (json.dumps(sample.model_dump()) + "\n" for group in samples.values() for sample in group)
+        write_atomic(output / "samples.jsonl", rows)
+    return Evaluation(suite, list(tasks), samples, judge.settings, judge.gpu, sampling if generates else None)
+
+
+def _prompts(tasks: Sequence[Task], judge: Judge) -> Iterator[tuple[str, Messages | Verdict]]:
+    """Each task's prompt, or the verdict that says why it has none."""
+    policy = judge.settings.policy or "library"
+    for task, trace in zip(tasks, track(judge.trace_many(tasks), "Tracing tasks", len(tasks)), strict=True):
+        try:  # Tracing a failed task once more gives the reason.
+            yield task.name, build_prompt(task, trace or judge.trace(task), policy=policy, target=judge.target)
+        except UserError as error:
+            yield task.name, _verdict(judge, Status.BAD_TASK, str(error))
+
+
+def _ready(tasks: Sequence[Task], answers: Answers, judge: Judge) -> dict[str, list[Draft]]:
+    missing = {"verdict": _verdict(judge, Status.NO_CODE, "no answer was given for this task")}
+    return {
+        task.name: [{"file": file, "answer": code} for file, code in answers.by_task.get(task.name, {}).items()]
+        or [missing]
+        for task in tasks
+    }
+
+
+def _generated(
+    journal: Journal,
+    name: str,
+    model: Generator,
+    prompts: Mapping[str, Messages | Verdict],
+    sampling: Sampling,
+    judge: Judge,
+) -> dict[str, list[Draft]]:
+    numbers = range(sampling.samples)
+    asked = {(task, n): prompt for task, prompt in prompts.items() if isinstance(prompt, list) for n in numbers}
+    replies = generate_once(journal, name, model, asked, sampling)
+    return {
+        task: [
+            _read(prompt, replies[task, n], judge) if isinstance(prompt, list) else {"verdict": prompt} for n in numbers
+        ]
+        for task, prompt in prompts.items()
+    }
+
+
+def _read(prompt: Messages, reply: Completion, judge: Judge) -> Draft:
+    if reply.finish == "prompt_too_long":
+        message = f"the prompt's {reply.prompt_tokens:,} tokens leave no room in the model's context"
+        return {"prompt": prompt, "reply": reply, "verdict": _verdict(judge, Status.NO_CODE, message)}
+    return {"prompt": prompt, "reply": reply, "answer": extract(reply.text, thinking=reply.thinking).code}
+
+
+def _verdict(judge: Judge, status: Status, message: str) -> Verdict:
+    """For a sample that never reaches the judge."""
+    settings = judge.settings
+    return Verdict(
+        status=status, message=message[:MAX_MESSAGE], engine=settings.engine or "replay", protocol=settings.protocol
+    )

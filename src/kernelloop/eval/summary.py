@@ -1,0 +1,36 @@
+"""A report in a few lines of plain text."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kernelloop.eval.metrics import GAPS
+
+MAX_GROUPS = 8
+
+
+def summary_lines(report: Mapping[str, Any]) -> list[str]:
+    """What a command prints at its end, given what `write_report` returned."""
+    lines = (line for suite in [report, *report["further"]] for line in _suite(suite))
+    return ["".join(c if c.isprintable() else " " for c in line) for line in lines]
+
+
+def _suite(suite: Mapping[str, Any]) -> Iterator[str]:
+    yield f"{suite['suite']}: {suite['protocol']} protocol, {suite['policy']} policy, {suite['gpu'] or 'no GPU'}"
+    for name, score in suite["models"].items():
+        yield f"  {name}: {_figures(score)}"
+        yield "    " + ", ".join(f"{count:,} {status}" for status, count in score["statuses"].items())
+        if 1 < len(score["groups"]) <= MAX_GROUPS:
+            yield from (f"    {group or '(none)'}: {_figures(part)}" for group, part in score["groups"].items())
+        for why, tasks in score["gaps"].items():
+            yield f"    {len(tasks):,} of {score['tasks']:,} tasks {GAPS[why]}; they stay in every denominator"
+
+
+def _figures(score: Mapping[str, Any]) -> str:
+    parts = [f"{score['correct']:.1%} correct on {score['tasks']:,} task{'s' * (score['tasks'] != 1)}"]
+    if (k := max(score["pass_at"], key=int)) != "1":
+        parts.append(f"pass@{k} {score['pass_at'][k]:.1%}")
+    if score["fast"] is not None:
+        parts.append(f"fast_1 {score['fast']['1']:.1%}")
+    if score["speedup"] is not None:
+        parts.append(f"mean speedup {score['speedup']:.2f}x")
+    return ", ".join(parts)

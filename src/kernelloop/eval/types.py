@@ -1,0 +1,37 @@
+"""What an evaluation yields."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kernelloop.policy import Completion, Messages, Sampling
+from kernelloop.sandbox.types import Record, Settings, Verdict
+from kernelloop.tasks import Task
+
+
+class Sample(Record):
+    """One try at one task: a row of `samples.jsonl`. Every task has at least one for each model."""
+
+    version: Literal[1] = 1
+    model: str
+    task: str
+    group: str
+    sample: int
+    prompt: Messages | None = None
+    reply: Completion | None = None
+    file: str | None = None
+    """Where a ready answer came from."""
+    answer: str | None = None
+    """None if there was nothing to judge: no file, or a prompt that could not be put to the model."""
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    suite: str
+    tasks: list[Task]
+    samples: dict[str, list[Sample]]
+    """By model, in the order of the tasks."""
+    settings: Settings
+    gpu: str | None
+    sampling: Sampling | None
+    """None if all answers were ready ones."""

@@ -1,0 +1,98 @@
+"""Finds a Hugging Face model or PEFT adapter, in a folder or on the hub, without importing torch."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+
+from kernelloop.errors import UserError
+from kernelloop.files import read_text
+from kernelloop.policy.generation import Completion, Sampling
+from kernelloop.policy.prompt import Messages
+from kernelloop.sandbox.types import Device
+
+ADAPTER, CONFIG = "adapter_config.json", "config.json"
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+_SETTINGS = ("*config.json", "*token*", "chat_template.*", "vocab.*", "merges.txt")
+
+
+class LocalModel:
+    """A `Generator` that runs in this process. Making one checks the name; weights load only within `generate`."""
+
+    def __init__(self, name: str | Path, device: Device | None = None) -> None:
+        self.name, self.device = str(name), device
+        self._config = _find_config(self.name)
+        self.base: str | None = None
+        """The model that an adapter goes on."""
+        if self._config.name == ADAPTER:
+            if find_spec("peft") is None:
+                raise UserError(f"{name} is an adapter, which needs peft: pip install 'kernelloop[train]'")
+            self.base = _base_of(self._config)
+            try:
+                self._base_config = _find_config(self.base)
+            except UserError as error:
+                raise UserError(f"{name} is an adapter whose base model is missing: {error}") from None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(_identify(self.name, self._config))
+        if self.base is not None:
+            digest.update(_identify(self.base, self._base_config))
+        return digest.hexdigest()
+
+    def generate(self, prompts: Mapping[str, Messages], sampling: Sampling) -> Iterator[dict[str, Completion]]:
+        if prompts:
+            from kernelloop.policy.decoding import generate
+
+            yield from generate(self.name, self.base, self.device, prompts, sampling)
+
+
+def _find_config(name: str) -> Path:
+    folder = Path(name)
+    if folder.is_dir():
+        config = next((folder / file for file in (ADAPTER, CONFIG) if (folder / file).is_file()), None)
+        if config is None:
+            raise UserError(f"{name} is not a model: it has neither {CONFIG} nor {ADAPTER}")
+        if not _files(folder, _WEIGHTS):
+            raise UserError(f"{name} holds no weights")
+        return config
+    if folder.exists():
+        raise UserError(f"{name} is a file: give the folder that holds the model")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or ("/" in name and folder.parent.is_dir()):
+        raise UserError(f"no model folder {name}")
+
+    from huggingface_hub import hf_hub_download
+
+    for file in (CONFIG, ADAPTER):
+        try:
+            return Path(hf_hub_download(name, file))
+        except Exception:  # The hub's client has many kinds of error, and they all mean this to the user.
+            continue
+    raise UserError(f"{name} is neither a folder nor a model that could be fetched from the Hugging Face hub")
+
+
+def _base_of(config: Path) -> str:
+    try:
+        base = json.loads(read_text(config))["base_model_name_or_path"]
+    except (ValueError, LookupError, TypeError):
+        base = None
+    if not isinstance(base, str) or not base:
+        raise UserError(f"{config} does not name a base model")
+    return base
+
+
+def _identify(name: str, config: Path) -> bytes:
+    """A folder by its content, since training overwrites it in place; a hub model by its commit."""
+    if not Path(name).is_dir():
+        return f"{name}@{config.parent.name}".encode()
+    digest = hashlib.sha256()
+    for path in _files(config.parent, _WEIGHTS + _SETTINGS):
+        with path.open("rb") as file:
+            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return digest.digest()
+
+
+def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})

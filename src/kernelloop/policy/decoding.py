@@ -1,0 +1,200 @@
+"""Batched sampling from a Hugging Face causal model. The only part of `policy` that imports torch."""
+
+import gc
+import hashlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from kernelloop.errors import UserError
+from kernelloop.policy.generation import Completion, Sampling
+from kernelloop.policy.prompt import Messages
+from kernelloop.policy.reply import opens_thinking
+
+MAX_ROWS = {"cpu": 32, "cuda": 512}
+MAX_BATCH_TOKENS = 1 << 21
+CPU_CACHE_BYTES = 4 << 30
+# Not cuDNN's attention: it plans anew for each sequence length, and here the length changes with every token.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class Row:
+    key: str
+    prompt: list[int]
+    room: int
+    """How many tokens may follow the prompt."""
+    thinking: bool
+
+
+def generate(
+    name: str, base: str | None, device: str | None, prompts: Mapping[str, Messages], sampling: Sampling
+) -> Iterator[dict[str, Completion]]:
+    """See `Generator.generate`."""
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UserError("PyTorch finds no GPU to generate on: use --device cpu")
+    model, tokenizer = _load(name, base, device)
+    try:
+        rows = _encode(tokenizer, prompts, _context(model), sampling.max_new_tokens)
+        if refused := [row for row in rows if row.room < 1]:
+            yield {
+                row.key: Completion(text="", finish="prompt_too_long", prompt_tokens=len(row.prompt), tokens=0)
+                for row in refused
+            }
+        ends = _end_tokens(model, tokenizer)
+        waiting = batches([row for row in rows if row.room > 0], MAX_ROWS[device], _token_budget(model))
+        while waiting:
+            batch = waiting.pop(0)
+            try:
+                replies = _sample(model, batch, ends, sampling)
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise UserError(f"the GPU has too little free memory to generate with {name}") from None
+                waiting[:0] = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+                continue
+            yield {row.key: _complete(tokenizer, row, reply, ends) for row, reply in zip(batch, replies, strict=True)}
+    finally:
+        del model
+        gc.collect()
+        if device == "cuda":
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+
+
+def batches(rows: Sequence[Row], max_rows: int, budget: int) -> list[list[Row]]:
+    """Rows of like length together, at most `budget` tokens a batch once it is padded and every reply is at its limit.
+
+    The longest come first, so that a lack of memory shows at once.
+    """
+    result: list[list[Row]] = []
+    for row in sorted(rows, key=lambda row: (-len(row.prompt), row.key)):
+        last = result[-1] if result else []
+        # A shorter prompt never has less room, so the newest row sets the batch's length.
+        if last and len(last) < max_rows and (len(last) + 1) * (len(last[0].prompt) + row.room) <= budget:
+            last.append(row)
+        else:
+            result.append([row])
+    return result
+
+
+def _load(name: str, base: str | None, device: str) -> tuple[Any, Any]:
+    dtype = torch.bfloat16 if device == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
+    borrows_tokenizer = base is not None and not (Path(name) / "tokenizer_config.json").is_file()
+    bars = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(base if base and borrows_tokenizer else name)
+        if base is None:
+            model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        else:
+            from peft import AutoPeftModelForCausalLM
+
+            adapted = AutoPeftModelForCausalLM.from_pretrained(name, dtype=dtype)
+            # Merging into bfloat16 weights would round away updates as small as RL's.
+            model = adapted.merge_and_unload() if dtype == torch.float32 else adapted.get_base_model()
+        return model.to(device).eval(), tokenizer
+    except Exception as error:  # Each file format fails with errors of its own.
+        raise UserError(f"cannot load the model {name}: {str(error).strip().partition(chr(10))[0]}") from None
+    finally:
+        if bars:
+            transformers.logging.enable_progress_bar()
+
+
+def _encode(tokenizer: Any, prompts: Mapping[str, Messages], context: int | None, limit: int) -> list[Row]:
+    rows, encoded = [], {}
+    for key, messages in prompts.items():
+        if tokenizer.chat_template:
+            text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        else:
+            text = "".join(f"{message['content']}\n\n" for message in messages)
+        if text not in encoded:
+            encoded[text] = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template, verbose=False)
+        room = limit if context is None else min(limit, context - len(encoded[text]))
+        rows.append(Row(key, encoded[text], room, opens_thinking(text)))
+    return rows
+
+
+def _context(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def _end_tokens(model: Any, tokenizer: Any) -> set[int]:
+    """Both the model's and the tokenizer's: fine-tuning often changes only one of them."""
+    own = model.generation_config.eos_token_id
+    return {
+        token for token in [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id] if token is not None
+    }
+
+
+def _token_budget(model: Any) -> int:
+    """How many tokens of KV cache fit. Taken from total memory, not free memory, so that batches are repeatable."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    per_token = 2 * config.num_hidden_layers * heads * width * model.dtype.itemsize
+    memory = CPU_CACHE_BYTES
+    if model.device.type == "cuda":
+        memory = (torch.cuda.get_device_properties(model.device).total_memory - model.get_memory_footprint()) // 2
+    return min(MAX_BATCH_TOKENS, memory // per_token)
+
+
+@torch.inference_mode()
+def _sample(model: Any, batch: Sequence[Row], ends: set[int], sampling: Sampling) -> list[list[int]]:
+    """Each row's new tokens.
+
+    Not `model.generate`, which computes every row until the last one ends, and has one length limit for all of them.
+    """
+    device, width, temperature = model.device, max(len(row.prompt) for row in batch), sampling.effective_temperature
+    tokens = torch.tensor([[0] * (width - len(row.prompt)) + row.prompt for row in batch], device=device)
+    lengths = torch.tensor([len(row.prompt) for row in batch], device=device)
+    positions = torch.arange(width, device=device) - (width - lengths)[:, None]
+    mask, positions = positions >= 0, positions.clamp(min=0)
+    # Seeded by the batch itself, so that a run that continues after a kill draws what an unbroken one would.
+    seed = hashlib.sha256(repr((sampling.seed, [row.key for row in batch])).encode()).digest()
+    random = torch.Generator(device).manual_seed(int.from_bytes(seed[:7]))
+    last_only = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+
+    replies: list[list[int]] = [[] for _ in batch]
+    active, cache = list(range(len(batch))), None
+    while active:
+        with sdpa_kernel(ATTENTION):
+            output = model(
+                tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, **last_only
+            )
+        cache, logits = output.past_key_values, output.logits[:, -1].float()
+        if temperature > 0:  # The Gumbel-max trick: a draw from softmax(logits / temperature).
+            logits = logits - temperature * torch.empty_like(logits).exponential_(generator=random).log()
+        tokens = logits.argmax(-1, keepdim=True)
+        mask, positions = torch.nn.functional.pad(mask, (0, 1), value=True), positions[:, -1:] + 1
+
+        going = []
+        for place, (index, token) in enumerate(zip(active, tokens.flatten().tolist(), strict=True)):
+            replies[index].append(token)
+            if token not in ends and len(replies[index]) < batch[index].room:
+                going.append(place)
+        if 0 < len(going) < len(active):
+            keep = torch.tensor(going, device=device)
+            cache.reorder_cache(keep)
+            tokens, mask, positions = tokens[keep], mask[keep], positions[keep]
+        active = [active[place] for place in going]
+    return replies
+
+
+def _complete(tokenizer: Any, row: Row, reply: list[int], ends: set[int]) -> Completion:
+    stopped = reply[-1] in ends
+    # Special tokens stay, since think tags are special in some vocabularies.
+    text = tokenizer.decode(reply[:-1] if stopped else reply, clean_up_tokenization_spaces=False)
+    return Completion(
+        text=text,
+        finish="stop" if stopped else "length",
+        prompt_tokens=len(row.prompt),
+        tokens=len(reply),
+        thinking=row.thinking,
+    )

@@ -1,0 +1,53 @@
+"""What a generation back end takes and gives."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal, Protocol, Self
+
+from pydantic import Field, model_validator
+
+from kernelloop.policy.prompt import Messages
+from kernelloop.sandbox.types import Record
+
+
+class Sampling(Record):
+    """Plain temperature sampling: no top-k, top-p or penalty, whatever the model's own defaults are."""
+
+    samples: int = Field(default=1, ge=1, le=1024)
+    temperature: float | None = Field(default=None, ge=0, le=10)
+    """By default 0 (greedy) for one sample a task, and 0.8 for several."""
+    max_new_tokens: int = Field(default=8192, ge=1, le=1_000_000)
+    """The model's context may end a reply sooner."""
+    seed: int = 0
+
+    @property
+    def effective_temperature(self) -> float:
+        if self.temperature is not None:
+            return self.temperature
+        return 0.0 if self.samples == 1 else 0.8
+
+    @model_validator(mode="after")
+    def _samples_can_differ(self) -> Self:
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError("at temperature 0 all samples are the same: raise it, or take one sample")
+        return self
+
+
+class Completion(Record):
+    text: str
+    finish: Literal["stop", "length", "prompt_too_long"]
+    prompt_tokens: int
+    tokens: int
+    thinking: bool = False
+    """The chat template ended the prompt with an opening think tag. Pass it on to `extract`."""
+
+
+class Generator(Protocol):
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the model does, so that saved replies are never credited to another."""
+
+    def generate(self, prompts: Mapping[str, Messages], sampling: Sampling) -> Iterator[dict[str, Completion]]:
+        """One completion for each key, a batch at a time, in any order. Repeat a prompt for several samples.
+
+        Once the iterator has ended or is closed, the back end holds no memory and does no work on this machine's GPU.
+        """
