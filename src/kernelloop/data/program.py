@@ -19,6 +19,25 @@ OTHERS = {"tiny": (2, 3, 4, 8, 16), "gpu": (8, 16, 24, 32, 64, 100, 128, 256, 51
 IN_FEATURES = {"tiny": (16, 32, 64), "gpu": (64, 128, 256)}
 MAX_TINY_ROWS = 24  # the interpreter runs rows one after another
 
+# The tails of KernelBench's level 2 that these operators can spell. With any constants they would spoil a score.
+RESERVED_TAILS = {
+    "add relu",
+    "add swish tanh gelu clamp",
+    "divide gelu",
+    "divide sum multiply",
+    "gelu softmax",
+    "logsumexp leaky_relu leaky_relu gelu gelu",
+    "mish mish",
+    "multiply clamp gelu",
+    "multiply leaky_relu",
+    "relu divide",
+    "sigmoid sum",
+    "softmax",
+    "subtract multiply relu",
+    "swish divide clamp tanh clamp",
+    "swish multiply",
+}
+
 
 @dataclass(frozen=True)
 class Step:
@@ -44,7 +63,12 @@ class Program:
     @property
     def key(self) -> str:
         """The operators and constants, whatever the shapes and the spelling."""
-        return " ".join(str(Step("clamp", s.constants) if s.op == "hardtanh" else s) for s in self.steps)
+        return " ".join(map(str, self.steps)).replace("hardtanh", "clamp")
+
+    @property
+    def reserved(self) -> bool:
+        tail = " ".join(step.op for step in self.steps[1:]).replace("hardtanh", "clamp")
+        return self.family == "linear" and tail in RESERVED_TAILS
 
 
 def draw(rng: random.Random, config: CurateConfig, family: Kind) -> Program:
@@ -114,7 +138,9 @@ def _stable(steps: tuple[Step, ...]) -> bool:
     x = _sample(64, True) * np.array([0.05, 1, 30], np.float32)[:, None, None]
     values = _run(steps, x.astype(np.float64))
     error = np.abs(_run(steps, x)[-1] - values[-1]).max((1, 2))
-    if not (error <= 5e-6 * np.sqrt(np.square(values[-1]).mean((1, 2)))).all():
+    scale = np.sqrt(np.square(values[-1]).mean((1, 2)))
+    # An output far out on an exponential's tail is all rounding error, and a GPU flushes it to zero.
+    if not ((error <= 5e-6 * scale) & ((scale == 0) | (scale > 1e-6))).all():
         return False
     return not any(_same(a, b) for index, a in enumerate(values) for b in values[:index])
 

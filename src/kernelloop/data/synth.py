@@ -54,7 +54,7 @@ def _candidates(rng: random.Random, config: CurateConfig, split: Split, uses: Co
         program = draw(rng, config, family if patient else rng.choice(config.families))
         if _held_out(program, config.seed) != (split == "test") or (patient and uses[program.key] >= REPEATS[split]):
             continue
-        if sound(program):
+        if not program.reserved and sound(program):
             yield program
 
 

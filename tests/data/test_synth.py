@@ -1,0 +1,115 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kernelloop.config import validate
+from kernelloop.data import CurateConfig
+from kernelloop.data.ops import OPS
+from kernelloop.data.program import Program, Step, sound
+from kernelloop.data.synth import synthesise
+from kernelloop.errors import UserError
+
+NARROW = {"families": ["pointwise"], "ops": ["relu", "sigmoid", "abs", "add"], "surface": "plain", "constants": 2}
+
+
+def load(source):
+    names = {}
+    exec(source, names)
+    return names["Model"](*names["get_init_inputs"]()), names["get_inputs"]()[0]
+
+
+def test_the_seed_decides_the_tasks():
+    first, again, other = (list(synthesise(CurateConfig(seed=seed, tasks=20, test_tasks=5))) for seed in (1, 1, 2))
+    assert first == again
+    assert not {row.source for row in first} & {row.source for row in other}
+
+
+@settings(max_examples=10, derandomize=True, deadline=None)
+@given(seed=st.integers(0, 10_000), options=st.sampled_from([{}, NARROW]))
+def test_test_tasks_share_no_program_with_the_others(seed, options):
+    rows = list(synthesise(CurateConfig(seed=seed, tasks=100, test_tasks=20, rl_tasks=10, **options)))
+    assert len({row.source for row in rows}) == len({row.name for row in rows}) == 130
+    assert not {row.program for row in rows if row.split == "test"} & {r.program for r in rows if r.split != "test"}
+
+
+def test_tasks_run_and_are_not_degenerate():
+    torch.manual_seed(0)
+    for row in synthesise(CurateConfig(tasks=300, test_tasks=1)):
+        assert row.task.problem() is None
+        model, x = load(row.source)
+        with torch.no_grad():
+            y, other = model(x), model(torch.randn_like(x))
+        assert x.numel() <= 4096
+        assert y.isfinite().all(), row.source
+        assert not torch.equal(x, y), row.source
+        assert not torch.equal(y, other), row.source
+
+
+def test_gpu_tasks_hold_one_to_eight_million_elements():
+    for row in synthesise(CurateConfig(size="gpu", tasks=60, test_tasks=1, families=("pointwise", "norm", "linear"))):
+        with torch.device("meta"):
+            model, x = load(row.source)
+            layer = next((module for module in model.modules() if isinstance(module, torch.nn.Linear)), None)
+        assert 1 << 20 <= (len(x) * layer.out_features if layer else x.numel()) <= 1 << 23
+
+
+def test_a_narrow_config_gives_short_tasks_of_its_ops_only():
+    for row in synthesise(CurateConfig(tasks=50, test_tasks=5, length=(2, 3), **NARROW)):
+        assert set(row.program.split()) <= {"relu", "sigmoid", "abs", "add(1.0)", "add(0.5)"}
+        assert row.operators in (2, 3)
+        assert len(row.source) < 300
+
+
+def test_every_operator_is_drawn():
+    programs = [row.program for row in synthesise(CurateConfig(tasks=800, test_tasks=1))]
+    drawn = {word.split("(")[0] for word in itertools.chain(*map(str.split, programs))}
+    assert drawn >= set(OPS) - {"hardtanh"}  # which counts as clamp
+
+
+def test_evaluation_chains_are_never_drawn():
+    config = CurateConfig(families=("linear",), ops=("linear", "relu", "divide", "mish"), length=(3, 3), tasks=100)
+    tails = {tuple(word.split("(")[0] for word in row.program.split()[1:]) for row in synthesise(config)}
+    assert ("divide", "relu") in tails
+    assert not tails & {("relu", "divide"), ("mish", "mish")}
+
+
+@pytest.mark.parametrize(
+    ("steps", "signed", "expected"),
+    [
+        ([Step("relu")], True, True),
+        ([Step("relu")], False, False),  # the identity on its own inputs
+        ([Step("sigmoid"), Step("abs")], True, False),  # an idle step
+        ([Step("tanh"), Step("neg"), Step("neg")], True, False),  # a step undone
+        ([Step("abs"), Step("neg"), Step("relu")], True, False),  # all zeros
+        ([Step("sum"), Step("tanh")], False, False),  # saturated
+        ([Step("min"), Step("softplus")], True, False),  # underflows on large inputs
+        ([Step("multiply", (0.1,)), Step("add", (3.0,)), Step("layer_norm")], True, False),  # cancellation
+    ],
+)
+def test_screening(steps, signed, expected):
+    assert sound(Program("pointwise", tuple(steps), (8, 128), -1, False, 16, signed)) is expected
+
+
+def test_too_few_programs_is_a_user_error():
+    config = CurateConfig(families=("pointwise",), ops=("relu",), length=(1, 1), surface="plain")
+    with pytest.raises(UserError, match="widen ops"):
+        list(synthesise(config))
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"task": 3}, "unknown key 'task'"),
+        ({"ops": ["rellu"]}, "unknown operator 'rellu'"),
+        ({"ops": ["relu"]}, "no operator for the family 'reduction'"),
+        ({"length": [3, 2]}, "length: expected"),
+        ({"length": [1, 1]}, "at least 2 steps"),
+        ({"tasks": 10**9}, "tasks: "),
+    ],
+)
+def test_bad_settings_are_named(values, message):
+    with pytest.raises(UserError, match=message):
+        validate(CurateConfig, values, "recipe")
