@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from kernelloop.eval.metrics import score, split
 from kernelloop.eval.page import render
 from kernelloop.eval.types import Evaluation
@@ -31,7 +29,7 @@ def write_report(
         "version": VERSION,
         **_summarise(evaluation),
         "further": [_summarise(other) for other in further],
-        "training": _finite(to_jsonable_python(training or {}, fallback=str)),
+        "training": _finite(dict(training or {})),
     }
     page = render(report, [evaluation, *further])
     write_atomic(Path(output) / "report.json", json.dumps(report, indent=2, allow_nan=False) + "\n")
@@ -62,4 +60,4 @@ def _summarise(evaluation: Evaluation) -> dict[str, Any]:
 
 def _finite(value: Any) -> Any:
     """`value` with null for NaN and infinity, which JSON lacks and a diverged loss has."""
-    return json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from concurrent.futures import as_completed
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -67,7 +67,8 @@ def _identify(judge: Judge) -> str:
     """All that decides a verdict: the settings, the GPU, the libraries, and the judge's own code."""
     settings = judge.settings.model_dump(exclude={"jobs", "gpus", "workers_per_gpu"})
     code = [path.read_text("utf-8") for path in sorted(Path(sandbox.__file__).parent.rglob("*.py"))]
-    return _key(settings, judge.gpu, version("torch"), version("triton"), code)
+    libraries = [sorted({found.version for found in distributions(name=name)}) for name in ("torch", "triton")]
+    return _key(settings, judge.gpu, libraries, code)
 
 
 def _key(*parts: object) -> str:

@@ -28,13 +28,17 @@ class _Row(BaseModel):
 
 
 def level_folders(folder: Path) -> list[Path]:
-    """The level folders of a repository's root, of its `KernelBench` folder, or the one level that `folder` is."""
-    if _LEVEL.fullmatch(folder.absolute().name):
-        return [folder.absolute()]
+    """The level folders of a repository's root, or of its `KernelBench` folder."""
     for parent in (folder, folder / "KernelBench"):
         if found := [path for path in parent.glob("level*") if _LEVEL.fullmatch(path.name) and path.is_dir()]:
-            return found
+            return sorted(found)
     return []
+
+
+def in_its_level(task: Task, file: Path) -> Task:
+    """`task`, named and grouped by the level folder that its file lies in, if there is one."""
+    level = file.absolute().parent.name
+    return Task(f"{level}/{task.name}", task.source, level) if _LEVEL.fullmatch(level) else task
 
 
 def from_row(row: Mapping[str, Any]) -> Task:

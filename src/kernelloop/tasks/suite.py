@@ -76,13 +76,10 @@ def _read(path: Path) -> Iterator[Task]:
         elif path.suffix.lower() == ".parquet":
             yield from (_from_row(row, f"{path}, row {number}") for number, row in enumerate(_read_parquet(path), 1))
         else:
-            yield Task.load(path)
-    elif levels := kernelbench.level_folders(path):
-        for level in levels:
-            for task in map(Task.load, python_files(level)):
-                yield Task(f"{level.name}/{task.name}", task.source, level.name)
+            yield kernelbench.in_its_level(Task.load(path), path)
     else:
-        for file in python_files(path) or sorted([*path.glob("*.parquet"), *path.glob("data/*.parquet")]):
+        files = [file for folder in kernelbench.level_folders(path) or [path] for file in python_files(folder)]
+        for file in files or sorted([*path.glob("*.parquet"), *path.glob("data/*.parquet")]):
             yield from _read(file)
 
 

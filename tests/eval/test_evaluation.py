@@ -1,0 +1,181 @@
+"""Evaluation from end to end, with the real judge."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernelloop.eval import Answers, Sampling, evaluate, score
+from kernelloop.journal import read_journal
+from kernelloop.policy import Completion, format_reply
+from kernelloop.tasks import Task
+
+ROOT = Path(__file__).parents[2]
+TASK = """import torch
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x * {}
+
+def get_inputs():
+    return [torch.randn(8, 100)]
+
+def get_init_inputs():
+    return []
+"""
+ANSWER = """import torch
+import triton
+import triton.language as tl
+
+@triton.jit
+def scale(x, out, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, tl.load(x + i, mask=i < n) * {}, mask=i < n)
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        out = torch.empty_like(x)
+        scale[(triton.cdiv(x.numel(), 1024),)](x, out, x.numel(), BLOCK=1024)
+        return out
+"""
+DOUBLE, TRIPLE = Task("double", TASK.format(2.0), "even"), Task("triple", TASK.format(3.0), "odd")
+
+
+class Doubler:
+    """A back end that answers every task with a doubling kernel, a reply a batch, until it is interrupted."""
+
+    def __init__(self, fingerprint="doubler", last=None):
+        self.fingerprint, self.last, self.replies = fingerprint, last, 0
+
+    def generate(self, prompts, sampling):
+        for key, (message,) in prompts.items():
+            if self.replies == self.last:
+                raise KeyboardInterrupt
+            self.replies += 1
+            text = format_reply("Double it.", ANSWER.format(2.0))
+            if "# long" in message["content"]:
+                yield {key: Completion(text="", finish="prompt_too_long", prompt_tokens=9000, tokens=0)}
+            elif "# hard" in message["content"]:
+                yield {key: Completion(text=text[:-10], finish="length", prompt_tokens=9, tokens=9)}
+            else:
+                yield {key: Completion(text=text, finish="stop", prompt_tokens=9, tokens=9)}
+
+
+def rows(path):
+    return list(read_journal(path))
+
+
+def test_every_task_is_scored_and_saved(judge, tmp_path):
+    others = {"long": "2.0 # long", "hard": "2.0 # hard", "broken": "undefined"}
+    tasks = [DOUBLE, TRIPLE, *(Task(name, TASK.format(text)) for name, text in others.items())]
+    result = evaluate(tasks, {"m": Doubler()}, judge, tmp_path, sampling=Sampling(samples=2))
+    scored = score(result.samples["m"], timed=False)
+    assert (scored.tasks, scored.samples, scored.pass_at, scored.cut_off) == (5, 10, {"1": 0.2, "2": 0.2}, 2)
+    assert scored.statuses == {"correct": 2, "wrong": 2, "no_code": 4, "bad_task": 2}
+    assert scored.gaps == {"prompt_too_long": ["long"], "bad_task": ["broken"]}
+
+    first, *_, last = saved = rows(tmp_path / "samples.jsonl")
+    assert len(saved) == 10 and DOUBLE.source.strip() in first["prompt"][0]["content"]
+    assert (first["answer"], first["verdict"]["status"]) == (ANSWER.format(2.0), "correct")
+    assert "Double it." in first["reply"]["text"] and "undefined" in last["verdict"]["message"]
+    assert len(rows(tmp_path / "verdicts.jsonl")) == 3
+
+
+def test_an_interrupted_run_does_nothing_twice(judge, tmp_path):
+    def run(model):
+        return evaluate([DOUBLE, TRIPLE], {"m": model}, judge, tmp_path, sampling=Sampling(samples=3))
+
+    with pytest.raises(KeyboardInterrupt):
+        run(Doubler(last=4))
+    whole = run(model := Doubler())
+    assert model.replies == 2
+
+    verdicts = tmp_path / "verdicts.jsonl"
+    kept, torn = verdicts.read_text().splitlines(keepends=True)
+    verdicts.write_text(kept + torn[:50])
+    again = run(Doubler(last=0))
+    assert verdicts.read_text().startswith(kept) and len(rows(verdicts)) == 2
+    assert score(again.samples["m"], timed=False) == score(whole.samples["m"], timed=False)
+    assert run(Doubler(last=0)) == again and len(rows(verdicts)) == 2
+
+
+def test_replies_of_another_model_task_or_sampling_are_not_reused(judge, tmp_path):
+    def generated(task=DOUBLE, fingerprint="a", **sampling):
+        evaluate([task], {"m": (model := Doubler(fingerprint))}, judge, tmp_path, sampling=Sampling(**sampling))
+        return model.replies
+
+    assert (generated(), generated()) == (1, 0)
+    assert generated(fingerprint="b") == generated(Task("double", DOUBLE.source + "# edited")) == 1
+    assert generated(seed=1) == generated(temperature=0.8) == generated(max_new_tokens=5) == 1
+    assert generated(samples=3) == 2
+
+
+def test_an_edited_answer_or_task_is_judged_again(judge, tmp_path):
+    def status(task, factor):
+        answers = Answers({"t": {"t.py": ANSWER.format(factor)}})
+        (sample,) = evaluate([Task("t", task.source)], {"a": answers}, judge, tmp_path).samples["a"]
+        return sample.verdict.status
+
+    assert [status(DOUBLE, 2.0), status(DOUBLE, 3.0), status(TRIPLE, 2.0)] == ["correct", "wrong", "wrong"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    files = {f"tasks/{task.name}.py": task.source for task in (DOUBLE, TRIPLE)}
+    files["answers/double.py"] = ANSWER.format(1.0).replace("return out", "return out * 2.0")
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    return tmp_path
+
+
+def test_the_command_and_its_script(folder):
+    def run(*command):
+        shared = ["--suite", "tasks", "--answers", "answers", "--output", "out", "--device", "cpu"]
+        done = subprocess.run([sys.executable, *command, *shared], cwd=folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout, json.loads((folder / "out/report.json").read_text())
+
+    out, report = run("-m", "kernelloop", "eval", "--json")
+    assert json.loads(out) == report
+    assert (report["policy"], report["engine"], report["gpu"]) == ("library", "interpret", None)
+    assert report["models"]["answers"]["statuses"] == {"no_code": 1, "fallback": 1}
+
+    out, report = run(ROOT / "eval/run.py", "--policy", "mixed")
+    assert (report["policy"], report["models"]["answers"]["correct"]) == ("mixed", 0.5)
+    assert "50.0% correct on 2 tasks" in out and "1 of 2 tasks had no answer" in out
+    assert "def scale(" in (folder / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "either --model or --answers"),
+        ("--answers answers --model m", "either --model or --answers"),
+        ("--answers reference", "no reference answers"),
+        ("--answers nowhere", "no folder of answers"),
+        ("--answers answers --samples 2", "--samples is for --model"),
+        ("--answers answers --suite nowhere", "no suite nowhere"),
+        ("--answers answers --levels one", "--levels takes numbers"),
+        ("--answers answers --output tasks/double.py", "is a file"),
+        ("--model ./nowhere", "no model folder"),
+        ("--model tasks", "is not a model"),
+        ("--model tasks --samples 4 --temperature 0", "all samples are the same"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(folder, monkeypatch, capsys, arguments, message):
+    from kernelloop.cli import main
+
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr("sys.argv", f"kernelloop eval --suite tasks --output out {arguments}".split())
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and not (folder / "out").exists()
+
+
+def test_the_command_starts_without_torch():
+    code = "import sys, kernelloop.cli.eval; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
