@@ -84,6 +84,7 @@ _Loader.add_implicit_resolver(
 
 
 def _parse(text: str, source: str) -> Any:
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # Text copied from a web page has them.
     try:
         loader = _Loader(text)
         node = loader.get_single_node()

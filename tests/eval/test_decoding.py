@@ -144,6 +144,11 @@ def test_batches_hold_every_row_once_within_the_budget(lengths, max_rows, budget
         assert len(batch) == 1 or (len(batch) <= max_rows and tokens <= budget)
 
 
+def test_long_prompts_go_in_smaller_batches():
+    rows = [Row(str(index), [0] * length, 1, False) for index, length in enumerate([8192] * 4 + [2048] * 32)]
+    assert [len(batch) for batch in batches(rows, 32, 10**9)] == [2, 2, 32]
+
+
 @pytest.mark.gpu
 def test_the_gpu_is_free_afterwards(tmp_path):
     save(tmp_path)

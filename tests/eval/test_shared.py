@@ -77,7 +77,7 @@ class Outer(BaseModel, extra="forbid"):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_config_saved_anywhere(tmp_path, encoding):
     path = tmp_path / "c.yaml"
-    path.write_bytes("name: café\r\ninner:\r\n  save: no\r\n".encode(encoding))
+    path.write_bytes("name: café\r\ninner:\r\n  save:\xa0no\r\n".encode(encoding))
     assert load_config(Outer, path, ["inner.rate=1e-4"]) == Outer(name="café", inner=Inner(rate=1e-4, save="no"))
 
 

@@ -48,7 +48,7 @@ def test_levels_and_limit(checkout):
 
 
 def test_rows_give_the_same_tasks_as_a_checkout(tmp_path):
-    as_text = [{key: str(value) for key, value in row.items()} for row in reversed(ROWS)]
+    as_text = [{key: value if key == "code" else f" {value} " for key, value in row.items()} for row in reversed(ROWS)]
     (tmp_path / "rows.jsonl").write_bytes(("\n" + jsonl(as_text)).replace("\n", "\r\n").encode("utf-8-sig"))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "rows.parquet")
     assert load_suite(tmp_path / "rows.jsonl") == load_suite(tmp_path / "rows.parquet") == TASKS[:5]

@@ -81,4 +81,4 @@ def _print(report: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(report))
     for line in summary_lines(report):
-        say(line) if as_json else print(line)
+        say(line) if as_json else typer.echo(line)

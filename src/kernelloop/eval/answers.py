@@ -35,7 +35,7 @@ def read_answers(folder: str | Path, tasks: Sequence[Task]) -> Answers:
         by_name[file.parent.as_posix()].append(file)
 
     short_names = Counter(_short(task) for task in tasks)
-    found, used = {}, set()
+    found, used = {}, set[Path]()
     for task in tasks:
         if task.name != _short(task) and short_names[_short(task)] > 1 and _short(task) in by_name:
             raise UserError(f"several tasks are called {_short(task)}: name their answers in full, as {task.name}.py")

@@ -100,7 +100,8 @@ def _reason(sample: Sample) -> str:
 
 def _stage(summary: Mapping[str, Any]) -> dict[str, Any]:
     """A training summary, as single values and as curves."""
-    values, curves = {}, {}
+    values: dict[str, Any] = {}
+    curves: dict[str, Any] = {}
     for key, value in summary.items():
         if isinstance(value, dict):
             inner = _stage({f"{key} {name}": item for name, item in value.items()})

@@ -20,6 +20,8 @@ from kernelloop.policy.reply import opens_thinking
 MAX_ROWS = {"cpu": 32, "cuda": 512}
 MAX_BATCH_TOKENS = 1 << 21
 CPU_CACHE_BYTES = 4 << 30
+LONG_PROMPT = 2048
+"""Past this, batches shrink: a padded batch's attention mask grows with the square of its width."""
 # Not cuDNN's attention: it plans anew for each sequence length, and here the length changes with every token.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -76,8 +78,10 @@ def batches(rows: Sequence[Row], max_rows: int, budget: int) -> list[list[Row]]:
     result: list[list[Row]] = []
     for row in sorted(rows, key=lambda row: (-len(row.prompt), row.key)):
         last = result[-1] if result else []
+        width = len((last or [row])[0].prompt)
         # A shorter prompt never has less room, so the newest row sets the batch's length.
-        if last and len(last) < max_rows and (len(last) + 1) * (len(last[0].prompt) + row.room) <= budget:
+        most = min(budget // (width + row.room), max_rows * LONG_PROMPT**2 // max(width, LONG_PROMPT) ** 2)
+        if 0 < len(last) < most:
             last.append(row)
         else:
             result.append([row])

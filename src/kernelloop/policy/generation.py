@@ -49,5 +49,5 @@ class Generator(Protocol):
     def generate(self, prompts: Mapping[str, Messages], sampling: Sampling) -> Iterator[dict[str, Completion]]:
         """One completion for each key, a batch at a time, in any order. Repeat a prompt for several samples.
 
-        Once the iterator has ended or is closed, the back end holds no memory and does no work on this machine's GPU.
+        Once the iterator has ended or is closed, the back end has no weights and no work on this machine's GPU.
         """

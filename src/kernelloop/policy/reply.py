@@ -51,7 +51,7 @@ def opens_thinking(rendered_prompt: str) -> bool:
 
 def _last_message(messages: Sequence[Mapping[str, Any]]) -> tuple[str, str]:
     """The text of the last assistant message, and the reasoning that it holds in a field of its own."""
-    message = next((m for m in reversed(messages) if m.get("role", "assistant") == "assistant"), {})
+    message: Mapping[str, Any] = next((m for m in reversed(messages) if m.get("role", "assistant") == "assistant"), {})
     content = message.get("content") or ""
     if not isinstance(content, str):
         content = "".join(part.get("text") or "" for part in content if part.get("type", "text") == "text")

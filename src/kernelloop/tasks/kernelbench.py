@@ -44,7 +44,7 @@ def in_its_level(task: Task, file: Path) -> Task:
 def from_row(row: Mapping[str, Any]) -> Task:
     """A task under the name that it has in a checkout."""
     fields = _Row.model_validate(row)
-    name = fields.name.removesuffix(".py")
+    name = fields.name.strip().removesuffix(".py")
     if not name.startswith(f"{fields.problem_id}_"):
         name = f"{fields.problem_id}_{name}"
     return Task(f"level{fields.level}/{name}", fields.code, f"level{fields.level}")

@@ -101,7 +101,7 @@ def _from_row(row: Mapping[str, Any], where: str) -> Task:
             task = kernelbench.from_row(row)
         elif "source" in row:
             fields = _CuratedRow.model_validate(row)
-            task = Task(fields.name, fields.source, fields.group or "")
+            task = Task(fields.name.strip(), fields.source, (fields.group or "").strip())
         else:
             wanted = f"name and source, or {', '.join(kernelbench.COLUMNS)}"
             raise UserError(f"{where}: expected the keys {wanted}; found {', '.join(list(row)[:12]) or 'none'}")
