@@ -1,0 +1,126 @@
+"""The scripts `sft/train.py`, `rl/grpo.py` and `rewards/score.py`."""
+
+import argparse
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from pydantic import Field
+
+from kernelloop.cli.common import run_main
+from kernelloop.config import load_config, override, read_yaml, validate
+from kernelloop.data import CurateConfig, read_tasks
+from kernelloop.errors import UserError
+from kernelloop.files import read_jsonl
+from kernelloop.progress import say
+from kernelloop.rewards import RewardConfig, reward
+from kernelloop.rl import GrpoConfig, train_grpo
+from kernelloop.sandbox import Settings, Verdict
+from kernelloop.sandbox.types import Record
+from kernelloop.sft import SftConfig, train_sft
+from kernelloop.training.config import Model, TrainConfig, check_model, name_or
+from kernelloop.training.inputs import RL_TASKS, SFT_SAMPLES, LazyJudge, curated
+from kernelloop.training.output import Summary, is_main_rank
+
+Config = TypeVar("Config", bound=TrainConfig)
+
+# The flags that all commands that judge have.
+_JUDGE_FLAGS = {"device", "timeout", "unsafe_no_jail"}
+
+
+class Job(Record):
+    """What is trained on what, and where it goes. All other keys of the file belong to the trainer."""
+
+    model: Model
+    data: Annotated[str | CurateConfig, name_or(CurateConfig)]
+    """A file, a folder that curation wrote, or settings to curate with first."""
+    output_dir: str = Field(min_length=1, coerce_numbers_to_str=True)
+    judge: Settings = Settings()
+
+    def file(self, name: str, judge: LazyJudge) -> Path:
+        if isinstance(self.data, CurateConfig):
+            return curated(self.data, judge, Path(self.output_dir) / "data", name)
+        return Path(self.data) / name if Path(self.data).is_dir() else Path(self.data)
+
+
+def sft(argv: Sequence[str] | None = None) -> None:
+    def main() -> None:
+        job, config = _parse(SftConfig, "Fine-tune a model on judged kernels.", argv)
+        with LazyJudge(job.judge) as judge:
+            data = job.file(SFT_SAMPLES, judge)
+        _report(job, train_sft(config, job.model, data, Path(job.output_dir), job.judge.device))
+
+    run_main(main)
+
+
+def grpo(argv: Sequence[str] | None = None) -> None:
+    def main() -> None:
+        job, config = _parse(GrpoConfig, "Train a model with GRPO, rewarded by the judge.", argv)
+        with LazyJudge(job.judge) as judge:
+            tasks = read_tasks(job.file(RL_TASKS, judge))
+            _report(job, train_grpo(config, job.model, tasks, judge(), Path(job.output_dir)))
+
+    run_main(main)
+
+
+def score(argv: Sequence[str] | None = None) -> None:
+    def main() -> None:
+        parser = argparse.ArgumentParser(description="Print the reward of each verdict, one a line.")
+        parser.add_argument("verdicts", nargs="?", default="/dev/stdin", help="JSON Lines (default: standard input)")
+        parser.add_argument("--config", help="a YAML file of reward settings")
+        args = parser.parse_args(argv)
+        config = load_config(RewardConfig, args.config) if args.config else RewardConfig()
+        for number, row in read_jsonl(args.verdicts):
+            fields = {key: value for key, value in row.items() if key in Verdict.model_fields}
+            print(json.dumps(reward(validate(Verdict, fields, f"{args.verdicts}, line {number}"), config)))
+
+    run_main(main)
+
+
+def load(kind: type[Config], path: str | Path, flags: Sequence[str] = ()) -> tuple[Job, Config]:
+    values = override(read_yaml(path), _overrides(flags))
+    source = f"{path} with its flags" if flags else str(path)
+    config = validate(kind, {key: value for key, value in values.items() if key not in Job.model_fields}, source)
+    return validate(Job, {key: value for key, value in values.items() if key in Job.model_fields}, source), config
+
+
+def _parse(kind: type[Config], description: str, argv: Sequence[str] | None) -> tuple[Job, Config]:
+    parser = argparse.ArgumentParser(
+        description=description,
+        epilog="Any key of the file is also a flag: --output_dir runs/a --learning_rate 1e-4 --lora.rank 8. "
+        "Run again, it continues. docs/training.md lists the keys.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", required=True, help="a YAML file")
+    known, flags = parser.parse_known_args(argv)
+    job, config = load(kind, known.config, flags)
+    check_model(job.model, config.lora)
+    return job, config
+
+
+def _overrides(flags: Sequence[str]) -> list[str]:
+    """`--key value`, `--key=value` and a bare `--key`, each as `key=value`."""
+    found: list[list[str]] = []
+    for word in flags:
+        if word.startswith("--"):
+            key, *value = word[2:].split("=", 1)
+            key = key.replace("-", "_")
+            found.append([f"judge.{key}" if key in _JUDGE_FLAGS else key, *value])
+        elif found and len(found[-1]) == 1:
+            found[-1].append(word)
+        else:
+            raise UserError(f"unexpected argument '{word}': flags have the form --key value")
+    return [f"{key}={_quoted(key, value[0]) if value else 'true'}" for key, *value in found]
+
+
+def _quoted(key: str, value: str) -> str:
+    """A path stays as it was typed, even if it looks like a number or holds ` #` or `: `."""
+    is_path = key in ("output_dir", "model", "data") and not re.fullmatch(r"\{.*\}", value)
+    return "'" + value.replace("'", "''") + "'" if is_path else value
+
+
+def _report(job: Job, summary: Summary) -> None:
+    if is_main_rank():
+        say(f"The model is in {job.output_dir} ({summary.steps:,} steps in {summary.seconds:.0f} s)")

@@ -1,0 +1,134 @@
+"""Runs a recipe's stages in order. A stage is done when its final files exist, so a run continues from those alone."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from kernelloop.data import read_tasks
+from kernelloop.errors import UserError
+from kernelloop.eval import evaluate, write_report
+from kernelloop.files import read_text
+from kernelloop.journal import Journal
+from kernelloop.pipeline.recipe import Recipe
+from kernelloop.rl import train_grpo
+from kernelloop.sft import train_sft
+from kernelloop.training.config import Scratch, base_of, check_model
+from kernelloop.training.inputs import RL_TASKS, SFT_SAMPLES, TEST_TASKS, LazyJudge, curated
+from kernelloop.training.output import Summary, difference, has_progress, read_summary
+
+Stage = Literal["curate", "sft", "grpo", "evaluate"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+CURVES = {
+    "sft": {"loss": "loss", "mean_token_accuracy": "tokens right"},
+    "grpo": {
+        "reward": "reward",
+        "judge/correct": "correct",
+        "judge/speedup": "speedup",
+        "judge/equal_groups": "groups with equal rewards",
+        "judge/wait_seconds": "seconds waiting for the judge",
+    },
+}
+
+
+def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[str, Any] | None:
+    """Do what is left of the stages up to `until`. Returns the report, if the run came that far."""
+    folder, wanted = Path(output), STAGES[: STAGES.index(until) + 1]
+    check_model(recipe.model, recipe.sft.lora)
+    if recipe.grpo.lora and (recipe.sft.lora or (isinstance(recipe.model, str) and base_of(recipe.model))):
+        raise UserError("grpo.lora: GRPO goes on training SFT's adapter, so remove this key")
+    with Journal(folder / "recipe.jsonl") as journal, LazyJudge(recipe.judge) as judge:
+        _record(recipe, folder, journal)
+        todo = [stage for stage in ("sft", "grpo") if stage in wanted and read_summary(folder / stage) is None]
+
+        def data(name: str) -> Path:
+            return curated(recipe.curate, judge, folder / "data", name)
+
+        if todo:
+            _check_trainers(recipe, todo, folder, judge)
+        if until == "curate" or "sft" in todo:
+            samples = data(SFT_SAMPLES)
+        if "sft" in todo:
+            train_sft(recipe.sft, recipe.model, samples, folder / "sft", recipe.judge.device)
+        if "grpo" in todo:
+            train_grpo(recipe.grpo, str(folder / "sft"), read_tasks(data(RL_TASKS)), judge(), folder / "grpo")
+        if until != "evaluate":
+            return None
+        tasks = read_tasks(data(TEST_TASKS))
+        models = {"base": _base(recipe, folder), "sft": folder / "sft", "grpo": folder / "grpo"}
+        scores = evaluate(tasks, models, judge(), folder / "eval", sampling=recipe.evaluate, suite="unseen tasks")
+        summaries = {stage: summary for stage in CURVES if (summary := read_summary(folder / stage))}
+        training = {stage: _curves(summary, CURVES[stage]) for stage, summary in summaries.items()}
+        return write_report(folder, scores, training=_funnel(folder) | training)
+
+
+def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
+    """Refuse a change to anything that the work in `folder` depends on. Stages that have not begun may change."""
+    # These only say when to give up, and a run that gave up tells the user to change them.
+    limits: Any = {"grpo": {"reward": {"max_unscored", "batch_seconds"}}}
+    values = recipe.model_dump(mode="json", exclude=limits)
+    values["judge"] = recipe.judge.model_dump(include={"policy", "protocol", "baseline"})
+    earlier = [row.get("recipe") for row in journal]
+    begun = {
+        "data": (folder / "data" / TEST_TASKS).exists(),  # Until then, curation guards its own folder.
+        "sft": has_progress(folder / "sft"),
+        "grpo": has_progress(folder / "grpo"),
+        "eval": (folder / "eval" / "samples.jsonl").exists(),
+    }
+    keys = {"data": ["judge", "curate"], "sft": ["model", "sft"], "grpo": ["grpo"], "eval": ["evaluate"]}
+    for index, name in enumerate(keys if earlier and isinstance(earlier[-1], dict) else ()):
+        stale = [str(folder / later) for later in list(keys)[index:] if begun[later]]
+        change = difference(*({key: side.get(key) for key in keys[name]} for side in (earlier[-1], values)))
+        if change and stale:
+            raise UserError(
+                f"{folder} holds a run of another recipe ({change}): "
+                f"choose another output, or delete {', '.join(stale)}"
+            )
+    if earlier[-1:] != [values]:
+        journal.append({"version": 1, "recipe": values})
+
+
+def _check_trainers(recipe: Recipe, stages: list[str], folder: Path, judge: LazyJudge) -> None:
+    """What only TRL and the hub can refuse is found now, and not after curation."""
+    if recipe.judge.device == "cuda":
+        judge()  # It finds a missing GPU sooner than torch does.
+
+    from kernelloop.rl import trainer as grpo
+    from kernelloop.sft import trainer as sft
+    from kernelloop.training.models import load_tokenizer
+
+    if "grpo" in stages:
+        grpo.arguments(recipe.grpo, folder / "grpo", recipe.judge.device)
+    if "sft" in stages:
+        args = sft.arguments(recipe.sft, folder / "sft", recipe.judge.device)
+        if isinstance(recipe.model, str):
+            load_tokenizer(recipe.model, args.trust_remote_code)
+
+
+def _base(recipe: Recipe, folder: Path) -> str | Path:
+    """The model that SFT began with. One from scratch follows from its seed, so it is made again and not kept."""
+    if not isinstance(recipe.model, Scratch):
+        return recipe.model
+
+    from kernelloop.training import models, scratch
+
+    tokenizer = models.load_tokenizer(str(folder / "sft"))
+    scratch.create(recipe.model, tokenizer, folder / "eval" / "base", recipe.sft.seed)
+    return folder / "eval" / "base"
+
+
+def _curves(summary: Summary, names: dict[str, str]) -> dict[str, Any]:
+    curves = {
+        title: [(row["step"], row[key]) for row in summary.history if row.get(key) is not None]
+        for key, title in names.items()
+    }
+    figures = {"steps": summary.steps, "seconds": round(summary.seconds), "rows": summary.rows}
+    return figures | {"left out as too long": summary.too_long} | {k: curve for k, curve in curves.items() if curve}
+
+
+def _funnel(folder: Path) -> dict[str, dict[str, Any]]:
+    try:
+        funnel = json.loads(read_text(folder / "data" / "funnel.json"))
+        return {"curate": {key: funnel[key] for key in ("samples", "judged", "pairs", "rl_tasks", "test_tasks")}}
+    except (UserError, ValueError, LookupError):
+        return {}

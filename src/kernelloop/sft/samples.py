@@ -1,0 +1,54 @@
+"""Training pairs: from rows of chat messages to tokens and labels."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kernelloop.errors import UserError
+from kernelloop.files import read_jsonl
+from kernelloop.policy import Messages, extract, format_reply
+
+
+class Sample(NamedTuple):
+    prompt: Messages
+    reply: str
+
+
+def read_samples(path: Path) -> list[Sample]:
+    """Rows with `prompt` and `completion`, or with `messages` whose last one is the reply."""
+    samples = []
+    for number, row in read_jsonl(path):
+        try:
+            samples.append(_sample(row))
+        except ValueError as error:
+            raise UserError(f"{path}, line {number}: {error}") from None
+    if not samples:
+        raise UserError(f"{path} holds no samples")
+    return samples
+
+
+def _sample(row: dict[str, Any]) -> Sample:
+    if "prompt" in row and "completion" in row:
+        messages = _messages(row["prompt"], "user") + _messages(row["completion"], "assistant")
+    elif "messages" in row:
+        messages = _messages(row["messages"], "user")
+    else:
+        raise ValueError(f"expected the keys prompt and completion, or messages; found {', '.join(row)[:200]}")
+    if len(messages) < 2 or messages[-1]["role"] != "assistant" or not messages[-1]["content"].strip():
+        raise ValueError("expected a prompt, and then the assistant's reply")
+    reply, found = messages[-1]["content"], extract(messages[-1:])
+    if found.reasoning and not extract(reply).reasoning:  # It came in a field of its own.
+        reply = format_reply(*found) if found.code else reply
+    return Sample([{"role": m["role"], "content": m["content"]} for m in messages[:-1]], reply)
+
+
+def _messages(value: Any, role: str) -> list[dict[str, Any]]:
+    messages = [{"role": role, "content": value}] if isinstance(value, str) else value
+    if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
+        raise ValueError("expected text, or a list of messages that each have a role and text as content")
+    for message in messages:
+        message["content"].encode()  # JSON can hold half of a character, on which a tokenizer crashes.
+    return messages
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))

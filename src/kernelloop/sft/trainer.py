@@ -1,0 +1,88 @@
+"""The SFT run itself."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
+from trl import SFTConfig, SFTTrainer
+
+from kernelloop.errors import UserError
+from kernelloop.policy import opens_thinking
+from kernelloop.policy.reply import OPEN
+from kernelloop.progress import say
+from kernelloop.sft.samples import Sample
+from kernelloop.sft.train import SftConfig
+from kernelloop.training import loop, models
+from kernelloop.training.config import Scratch
+from kernelloop.training.output import Summary
+
+IGNORED = -100
+SHOWN = {"loss": "loss {:.4f}", "mean_token_accuracy": "{:.1%} of tokens right"}
+
+
+def arguments(config: SftConfig, folder: Path, device: str | None) -> Any:
+    return loop.arguments(SFTConfig, {"max_length": None} | config.options, folder, device)
+
+
+def run(config: SftConfig, model: str | Scratch, samples: list[Sample], folder: Path, device: str | None) -> Summary:
+    args = arguments(config, folder, device)
+    init, args.model_init_kwargs = args.model_init_kwargs, None
+    name = models.locate(model, lambda: [f"{s.prompt[-1]['content']}\n{s.reply}" for s in samples], args)
+    tokenizer = models.load_tokenizer(name, args.trust_remote_code)
+    context = models.context_length(name, args.trust_remote_code)
+    args.max_length = min(args.max_length or context, context)
+
+    rows = tokenize(tokenizer, samples)
+    kept = [row for row in rows if len(row["input_ids"]) <= args.max_length]
+    if not kept:
+        shortest = min(len(row["input_ids"]) for row in rows)
+        raise UserError(f"every sample is over the limit of {args.max_length:,} tokens: the shortest has {shortest:,}")
+    if args.should_log:
+        tokens = sum(len(row["input_ids"]) for row in kept)
+        left_out = f"{len(rows) - len(kept):,} left out as over {args.max_length:,} tokens"
+        say(f"SFT: {len(kept):,} samples of {tokens // len(kept):,} tokens on average; {left_out}")
+
+    dataset, collator = Dataset.from_list(kept), None
+    if not (args.packing or args.padding_free):
+        dataset, collator = dataset.with_format("numpy"), collate
+        args.dataset_kwargs = {"skip_prepare_dataset": True}
+    trainer = SFTTrainer(
+        model=models.load_model(name, tokenizer, config.lora, args, init),
+        args=args,
+        train_dataset=dataset,
+        data_collator=collator,
+        processing_class=tokenizer,
+    )
+    return loop.fit(trainer, config, "SFT", SHOWN, too_long=len(rows) - len(kept))
+
+
+def tokenize(tokenizer: PreTrainedTokenizerBase, samples: Sequence[Sample]) -> list[dict[str, Any]]:
+    """The prompt as generation renders it, then the reply and the end token, which alone are labels.
+
+    The reply does not pass through the chat template, since many templates remove its reasoning.
+    """
+    prompts = models.render(tokenizer, [sample.prompt for sample in samples])
+    replies = [
+        sample.reply.removeprefix(OPEN).lstrip("\n") if opens_thinking(prompt) else sample.reply
+        for prompt, sample in zip(prompts, samples, strict=True)
+    ]
+    rows = []
+    for prompt, reply in zip(models.encode(tokenizer, prompts), models.encode(tokenizer, replies), strict=True):
+        ids = np.array([*prompt, *reply, tokenizer.eos_token_id], dtype=np.int32)
+        rows.append({"input_ids": ids, "labels": np.where(np.arange(len(ids)) < len(prompt), IGNORED, ids)})
+    return rows
+
+
+def collate(rows: Sequence[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    """Pads on the right, where no real token of a causal model can look: with no mask, attention is much faster."""
+    width = max(len(row["input_ids"]) for row in rows)
+    ids, labels = np.zeros((len(rows), width), dtype=np.int64), np.full((len(rows), width), IGNORED, dtype=np.int64)
+    for index, row in enumerate(rows):
+        ids[index, : len(row["input_ids"])] = row["input_ids"]
+        labels[index, : len(row["labels"])] = row["labels"]
+    batch = {"input_ids": ids, "labels": labels, "attention_mask": np.ones_like(ids)}
+    return {key: torch.from_numpy(value) for key, value in batch.items()}

@@ -1,0 +1,110 @@
+"""The settings that SFT and GRPO share."""
+
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from kernelloop.errors import UserError
+from kernelloop.policy import LocalModel
+from kernelloop.sandbox.types import Record
+from kernelloop.training.options import trainer_options
+
+
+class Scratch(Record):
+    """The shape of a Llama that starts from random weights."""
+
+    layers: int = Field(default=6, ge=1, le=64)
+    width: int = Field(default=384, ge=16, le=4096)
+    heads: int = Field(default=6, ge=1, le=64)
+    context: int = Field(default=4096, ge=64, le=131_072)
+    vocabulary: int = Field(default=4096, ge=320, le=131_072)
+    """At most: the tokenizer stops when the data has nothing more to merge."""
+    line_share: float = Field(default=0.1, gt=0, le=1)
+    """A line found in more than this share of the samples is one token. 1 turns that off."""
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError("width must be a multiple of twice the number of heads")
+        return self
+
+
+class Lora(Record):
+    rank: int = Field(default=16, ge=1, le=4096)
+    alpha: int = Field(default=32, ge=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    targets: str | list[str] = "all-linear"
+
+
+def name_or(section: type[BaseModel]) -> BeforeValidator:
+    """For a key that holds either text or a section. A plain union would complain of both for one mistake."""
+
+    def choose(value: Any) -> Any:
+        if isinstance(value, section) or (isinstance(value, str) and value.strip()):
+            return value
+        if isinstance(value, dict):
+            return section.model_validate(value)
+        raise ValueError("expected a name, a path or a section of keys")
+
+    return BeforeValidator(choose)
+
+
+Model = Annotated[str | Scratch, name_or(Scratch)]
+
+
+class TrainConfig(BaseModel):
+    """These keys, and beside them every field of TRL's configuration class, which ends up in `options`."""
+
+    model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
+
+    trainer: ClassVar[str]
+    refused: ClassVar[dict[str, str]] = {
+        "output_dir": "the run chooses it",
+        "resume_from_checkpoint": "a run continues from its last whole checkpoint by itself",
+        "save_only_model": "a run could not continue from such a checkpoint",
+    }
+
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    lora: Lora | None = None
+    muon: bool = False
+    """Use Muon for the inner matrices. A model from scratch learns from far fewer steps with it."""
+    max_seconds: float | None = Field(default=None, gt=0)
+    """A wall-clock budget. The learning rate follows whichever is further along: the steps or the clock."""
+    save_seconds: float = Field(default=300.0, gt=0)
+    save_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    shard_megabytes: int | None = Field(default=None, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_options(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        options = {key: value for key, value in values.items() if key not in cls.model_fields}
+        for key in options.keys() & cls.refused.keys():
+            raise ValueError(f"{key} cannot be set here: {cls.refused[key]}")
+        return values | trainer_options(cls.trainer).model_validate(options).model_dump(exclude_unset=True)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"seed": self.seed, **(self.model_extra or {})}
+
+
+def check_model(model: str | Scratch, lora: Lora | None) -> None:
+    """Refuse what can be seen to fail without loading anything."""
+    if isinstance(model, Scratch):
+        if lora:
+            raise UserError("lora needs a trained model under it, not one from scratch")
+    elif base_of(model) and lora:
+        raise UserError(f"{model} is an adapter, which goes on training as it is: remove the key lora")
+
+
+@cache
+def _hub_base(model: str) -> str | None:
+    return LocalModel(model).base
+
+
+def base_of(model: str) -> str | None:
+    """The model under `model`, if that is an adapter."""
+    return LocalModel(model).base if Path(model).exists() else _hub_base(model)

@@ -1,0 +1,42 @@
+"""Where a run's data comes from, and a judge that starts only if some stage needs it."""
+
+import fcntl
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from kernelloop.data import CurateConfig, curate
+from kernelloop.data.stages import STAGES, check_folder
+from kernelloop.errors import UserError
+from kernelloop.sandbox import Judge, Settings
+
+SFT_SAMPLES, RL_TASKS, TEST_TASKS = "sft.jsonl", "rl_tasks.jsonl", "test_tasks.jsonl"
+
+
+class LazyJudge(ExitStack):
+    """Call it for the judge, which is the same one until the `with` block ends."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+        self._judge: Judge | None = None
+
+    def __call__(self) -> Judge:
+        if self._judge is None:
+            self._judge = self.enter_context(Judge(self.settings))
+        return self._judge
+
+
+def curated(config: CurateConfig, judge: LazyJudge, folder: Path, name: str) -> Path:
+    """The file `name` of a curation, which runs only if that file is missing. Of several ranks, one does the work."""
+    check_folder(config, folder, STAGES)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise UserError(f"cannot write {folder}: {error.strerror}") from None
+    with lock:
+        with suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / name).exists():
+            curate(config, judge(), folder)
+    return folder / name

@@ -1,0 +1,107 @@
+"""Running a TRL trainer from its last whole checkpoint to a saved model."""
+
+import math
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+import transformers
+from accelerate.utils import is_peft_model
+from transformers import AutoModelForCausalLM, PrinterCallback, ProgressCallback
+
+from kernelloop.errors import UserError
+from kernelloop.files import write_atomic
+from kernelloop.training import output
+from kernelloop.training.callbacks import Bar, Clock
+from kernelloop.training.config import TrainConfig
+from kernelloop.training.muon import Muon
+
+
+def arguments(kind: type, options: dict[str, Any], folder: Path, device: str | None) -> Any:
+    """TRL's configuration class `kind`, with defaults that suit this machine under the user's `options`."""
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UserError("--device cuda: PyTorch finds no GPU")
+    gpu = device != "cpu" and not options.get("use_cpu") and torch.cuda.is_available()
+    # cuDNN's attention builds a plan for each new length, which costs far more than a small model's whole step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    checkpointing = (
+        "activation_checkpointing" if hasattr(kind, "activation_checkpointing") else "gradient_checkpointing"
+    )
+    defaults = {
+        "use_cpu": not gpu,
+        "bf16": gpu and not options.get("fp16") and torch.cuda.is_bf16_supported(including_emulation=False),
+        "dataloader_pin_memory": gpu,
+        "pad_to_multiple_of": None,
+        "save_total_limit": 2,
+        "save_steps": 10**9,  # The clock saves.
+        checkpointing: options.get("gradient_checkpointing", False),
+    }
+    try:
+        args = kind(**defaults | options, output_dir=str(folder))
+    except (ValueError, TypeError, ImportError, RuntimeError) as error:
+        raise UserError(f"{kind.__name__}: {error}") from None
+    # TRL refuses one process that sees several GPUs, and has no option to choose one. The judge may need the others.
+    args._n_gpu = min(args.n_gpu, 1)
+    return args
+
+
+def fit(
+    trainer: Any, config: TrainConfig, title: str, shown: dict[str, str], *, too_long: int, stride: int = 1
+) -> output.Summary:
+    """Train, save the model in the output folder, and clear the checkpoints away."""
+    folder = Path(trainer.args.output_dir)
+    trainer.accelerator.wait_for_everyone()
+    checkpoint = output.last_checkpoint(folder)
+    clock = Clock(config, output.seconds_spent(checkpoint), stride)
+    if config.muon:
+        trainer.optimizer = Muon(trainer.model, trainer.args)
+    trainer.remove_callback(PrinterCallback)
+    trainer.remove_callback(ProgressCallback)
+    trainer.add_callback(clock)
+    with ExitStack() as stack:
+        if trainer.is_world_process_zero():
+            trainer.add_callback(Bar(stack, title, shown))
+        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+
+    history = [
+        {key: _finite(value) for key, value in row.items()} for row in trainer.state.log_history if "loss" in row
+    ]
+    summary = output.Summary(
+        steps=trainer.state.global_step,
+        seconds=clock.seconds,
+        rows=len(trainer.train_dataset),
+        too_long=too_long,
+        history=history,
+    )
+    _save(trainer, config, folder)
+    if trainer.args.should_save:
+        write_atomic(folder / output.SUMMARY, summary.model_dump_json(indent=1))
+        for leftover in [*output.checkpoints(folder), folder / "base"]:
+            shutil.rmtree(leftover, ignore_errors=True)
+    trainer.accelerator.wait_for_everyone()
+    return summary
+
+
+def _save(trainer: Any, config: TrainConfig, folder: Path) -> None:
+    """The trainer gathers the weights from wherever they are, but cannot choose their type or their shards."""
+    trainer.model.config.use_cache = True  # Training turned it off, and inference would be very slow without it.
+    if is_peft_model(trainer.model) or not (config.save_dtype or config.shard_megabytes):
+        trainer.save_model(str(folder))
+        return
+    draft = folder / "checkpoint-0"  # Never sealed, so it is cleared away whatever happens.
+    trainer.save_model(str(draft))
+    if trainer.args.should_save:
+        model = AutoModelForCausalLM.from_pretrained(
+            draft, dtype=config.save_dtype or "auto", trust_remote_code=trainer.args.trust_remote_code
+        )
+        model.save_pretrained(folder, max_shard_size=f"{config.shard_megabytes or 50_000}MB")
+        trainer.processing_class.save_pretrained(folder)
+
+
+def _finite(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value

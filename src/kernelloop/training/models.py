@@ -1,0 +1,107 @@
+"""Loading any causal model, adapter or model from scratch, with a tokenizer that is fit for chat."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase, set_seed
+
+from kernelloop.errors import UserError
+from kernelloop.policy import Messages
+from kernelloop.training import scratch
+from kernelloop.training.config import Lora, Scratch, base_of
+from kernelloop.training.output import last_checkpoint
+
+# For models that have no chat template. It is saved with the trained model, so inference uses it too.
+PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for message in messages %}{{ message['role'] }}:\n{{ message['content'] }}"
+    "{{ eos_token if message['role'] == 'assistant' else '\n\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+_REPLY = "A reply of the assistant"
+
+
+def locate(model: str | Scratch, texts: Callable[[], Sequence[str]], args: Any) -> str:
+    """The name to load. A model from scratch is made first, with a tokenizer that is trained on `texts`."""
+    if isinstance(model, str):
+        return model
+    folder = Path(args.output_dir) / "base"
+    with args.main_process_first(local=False):
+        if args.process_index == 0 and not (folder.exists() and last_checkpoint(folder.parent)):
+            scratch.create(model, scratch.train_tokenizer(texts(), model), folder, args.seed)
+    return str(folder)
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    """A tokenizer whose end token is the one that its chat template puts after a reply."""
+    with _loading(name):
+        source = name if (Path(name) / "tokenizer_config.json").exists() else base_of(name) or name
+        tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+    tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+    chat = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": _REPLY}]
+    _, found, after = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(_REPLY)
+    ids = tokenizer.encode(after.strip(), add_special_tokens=False) if found else []
+    if ids and ids[0] in tokenizer.added_tokens_decoder:
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(ids[0])
+    if tokenizer.eos_token is None:
+        raise UserError(f"{name} has no end token, in its tokenizer or its chat template, so it could never stop")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    tokenizer.padding_side = "left"
+    return tokenizer
+
+
+def context_length(name: str, trust_remote_code: bool = False) -> int:
+    with _loading(name):
+        config = AutoConfig.from_pretrained(base_of(name) or name, trust_remote_code=trust_remote_code)
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 20
+
+
+def render(tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Messages], **options: Any) -> list[str]:
+    """Each prompt as the model sees it before it replies."""
+    return [
+        str(tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True, **options))
+        for prompt in prompts
+    ]
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[list[int]]:
+    return tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+
+def load_model(name: str, tokenizer: PreTrainedTokenizerBase, lora: Lora | None, args: Any, init: Any = None) -> Any:
+    """The model to train. Weights that learn are float32, since small updates vanish in bfloat16."""
+    base = base_of(name) or name
+    dtype = torch.bfloat16 if (lora or base != name) and args.bf16 else torch.float32
+    options = {"dtype": dtype, "trust_remote_code": args.trust_remote_code} | (init or {})
+    set_seed(args.seed)
+    with _loading(name):
+        # An adapter records this name, and must find its base from any working directory.
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            str(Path(base).resolve()) if Path(base).is_dir() else base, **options
+        )
+        ends = model.generation_config.eos_token_id
+        ends = [ends] if isinstance(ends, int) else ends or []
+        model.generation_config.eos_token_id = list(dict.fromkeys([tokenizer.eos_token_id, *ends]))
+        if base != name:
+            return PeftModel.from_pretrained(model, name, is_trainable=True)
+        if lora is None:
+            return model
+        adapter = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=lora.rank,
+            lora_alpha=lora.alpha,
+            lora_dropout=lora.dropout,
+            target_modules=lora.targets,
+        )
+        return get_peft_model(model, adapter)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each file format fails with errors of its own.
+        raise UserError(f"cannot load {name}: {str(error).strip().partition(chr(10))[0][:300]}") from None
