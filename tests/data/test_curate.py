@@ -122,6 +122,12 @@ def test_a_bad_task_file_names_its_line(tmp_path, text, message):
         read_tasks(tmp_path / "tasks.jsonl")
 
 
+def test_a_task_file_saved_on_windows_reads_the_same(finished, tmp_path):
+    lines = [json.dumps(row | {"version": "1", "note": "mine"}) for row in rows(finished / "test_tasks.jsonl")]
+    (tmp_path / "tasks.jsonl").write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
+    assert read_tasks(tmp_path / "tasks.jsonl") == read_tasks(finished / "test_tasks.jsonl")
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("data/*.yaml")), ids=lambda path: path.stem)
 def test_shipped_settings_parse(path):
     assert load_config(CurateConfig, path).size == path.stem

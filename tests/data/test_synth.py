@@ -84,6 +84,7 @@ def test_evaluation_chains_are_never_drawn():
         ([Step("sigmoid"), Step("abs")], True, False),  # an idle step
         ([Step("tanh"), Step("neg"), Step("neg")], True, False),  # a step undone
         ([Step("abs"), Step("neg"), Step("relu")], True, False),  # all zeros
+        ([Step("subtract", (2.0,)), Step("relu")], True, False),  # nearly all zeros
         ([Step("sum"), Step("tanh")], False, False),  # saturated
         ([Step("min"), Step("softplus")], True, False),  # underflows on large inputs
         ([Step("multiply", (0.1,)), Step("add", (3.0,)), Step("layer_norm")], True, False),  # cancellation

@@ -14,7 +14,7 @@ class NoRule(Exception):
 class Lowering:
     """`signature` lists ATen's arguments, as `name` or `name=default`; a default that `code` never uses must hold.
 
-    The last line of `code` is the result. Along a row, `n` is its length, `j` the index, and `mask` hides the padding.
+    Each line of `code` is assigned to the result, {y}. A row has `n` elements, indexed by `j` and padded beyond `mask`.
     """
 
     signature: str
@@ -26,8 +26,12 @@ def _sum(value: str) -> str:
     return f"tl.sum(tl.where(mask, {value}, 0.0), 0)"
 
 
-def _reduction(code: str, rest: str = "") -> Lowering:
-    return Lowering(f"x dim keepdim=False {rest}", code, row=True)
+def _row(signature: str, code: str) -> Lowering:
+    return Lowering(signature, code, row=True)
+
+
+def _reduction(code: str) -> Lowering:
+    return _row("x dim keepdim=False dtype=None", code)
 
 
 MAX = 'tl.max(tl.where(mask, {x}, -float("inf")), 0)'
@@ -35,7 +39,7 @@ MIN = 'tl.min(tl.where(mask, {x}, float("inf")), 0)'
 CLAMP = "tl.minimum(tl.maximum({x}, {min}), {max})"
 RAMP = "tl.minimum(tl.maximum({x} + 3.0, 0.0), 6.0) / 6.0"
 SOFTPLUS = "tl.where({x} > 20.0, {x}, libdevice.log1p(tl.exp({x})))"
-SCALED = "tl.rsqrt(" + _sum("c * c") + " / n + {eps}) * tl.load(w_ptr + j, mask)"
+RMS = "{x} * tl.rsqrt(" + _sum("{x} * {x}") + " / n + {eps}) * tl.load(w_ptr + j, mask)"
 
 LOWERINGS: dict[str, Lowering] = {
     "relu": Lowering("x", "tl.maximum({x}, 0.0)"),
@@ -60,22 +64,21 @@ LOWERINGS: dict[str, Lowering] = {
     "sub": Lowering("x other alpha=1", "{x} - {other}"),
     "mul": Lowering("x other", "{x} * {other}"),
     "div": Lowering("x other", "{x} / {other}"),
-    "sum": _reduction(_sum("{x}"), "dtype=None"),
-    "mean": _reduction(_sum("{x}") + " / n", "dtype=None"),
+    "sum": _reduction(_sum("{x}")),
+    "mean": _reduction(_sum("{x}") + " / n"),
     "amax": _reduction(MAX),
     "max": _reduction(MAX),
     "amin": _reduction(MIN),
     "min": _reduction(MIN),
-    "logsumexp": _reduction(f"m = {MAX}\nm + tl.log({_sum('tl.exp({x} - m)')})"),
-    "linalg_vector_norm": Lowering("x ord=2 dim keepdim=False dtype=None", f"tl.sqrt({_sum('{x} * {x}')})", row=True),
-    "softmax": Lowering("x dim dtype=None", f"e = tl.exp({{x}} - {MAX})\ne / {_sum('e')}", row=True),
-    "log_softmax": Lowering("x dim dtype=None", f"c = {{x}} - {MAX}\nc - tl.log({_sum('tl.exp(c)')})", row=True),
-    "layer_norm": Lowering(
+    "logsumexp": _reduction(MAX + "\n{y} + tl.log(" + _sum("tl.exp({x} - {y})") + ")"),
+    "linalg_vector_norm": _row("x ord=2 dim keepdim=False dtype=None", "tl.sqrt(" + _sum("{x} * {x}") + ")"),
+    "softmax": _row("x dim dtype=None", "tl.exp({x} - " + MAX + ")\n{y} / " + _sum("{y}")),
+    "log_softmax": _row("x dim dtype=None", "{x} - " + MAX + "\n{y} - tl.log(" + _sum("tl.exp({y})") + ")"),
+    "layer_norm": _row(
         "x normalized_shape weight bias eps=1e-05 cudnn_enable",
-        f"c = {{x}} - {_sum('{x}')} / n\nc * {SCALED} + tl.load(b_ptr + j, mask)",
-        row=True,
+        "{x} - " + _sum("{x}") + " / n\n" + RMS.replace("{x}", "{y}") + " + tl.load(b_ptr + j, mask)",
     ),
-    "rms_norm": Lowering("x normalized_shape weight eps", f"c = {{x}}\nc * {SCALED}", row=True),
+    "rms_norm": _row("x normalized_shape weight eps", RMS),
 }
 
 
@@ -103,5 +106,5 @@ def bind(op: TracedOp) -> dict[str, str]:
 
 
 def lower(op: TracedOp) -> list[str]:
-    *setup, result = LOWERINGS[op.name].code.format(**bind(op)).split("\n")
-    return [*setup, f"{next(iter(op.results))} = {result}"]
+    result = next(iter(op.results))
+    return [f"{result} = {line}" for line in LOWERINGS[op.name].code.format(y=result, **bind(op)).split("\n")]

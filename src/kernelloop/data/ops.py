@@ -71,8 +71,8 @@ def _reduce(probe: Callable[..., Any], *calls: str) -> Op:
     return Op("reduction", lambda x: probe(x, axis=-1, keepdims=True), calls)
 
 
-SCALES = _each(2.0, 0.5, 1.5, 3.0, 4.0, 0.25, 0.1, 10.0)
-SHIFTS = _each(1.0, 0.5, 2.0, 1.5, 3.0, 0.25, 0.1, 0.2)
+SCALES = _each(2.0, 0.5, 1.5, 3.0, 4.0, 0.1, 10.0)
+SHIFTS = _each(1.0, 0.5, 2.0, 1.5, 3.0, 0.1, 0.2)
 BOUNDS = ((-1.0, 1.0), (-2.0, 2.0), (-0.5, 0.5), (0.0, 1.0), (0.0, 2.0), (-3.0, 3.0))
 EPSILONS = _each(1e-05, 1e-06)
 
@@ -101,7 +101,7 @@ OPS: dict[str, Op] = {
         "F.leaky_relu(x, {a})",
         "F.leaky_relu(x, negative_slope={a})",
         module="nn.LeakyReLU({a})",
-        constants=_each(0.1, 0.2, 0.01, 0.25),
+        constants=_each(0.1, 0.2, 0.01),
         parameters=("negative_slope",),
     ),
     "hardtanh": _point(

@@ -129,7 +129,8 @@ def _lively(steps: tuple[Step, ...], width: int, signed: bool) -> bool:
     y = _run(steps, x)[-1]
     # A matmul in TF32 is held to a wider tolerance, so its tail must leave more of the signal.
     least = 0.1 if steps[0].op == "linear" else 0.01
-    return bool(y.std() > least * np.abs(y).mean() and 1e-4 < np.abs(y).max() < 1e4 and not _same(x, y))
+    varies = y.std() > least * np.abs(y).mean() and np.unique(y).size >= max(4, 0.1 * y.size)
+    return bool(varies and 1e-4 < np.abs(y).max() < 1e4 and not _same(x, y))
 
 
 @functools.lru_cache(maxsize=1 << 16)

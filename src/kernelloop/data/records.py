@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from kernelloop.config import validate
 from kernelloop.errors import UserError
@@ -24,7 +24,7 @@ class Row(BaseModel):
     """Unknown keys are passed over, so that users can add columns of their own."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
-    version: Literal[1] = 1
+    version: int = Field(default=1, ge=1, le=1)
 
 
 R = TypeVar("R", bound=Row)
