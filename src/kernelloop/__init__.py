@@ -1,0 +1,7 @@
+"""Train language models to write fast, correct GPU kernels."""
+
+from kernelloop.errors import UserError
+from kernelloop.sandbox import Judge, Settings, Status, Verdict
+from kernelloop.tasks import Task
+
+__all__ = ["Judge", "Settings", "Status", "Task", "UserError", "Verdict"]

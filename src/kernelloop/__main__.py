@@ -1,0 +1,3 @@
+from kernelloop.cli import main
+
+main()

@@ -1,0 +1,22 @@
+"""The `kernelloop` command. Arguments are parsed before anything imports torch."""
+
+import typer
+
+from kernelloop.cli import curate, eval, judge, run
+from kernelloop.cli.common import run_main
+
+app = typer.Typer(
+    help="Train language models to write fast, correct GPU kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("run")(run.run)
+app.command("judge")(judge.judge)
+app.command("curate")(curate.curate)
+app.command("eval")(eval.command)
+app.add_typer(judge.tasks, name="tasks")
+
+
+def main() -> None:
+    run_main(lambda: app(prog_name="kernelloop"))

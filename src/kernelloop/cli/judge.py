@@ -1,0 +1,133 @@
+"""`kernelloop judge` and `kernelloop tasks check`."""
+
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelloop.cli import common
+from kernelloop.errors import UserError
+from kernelloop.files import read_jsonl, read_text
+from kernelloop.sandbox import Judge, Verdict
+from kernelloop.sandbox.messages import tidy
+from kernelloop.tasks import MAX_SOURCE_BYTES, Task
+
+tasks = typer.Typer(help="Work with task files.", no_args_is_help=True)
+
+
+def judge(
+    task: Annotated[Path | None, typer.Argument(help="A file that defines Model.")] = None,
+    answer: Annotated[Path | None, typer.Argument(help="A file that defines ModelNew.")] = None,
+    batch: Annotated[Path | None, typer.Option(help='JSON Lines of {"task": PATH, "answer": PATH}.')] = None,
+    device: common.DeviceOption = None,
+    engine: common.EngineOption = None,
+    policy: common.PolicyOption = None,
+    protocol: common.ProtocolOption = None,
+    baseline: common.BaselineOption = None,
+    extra_shapes: common.ExtraShapesOption = None,
+    timeout: common.TimeoutOption = None,
+    unsafe_no_jail: common.NoJailOption = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Judge an answer. Exits 0 if it is correct, 1 if it is at fault, and 2 if nothing can be said of it.
+
+    With --batch, exits 0 once every row has its verdict.
+    """
+    if batch is not None and task is None:
+        rows = _rows(batch)
+    elif batch is None and task is not None and answer is not None:
+        rows = [(_read_task(task), answer)]
+        _read_answer(answer)
+    else:
+        raise UserError("give either TASK and ANSWER, or --batch FILE")
+    settings = common.settings(
+        device=device,
+        engine=engine,
+        policy=policy,
+        protocol=protocol,
+        baseline=baseline,
+        extra_shapes=extra_shapes,
+        timeout=timeout,
+        unsafe_no_jail=unsafe_no_jail,
+    )
+    with Judge(settings) as court:
+        verdicts = court.judge_many((task, _read_answer(path)) for task, path in rows)
+        for (_, path), verdict in zip(rows, verdicts, strict=True):
+            label = f"{tidy(path.name)}: " if batch else ""
+            print(verdict.model_dump_json() if as_json else label + _summary(verdict), flush=True)
+    if batch is None and not verdict.correct:
+        raise typer.Exit(1 if verdict.status.answers_fault else 2)
+
+
+def _read_task(path: Path) -> Task:
+    return Task(path.stem, read_text(path, MAX_SOURCE_BYTES))
+
+
+def _read_answer(path: Path) -> str:
+    """One that is too large is not read: the judge refuses any text of that size."""
+    if path.is_file() and path.stat().st_size > MAX_SOURCE_BYTES:
+        return "#" * (MAX_SOURCE_BYTES + 1)
+    return read_text(path, MAX_SOURCE_BYTES)
+
+
+def _rows(batch: Path) -> list[tuple[Task, Path]]:
+    """Every row is looked at before any is judged."""
+    rows, read_task = [], functools.cache(_read_task)
+    for number, row in read_jsonl(batch):
+        try:
+            if not all(isinstance(row.get(key), str) and row[key].strip() for key in ("task", "answer")):
+                raise UserError(f'a row needs the paths "task" and "answer", and this one has {list(row)}')
+            task, answer = (_located(batch.parent, row[key]) for key in ("task", "answer"))
+            _read_answer(answer)
+            rows.append((read_task(task), answer))
+        except UserError as error:
+            raise UserError(f"{batch}, line {number}: {error}") from None
+    if not rows:
+        raise UserError(f"{batch} has no rows")
+    return rows
+
+
+def _located(folder: Path, written: str) -> Path:
+    """The path as it is written, or failing that, as it would be read on Windows."""
+    spellings = [folder / written, folder / written.strip().replace("\\", "/")]
+    return next((path for path in spellings if os.path.exists(path)), spellings[0])  # noqa: PTH110
+
+
+def _summary(verdict: Verdict) -> str:
+    if verdict.speedup is None:
+        return f"{verdict.status}: {verdict.message}"
+    return f"{verdict.status}: {verdict.time_ms:.4g} ms against {verdict.baseline_ms:.4g} ms, a speedup of {verdict.speedup:.2f}, on {verdict.gpu} ({verdict.message})"
+
+
+@tasks.command()
+def check(
+    paths: Annotated[list[Path], typer.Argument(help="Task files, or folders of them.")],
+    device: common.DeviceOption = None,
+    timeout: common.TimeoutOption = None,
+    unsafe_no_jail: common.NoJailOption = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Say which tasks can tell right answers from lazy ones. Exits 1 if any cannot."""
+    found = [_read_task(file) for path in paths for file in _task_files(path)]
+    refused = False
+    with Judge(common.settings(device=device, timeout=timeout, unsafe_no_jail=unsafe_no_jail)) as court:
+        for admission in court.admit_many(found):
+            refused |= not admission.admitted
+            words = [tidy(admission.name), "admitted" if admission.admitted else "refused", admission.reason]
+            print(admission.model_dump_json() if as_json else ": ".join(filter(None, words)), flush=True)
+    if refused:
+        raise typer.Exit(1)
+
+
+def _task_files(path: Path) -> Iterator[Path]:
+    files = (
+        sorted(file for file in path.rglob("*.py") if not file.name.startswith((".", "__")))
+        if path.is_dir()
+        else [path]
+    )
+    if not files:
+        raise UserError(f"{path} holds no task files")
+    yield from files

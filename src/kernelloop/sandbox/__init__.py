@@ -1,0 +1,6 @@
+"""The judge. Importing it does not import torch: all that runs tasks and answers lives in jailed processes."""
+
+from kernelloop.sandbox.judge import Judge
+from kernelloop.sandbox.types import Admission, Settings, Status, TensorSpec, Trace, TracedOp, Verdict
+
+__all__ = ["Admission", "Judge", "Settings", "Status", "TensorSpec", "Trace", "TracedOp", "Verdict"]

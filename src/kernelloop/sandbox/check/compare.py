@@ -1,0 +1,78 @@
+"""Comparing one tensor with what it should be, in chunks."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernelloop.sandbox.jobs import Tolerance
+from kernelloop.sandbox.tensors import chunks
+
+MAX_LISTED = 1 << 16
+
+
+@dataclass(frozen=True)
+class Difference:
+    beyond: int
+    """How many elements are outside the tolerance."""
+    worst: float
+    rms: float
+    """This and `worst` are over the other elements."""
+
+    def within(self, tolerance: Tolerance) -> bool:
+        return not self.beyond and self.rms <= tolerance.rms
+
+
+def errors(got: Tensor, expected: Tensor, scale: float) -> Tensor:
+    """|got - expected| / (|expected| + scale), with infinity for a NaN. Integers are right or infinitely wrong."""
+    got = got.to(expected.device)
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return torch.where(got == expected, 0.0, math.inf)
+    if expected.element_size() < 4:
+        got, expected = got.float(), expected.float()
+    return (got - expected).abs().div_(expected.abs().add_(scale)).nan_to_num_(math.inf, math.inf)
+
+
+def difference(got: Tensor, expected: Tensor, tolerance: Tolerance) -> Difference:
+    beyond, worst, squares = 0, 0.0, 0.0
+    for parts in chunks(got, expected) if expected.numel() else ():
+        error = errors(*parts, tolerance.scale)
+        top, norm = torch.stack([error.max(), torch.linalg.vector_norm(error)]).tolist()
+        if top > tolerance.each:
+            outside = error > tolerance.each
+            error.masked_fill_(outside, 0)
+            beyond += int(outside.count_nonzero())
+            top, norm = float(error.max()), float(torch.linalg.vector_norm(error))
+        worst, squares = max(worst, top), squares + norm**2
+    return Difference(beyond, worst, math.sqrt(squares / max(expected.numel(), 1)))
+
+
+def outside(got: Tensor, expected: Tensor, tolerance: Tolerance) -> Tensor:
+    """The flat indices of the first elements that are outside the tolerance."""
+    found, start = [], 0
+    for parts in chunks(got, expected):
+        found.append((errors(*parts, tolerance.scale) > tolerance.each).reshape(-1).nonzero()[:MAX_LISTED, 0] + start)
+        start += parts[0].numel()
+        if sum(map(len, found)) >= MAX_LISTED:
+            break
+    return torch.cat(found)[:MAX_LISTED]
+
+
+def at(tensor: Tensor, indices: Tensor) -> Tensor:
+    return tensor.take(indices.to(tensor.device)).to(indices.device)
+
+
+def first_difference(got: Tensor, expected: Tensor, index: Tensor) -> tuple[list[int], str, str]:
+    """The position of a flat index, and both values there."""
+    position = [int(part) for part in np.unravel_index(int(index), expected.shape)] if expected.dim() else []
+    ours, theirs = (at(tensor, index).item() for tensor in (got, expected))
+    return position, *(f"{value:.7g}" if isinstance(value, float) else str(value) for value in (ours, theirs))
+
+
+def identical(a: Tensor, b: Tensor) -> bool:
+    return all(
+        torch.equal(*parts) or bool(((parts[0] == parts[1]) | (parts[0].isnan() & parts[1].isnan())).all())
+        for parts in chunks(a, b)
+    )

@@ -1,0 +1,126 @@
+"""Timing the answer and the baseline."""
+
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelloop.sandbox.check import compare, trials
+from kernelloop.sandbox.check.admission import secret
+from kernelloop.sandbox.check.reference import Reference
+from kernelloop.sandbox.check.turns import Turns
+from kernelloop.sandbox.engines import clock
+from kernelloop.sandbox.jobs import Measurement, Target, Variant
+from kernelloop.sandbox.types import Baseline, Trace
+
+MOST_CALLS, FEWEST_CALLS, ENOUGH_MS = 11, 3, 20
+KERNELBENCH_CALLS = 100
+SAMPLE = 1 << 16
+
+
+def _repeat(call: Callable[[], float], as_kernelbench: bool) -> list[float]:
+    """An odd number of times, so that the median is one of them. The first call only warms up."""
+    call()
+    times = [call()]
+    if as_kernelbench:
+        return times + [call() for _ in range(min(KERNELBENCH_CALLS, max(FEWEST_CALLS, int(1000 / times[0]))) - 1)]
+    while len(times) < FEWEST_CALLS or (len(times) < MOST_CALLS and sum(times) < ENOUGH_MS):
+        times += [call(), call()]
+    return times
+
+
+def _typical(times: list[float], as_kernelbench: bool) -> float:
+    return statistics.fmean(times) if as_kernelbench else statistics.median(times)
+
+
+def time_baseline(reference: Reference, baseline: Baseline, turns: Turns) -> tuple[float, bool]:
+    """Its time, and whether that is of a CUDA graph."""
+    model: Any = reference.model(0)
+    inputs = reference.inputs(Variant(seed=secret()))
+    if baseline == "compile":
+        torch.compiler.reset()
+        model = torch.compile(model, dynamic=False)
+
+    def work() -> None:
+        reference.call(model, inputs)
+
+    work()
+    graphed = not reference.as_kernelbench and not _waits_for_host(work)
+    call = clock.Graph(work).time if graphed else lambda: clock.wall(work)
+    with turns.alone():
+        return _typical(_repeat(call, reference.as_kernelbench), reference.as_kernelbench), graphed
+
+
+def _waits_for_host(work: Callable[[], None]) -> bool:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        work()
+    except Exception:
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
+def time_answer(checks: trials.Trials, turns: Turns, target: Target) -> Measurement:
+    """Each call gets new values. The one whose time is reported, and the fastest, are checked at secret places."""
+    reference, own = checks.reference, checks.reference.calibration.variants[0]
+    trace = reference.outline.trace
+    checks.load(own.weights)
+    inputs = reference.inputs(own)
+    with checks.guard():
+        timed = checks.engine.timer(inputs)
+    sizes = [
+        math.prod(spec.shape)
+        for spec in (*trace.outputs, *(trace.inputs[name] for name in reference.calibration.mutated))
+    ]
+    torch.cuda.manual_seed(secret())
+    picks = [
+        torch.randint(size, (SAMPLE,), device="cuda") if size > SAMPLE else torch.arange(size, device="cuda")
+        for size in sizes
+    ]
+    calls: list[tuple[float, Variant, list[Tensor]]] = []
+
+    def call() -> float:
+        variant = own.model_copy(update={"seed": secret()})
+        fresh = reference.inputs(variant)
+        with checks.guard():
+            elapsed, outcome = timed(fresh)
+            calls.append((elapsed, variant, [*map(compare.at, trials.results(reference, outcome), picks)]))
+        return elapsed
+
+    floor = traffic_floor(trace, target)
+    with turns.alone():
+        times = _repeat(call, reference.as_kernelbench)
+        if statistics.median(times) < floor:
+            times = _repeat(call, reference.as_kernelbench)
+        with checks.guard():
+            share = checks.engine.kernel_share()
+            launches = checks.engine.launches
+            checks.engine.close()
+    del timed
+    ranked = sorted(calls[-len(times) :], key=lambda entry: entry[0])
+    for _, variant, got in ranked[len(ranked) // 2], ranked[0]:
+        expected = [*map(compare.at, reference.call(reference.model(own.weights), reference.inputs(variant)), picks)]
+        trials.verify(reference, variant, got, expected, "in a timed call on new values", picks)
+    low, median, high = statistics.quantiles(times, method="inclusive")
+    return Measurement(
+        launches=launches,
+        time_ms=_typical(times, reference.as_kernelbench),
+        spread=(high - low) / median,
+        kernel_share=share,
+        below_floor=median < floor,
+    )
+
+
+def traffic_floor(trace: Trace, target: Target) -> float:
+    """Milliseconds to read each input and write each output once, less what may still sit in L2 at the end."""
+    size = sum(spec_bytes(spec) for spec in (*trace.inputs.values(), *trace.outputs))
+    return 1000 * (size - target.l2_size) / target.bandwidth
+
+
+def spec_bytes(spec: Any) -> int:
+    return int(math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize)

@@ -1,0 +1,1 @@
+"""Ways to run an answer, behind the one interface in `base`."""

@@ -1,0 +1,73 @@
+"""Whether the answer's kernels make the output, judged by what they do to the data and not by what they claim."""
+
+from collections.abc import Callable
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from kernelloop.sandbox.engines.execute import Execution, operator
+from kernelloop.sandbox.ops import kind_of
+from kernelloop.sandbox.plan import Call, Launch, Plan, Ref
+
+WIDTH = 1021
+
+
+class Credit(IntEnum):
+    NONE = 0
+    COPIED = 1
+    COMPUTED = 2
+
+
+def needed(plan: Plan, policy: str) -> Credit:
+    """What the kernels must be seen to do. Where PyTorch only fills, nothing else can have made a right output."""
+    kinds = {kind_of(step.op) for step in plan.forward if isinstance(step, Call)} - {"fill"}
+    return Credit.NONE if not kinds else Credit.COPIED if kinds == {"copy"} or policy == "mixed" else Credit.COMPUTED
+
+
+class Audit:
+    """Follows credit through one call, from each kernel to the storages that it changes, and on through PyTorch's ops."""
+
+    def __init__(self, execution: Execution) -> None:
+        self.execution = execution
+        self.credit: dict[int, Credit] = {}
+
+    def of(self, numbers: list[int]) -> Credit:
+        return max((self.credit.get(number, Credit.NONE) for number in numbers), default=Credit.NONE)
+
+    def launch(self, step: Launch, run: Callable[[], None]) -> None:
+        numbers = sorted({view.storage for view in step.tensors})
+        before = self._prints(numbers)
+        run()
+        for number, after in self._prints(numbers).items():
+            if after != before[number]:
+                sources = [other for other in numbers if before[other] == after]
+                self.credit[number] = max(self.of(sources), Credit.COPIED) if sources else Credit.COMPUTED
+
+    def call(self, step: Call) -> None:
+        written = [ref for ref in step.results if ref]
+        for place, argument in enumerate(operator(step)._schema.arguments):
+            value = step.args[place] if place < len(step.args) else step.kwargs.get(argument.name)
+            if argument.alias_info and argument.alias_info.is_write and isinstance(value, Ref):
+                written.append(value)
+        for view in (step.tensors[ref.tensor] for ref in written):
+            replaced = (
+                kind_of(step.op) in ("fill", "copy")
+                and self.execution.tensor(view).nbytes == self.execution.plan.storages[view.storage].nbytes
+            )
+            self.credit[view.storage] = self.of(
+                [other.storage for other in step.tensors if not (replaced and other == view)]
+            )
+
+    def _prints(self, numbers: list[int]) -> dict[int, list[int]]:
+        prints = [_fingerprint(self.execution.storages[number]) for number in numbers]
+        return dict(zip(numbers, torch.stack(prints).tolist() if prints else [], strict=True))
+
+
+def _fingerprint(memory: Tensor) -> Tensor:
+    """Sums that change with any value and, almost always, with their order."""
+    words = memory[: len(memory) // 4 * 4].view(torch.int32)
+    table = words[: len(words) // WIDTH * WIDTH].view(-1, WIDTH)
+    parts = [table.sum(0, dtype=torch.int32), table.sum(1, dtype=torch.int32), memory[table.numel() * 4 :]]
+    sums = torch.cat([part.long() for part in parts])
+    return torch.stack([sums.sum(), (sums * torch.arange(1, len(sums) + 1, device=sums.device)).sum()])

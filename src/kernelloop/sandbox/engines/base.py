@@ -1,0 +1,45 @@
+"""What the checks need of an engine."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+
+
+class Outcome(NamedTuple):
+    outputs: list[Tensor]
+    inputs: Tensors
+    """As the call left them."""
+
+
+TimedCall = Callable[[Tensors], tuple[float, Outcome]]
+"""Runs once on these inputs, and gives the milliseconds that it took."""
+
+
+class Engine(Protocol):
+    """Runs one answer. Any method may raise a `Refusal`."""
+
+    launches: int
+
+    def load(self, weights: Tensors) -> None:
+        """Start afresh with these weights."""
+
+    def run(self, inputs: Tensors) -> Outcome:
+        """One call, which finds whatever the call before it left behind."""
+
+    def alternatives(self) -> list[str]:
+        """After the first call: a description of each further choice of configurations that a user may get."""
+
+    def choose(self, alternative: int | None) -> None:
+        """Run that choice from now on, or with None the fastest."""
+
+    def finish(self) -> None:
+        """After the last check: refuse for what only all the calls together show."""
+
+    def timer(self, inputs: Tensors) -> TimedCall: ...
+
+    def kernel_share(self) -> float | None: ...
+
+    def close(self) -> None: ...

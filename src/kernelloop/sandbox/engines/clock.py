@@ -1,0 +1,86 @@
+"""Device time, by one method for the answer and the baseline: a CUDA graph, on a cold L2."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from kernelloop.sandbox.engines.driver import checked, cuda
+
+T = TypeVar("T")
+_last_graph: list[torch.cuda.CUDAGraph] = []
+
+
+@functools.cache
+def _ballast() -> Tensor:
+    return torch.zeros(3 * torch.cuda.get_device_properties().L2_cache_size // 4, device="cuda")
+
+
+def chill() -> None:
+    """Push everything out of L2 by reading: writing would leave dirty lines for the timed code to pay for."""
+    _ballast().sum()
+
+
+def events(external: bool = False) -> tuple[Any, Any]:
+    start, end = (torch.cuda.Event(enable_timing=True, external=external) for _ in range(2))
+    return start, end
+
+
+@contextlib.contextmanager
+def stopwatch(readings: list[tuple[Any, Any]]) -> Iterator[None]:
+    """Time one stretch outside a graph. The host gets ahead while the cache is cleared, so its delays do not count."""
+    start, end = events()
+    chill()
+    start.record()
+    yield
+    end.record()
+    readings.append((start, end))
+
+
+def milliseconds(readings: list[tuple[Any, Any]]) -> list[float]:
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in readings]
+
+
+class Graph(Generic[T]):
+    """`work` between two events, all inside the graph, where a busy host cannot stretch the gap."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._start, self._end = events(external=True)
+        self._graph = torch.cuda.CUDAGraph()
+        _ballast()
+        # Taking over the last graph's memory saves a trip to the driver.
+        self._graph.capture_begin(*(graph.pool() for graph in _last_graph))
+        try:
+            chill()
+            self._start.record()
+            self.result = work()
+            self._end.record()
+        finally:
+            self._graph.capture_end()
+        _last_graph[:] = [self._graph]
+
+    def time(self) -> float:
+        checked(cuda.cuCtxResetPersistingL2Cache())
+        self._graph.replay()
+        torch.cuda.current_stream().synchronize()
+        return float(self._start.elapsed_time(self._end))
+
+
+def release_memory() -> None:
+    _last_graph.clear()
+    torch.cuda.empty_cache()
+
+
+def wall(work: Callable[[], object]) -> float:
+    """Milliseconds for code that cannot be a graph, as KernelBench takes them: the host's share counts."""
+    start, end = events()
+    torch.cuda.synchronize()
+    _ballast().fill_(0)
+    start.record()
+    work()
+    end.record()
+    return milliseconds([(start, end)])[0]

@@ -1,0 +1,163 @@
+"""Launching a plan's kernels: on the GPU from their binaries, or on the CPU from their IR."""
+
+import ctypes
+import struct
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernelloop.sandbox.engines.driver import checked, cuda
+from kernelloop.sandbox.interpreter.arithmetic import Array, cast
+from kernelloop.sandbox.interpreter.machine import Hang, Machine
+from kernelloop.sandbox.interpreter.memory import Fault, Memory, descriptor
+from kernelloop.sandbox.interpreter.parse import Beyond, Module, parse
+from kernelloop.sandbox.plan import Config, Kernel, Ref, Scalar, TensorMap
+from kernelloop.sandbox.types import Refusal, Status
+
+FORMATS = {"fp16": "e", "fp32": "f", "fp64": "d"}
+
+
+class Launcher(Protocol):
+    def launch(self, config: Config, addresses: Sequence[int], memory: Sequence[Tensor]) -> None:
+        """`addresses` has one for each tensor of the step; `memory` is all that a kernel may touch."""
+
+    def close(self) -> None: ...
+
+
+def _bytes(scalar: Scalar) -> bytes:
+    """Eight little-endian bytes, of which the driver reads as many as the parameter has."""
+    if scalar.type == "bf16":
+        return torch.tensor([scalar.value], dtype=torch.bfloat16).view(torch.uint8).numpy().tobytes().ljust(8, b"\0")
+    if scalar.type in FORMATS:
+        with np.errstate(over="ignore"):
+            return np.array(scalar.value, FORMATS[scalar.type]).tobytes().ljust(8, b"\0")
+    return struct.pack("<Q", int(scalar.value) % 2**64)
+
+
+class CudaLauncher:
+    def __init__(self, kernels: Sequence[Kernel], blob: bytes) -> None:
+        self._kernels, self._blob = kernels, blob
+        self._modules: list[Any] = []
+        self._functions: dict[int, Any] = {}
+
+    def _function(self, number: int) -> Any:
+        if number not in self._functions:
+            kernel, attribute = self._kernels[number], cuda.CUfunction_attribute
+            self._modules.append(checked(cuda.cuModuleLoadData(kernel.binary.of(self._blob) + b"\0")))
+            function = checked(cuda.cuModuleGetFunction(self._modules[-1], kernel.name.encode()))
+            if kernel.shared > 49_152:
+                checked(cuda.cuFuncSetCacheConfig(function, cuda.CUfunc_cache.CU_FUNC_CACHE_PREFER_SHARED))
+                checked(
+                    cuda.cuFuncSetAttribute(
+                        function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared
+                    )
+                )
+            if kernel.cluster > 8:
+                checked(
+                    cuda.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+                )
+            self._functions[number] = function
+        return self._functions[number]
+
+    def launch(self, config: Config, addresses: Sequence[int], memory: Sequence[Tensor]) -> None:
+        values: list[Any] = []
+        for param in config.params:
+            if isinstance(param, TensorMap):
+                values.append(_encode_map(param, addresses[param.tensor]))
+            else:
+                data = (
+                    _bytes(param)
+                    if isinstance(param, Scalar)
+                    else struct.pack("<Q", addresses[param.tensor] if param else 0)
+                )
+                values.append(ctypes.create_string_buffer(data, 8))
+        pointers = (ctypes.c_void_p * len(values))(
+            *(ctypes.addressof(value) if isinstance(value, ctypes.Array) else value.getPtr() for value in values)
+        )
+        settings = launch_settings(self._kernels[config.kernel], config.grid, torch.cuda.current_stream().cuda_stream)
+        checked(cuda.cuLaunchKernelEx(settings, self._function(config.kernel), ctypes.addressof(pointers), 0))
+
+    def close(self) -> None:
+        for module in self._modules:
+            cuda.cuModuleUnload(module)
+
+
+def launch_settings(kernel: Kernel, grid: tuple[int, int, int], stream: int) -> Any:
+    settings, attributes = cuda.CUlaunchConfig(), []
+
+    def attribute(name: str) -> Any:
+        attributes.append(cuda.CUlaunchAttribute())
+        attributes[-1].id = getattr(cuda.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        return attributes[-1].value
+
+    if kernel.cooperative:
+        attribute("COOPERATIVE").cooperative = 1
+    if kernel.overlapped:
+        attribute("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
+    if kernel.cluster > 1:
+        cluster = attribute("CLUSTER_DIMENSION").clusterDim
+        cluster.x, cluster.y, cluster.z = kernel.cluster, 1, 1
+    settings.gridDimX, settings.gridDimY, settings.gridDimZ = grid[0] * kernel.cluster, grid[1], grid[2]
+    settings.blockDimX, settings.blockDimY, settings.blockDimZ = kernel.threads, 1, 1
+    settings.sharedMemBytes, settings.hStream = kernel.shared, cuda.CUstream(stream)
+    settings.attrs, settings.numAttrs = attributes, len(attributes)
+    return settings
+
+
+def _encode_map(param: TensorMap, address: int) -> Any:
+    element = cuda.CUtensorMapDataType(param.element)
+    width = {"8": 1, "16": 2, "64": 8}.get("".join(filter(str.isdigit, element.name)), 4)
+    return checked(
+        cuda.cuTensorMapEncodeTiled(
+            element,
+            len(param.shape),
+            address,
+            [cuda.cuuint64_t(size) for size in reversed(param.shape)],
+            [cuda.cuuint64_t(stride * width) for stride in reversed(param.strides[:-1])] or [cuda.cuuint64_t(0)],
+            [cuda.cuuint32_t(size) for size in reversed(param.box)],
+            [cuda.cuuint32_t(1)] * len(param.shape),
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cuda.CUtensorMapSwizzle(param.swizzle),
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cuda.CUtensorMapFloatOOBfill(int(param.pad_with_nan)),
+        )
+    )
+
+
+class Interpreter:
+    def __init__(self, kernels: Sequence[Kernel], blob: bytes, seconds: float) -> None:
+        self._kernels, self._blob, self._deadline = kernels, blob, time.monotonic() + seconds
+        self._modules: dict[int, Module] = {}
+
+    def launch(self, config: Config, addresses: Sequence[int], memory: Sequence[Tensor]) -> None:
+        kernel = self._kernels[config.kernel]
+        try:
+            if config.kernel not in self._modules:
+                self._modules[config.kernel] = parse(kernel.ir.of(self._blob).decode())
+            machine = Machine(
+                self._modules[config.kernel], Memory([part.numpy() for part in memory]), config.grid, self._deadline
+            )
+            machine.run([_argument(param, addresses) for param in config.params])
+        except Fault as fault:
+            raise Refusal(Status.RUNTIME_ERROR, f"line {machine.line}, in {kernel.name}: {fault}") from None
+        except Hang:
+            raise Refusal(Status.TIMEOUT, f"a loop in {kernel.name} did not end within the time limit") from None
+        except Exception as error:
+            lack = error if isinstance(error, Beyond) else f"what the interpreter fails on ({error!r})"
+            raise Refusal(Status.UNCHECKED, f"it compiles, but {kernel.name} needs {lack}: judge it on a GPU") from None
+
+    def close(self) -> None:
+        self._modules.clear()
+
+
+def _argument(param: Ref | Scalar | None, addresses: Sequence[int]) -> Array:
+    if isinstance(param, TensorMap):
+        parts = (addresses[param.tensor], *param.shape, *param.strides)
+        return descriptor([np.array([part]) for part in parts], param.pad_with_nan)
+    if isinstance(param, Scalar):
+        return cast(np.array([param.value]), param.type.replace("fp", "f").replace("u", "i"))
+    return np.array([addresses[param.tensor] if param else 0], np.int64)

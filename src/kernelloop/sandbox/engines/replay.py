@@ -1,0 +1,216 @@
+"""The `replay` and `interpret` engines: the same plan on the same guarded buffers, with one launcher or the other."""
+
+import contextlib
+import functools
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from kernelloop.sandbox import policy
+from kernelloop.sandbox.engines import audit, clock
+from kernelloop.sandbox.engines.arena import POISONS, Arena, typed
+from kernelloop.sandbox.engines.base import Outcome, Tensors, TimedCall
+from kernelloop.sandbox.engines.execute import Execution, scratch_slots
+from kernelloop.sandbox.engines.launchers import Launcher
+from kernelloop.sandbox.ops import base_name
+from kernelloop.sandbox.plan import Call, Launch, Plan
+from kernelloop.sandbox.types import Refusal, Status
+
+Place = tuple[Arena, dict[int, int]]
+TUNING_RUNS = 3
+
+
+class Replay:
+    def __init__(self, plan: Plan, blob: bytes, launcher: Launcher, device: torch.device, rule: str) -> None:
+        self.plan, self.blob, self.launcher, self.device = plan, blob, launcher, device
+        self.launches = len(plan.launches)
+        self._needed, self._credit = audit.needed(plan, rule), audit.Credit.NONE
+        self._fastest: dict[int, int] = {}
+        self._shift = 0
+        self._poisons = itertools.cycle(POISONS[:2])
+        self._held: Place | None = None
+        self._last: Any = None
+
+    def _place(self, roles: tuple[str, ...], poison: int) -> Place:
+        numbers = [number for number, storage in enumerate(self.plan.storages) if storage.role in roles]
+        arena = Arena([self.plan.storages[number].nbytes for number in numbers], self.device, poison)
+        return arena, {number: slot for slot, number in enumerate(numbers)}
+
+    def _fill(self, place: Place, values: Tensors, contiguous: bool = False) -> Tensors:
+        """Copy in the inputs or the weights, and return the copies."""
+        (arena, slots), copies = place, {}
+        for number, slot in slots.items():
+            storage = self.plan.storages[number]
+            if storage.data and storage.nbytes:
+                arena.slot(slot).copy_(torch.frombuffer(bytearray(storage.data.of(self.blob)), dtype=torch.uint8))
+            elif storage.role in ("input", "weight"):
+                value = values[storage.name].contiguous() if contiguous else values[storage.name]
+                if value.nbytes != storage.nbytes:
+                    raise ValueError(f"the plan gives {storage.name} another size than the task does")
+                copies[storage.name] = typed(arena.slot(slot), str(value.dtype)[6:], value.shape, value.stride()).copy_(
+                    value
+                )
+        return copies
+
+    def _scratch(self, steps: Sequence[Call | Launch], poison: int, direct: bool = False) -> Place:
+        sizes, slots = scratch_slots(self.plan, steps, self.plan.outputs if steps is self.plan.forward else (), direct)
+        return Arena(sizes, self.device, poison), slots
+
+    def load(self, weights: Tensors) -> None:
+        self._held = None
+        self._held = self._place(("weight", "constant", "kept"), next(self._poisons))
+        self._fill(self._held, weights, contiguous=True)
+        if self.plan.prepare:
+            execution = Execution(self.plan, self.launcher, [self._held, self._scratch(self.plan.prepare, POISONS[0])])
+            self._steps(execution, self.plan.prepare)
+            self._check_guards(execution)
+
+    def run(self, inputs: Tensors) -> Outcome:
+        assert self._held
+        given = self._place(("input",), POISONS[2])
+        copies = self._fill(given, inputs)
+        inputs.clear()
+        execution = Execution(
+            self.plan, self.launcher, [self._held, given, self._scratch(self.plan.forward, next(self._poisons))]
+        )
+        watch = audit.Audit(execution) if self._credit < self._needed else None
+        self._steps(execution, self.plan.forward, watch)
+        self._check_guards(execution)
+        if watch:
+            self._credit = max(self._credit, watch.of([view.storage for view in self.plan.outputs]))
+        return Outcome([execution.tensor(view) for view in self.plan.outputs], copies)
+
+    def _steps(
+        self,
+        execution: Execution,
+        steps: Sequence[Call | Launch],
+        watch: audit.Audit | None = None,
+        readings: list[Any] | None = None,
+    ) -> None:
+        last = {view.storage: place for place, step in enumerate(steps) for view in step.tensors}
+        last |= {view.storage: -1 for view in self.plan.outputs}
+        for place, step in enumerate(steps):
+            with self._blamed(step), contextlib.nullcontext() if readings is None else clock.stopwatch(readings):
+                if isinstance(step, Call):
+                    execution.call(step)
+                    if watch:
+                        watch.call(step)
+                elif watch:
+                    watch.launch(step, functools.partial(self._launch, execution, step))
+                else:
+                    self._launch(execution, step)
+            execution.release([view.storage for view in step.tensors if last[view.storage] == place])
+
+    @contextlib.contextmanager
+    def _blamed(self, step: Call | Launch) -> Iterator[None]:
+        try:
+            yield
+        except Refusal:
+            raise
+        except Exception as error:
+            if isinstance(error, torch.AcceleratorError):  # It may come from any earlier kernel.
+                raise
+            what = (
+                f"aten.{base_name(step.op)}"
+                if isinstance(step, Call)
+                else self.plan.kernels[step.configs[0].kernel].name
+            )
+            raise Refusal(Status.RUNTIME_ERROR, f"line {step.line}, {what}: {error}") from None
+
+    def _launch(self, execution: Execution, step: Launch) -> None:
+        if len(step.configs) > 1 and step.tuning not in self._fastest:
+            self._fastest[step.tuning] = self._tune(execution, step)
+        execution.launch(step, step.configs[(self._fastest.get(step.tuning, 0) + self._shift) % len(step.configs)])
+
+    def _tune(self, execution: Execution, step: Launch) -> int:
+        """Try each configuration on the real buffers as Triton does, so a kernel that this spoils is spoiled here too."""
+        restored = [execution.tensor(step.tensors[ref.tensor]) for ref in step.restore_value]
+        saved, timed = [tensor.clone() for tensor in restored], self.device.type == "cuda"
+        times = []
+        for config in step.configs:
+            readings: list[Any] = []
+            for _ in range(TUNING_RUNS if timed else 1):
+                execution.zero(step, step.reset_to_zero)
+                with clock.stopwatch(readings) if timed else contextlib.nullcontext():
+                    execution.launch(step, config)
+                for tensor, copy in zip(restored, saved, strict=True):
+                    tensor.copy_(copy)
+                if timed and len(readings) > 1 and min(clock.milliseconds(readings)) > 5:
+                    break
+            times.append(min(clock.milliseconds(readings)) if timed else 0)
+        execution.zero(step, step.reset_to_zero)
+        return times.index(min(times))
+
+    def _check_guards(self, execution: Execution) -> None:
+        for (arena, slots), damaged in zip(
+            execution.places, torch.stack([arena.damaged() for arena, _ in execution.places]).tolist(), strict=True
+        ):
+            if damaged:
+                slot, where = arena.damage()
+                numbers = [number for number in slots if slots[number] == slot]
+                names = [f"output {place}" for place, view in enumerate(self.plan.outputs) if view.storage in numbers]
+                names += [
+                    f"{storage.role} {storage.name}"
+                    for storage in map(self.plan.storages.__getitem__, numbers)
+                    if storage.name
+                ]
+                raise Refusal(
+                    Status.WRONG, f"out of bounds: a kernel wrote {where} {names[0] if names else 'a buffer'}"
+                )
+
+    def alternatives(self) -> list[str]:
+        tuned = [step for step in self.plan.launches if len(step.configs) > 1]
+        widest = max(tuned, key=lambda step: len(step.configs), default=None)
+        if widest is None:
+            return []
+        count, best = len(widest.configs), self._fastest[widest.tuning]
+        return [widest.configs[(best + shift) % count].label for shift in range(1, count)]
+
+    def choose(self, alternative: int | None) -> None:
+        self._shift = 0 if alternative is None else alternative + 1
+
+    def finish(self) -> None:
+        if self._credit < self._needed:
+            raise Refusal(Status.FALLBACK, policy.ONLY_COPIES if self._credit else policy.NOT_FED)
+
+    def timer(self, inputs: Tensors) -> TimedCall:
+        assert self._held
+        held, prepared = self._held[0], self._held[0].memory.clone()
+        given = self._place(("input",), POISONS[2])
+        copies = self._fill(given, inputs)
+        inputs.clear()
+        scratch = self._scratch(self.plan.forward, POISONS[0], direct=True)
+
+        def work(readings: list[Any] | None = None) -> Outcome:
+            assert self._held
+            execution = Execution(self.plan, self.launcher, [self._held, given, scratch])
+            self._steps(execution, self.plan.forward, readings=readings)
+            return Outcome([execution.tensor(view) for view in self.plan.outputs], copies)
+
+        graph, self._last = clock.Graph(work), work
+
+        def call(fresh: Tensors) -> tuple[float, Outcome]:
+            for name, copy in copies.items():
+                copy.copy_(fresh[name])
+            fresh.clear()
+            held.memory.copy_(prepared)
+            scratch[0].refill()
+            return graph.time(), graph.result
+
+        return call
+
+    def kernel_share(self) -> float | None:
+        """Each step timed alone, on what the last timed call left in the buffers."""
+        own = [isinstance(step, Launch) for step in self.plan.forward]
+        if all(own):
+            return 1.0
+        readings: list[Any] = []
+        self._last(readings)
+        return statistics.fmean(own, clock.milliseconds(readings))
+
+    def close(self) -> None:
+        self._held = self._last = None
+        self.launcher.close()

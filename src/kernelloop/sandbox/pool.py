@@ -1,0 +1,95 @@
+"""The workers, as the judge sees them: each is kept warm, and replaced in the background when it is spent."""
+
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from kernelloop.sandbox.jobs import Job, Reply, Shift
+from kernelloop.sandbox.process.jail import Limits
+from kernelloop.sandbox.process.nursery import START_SECONDS, Child, Nursery
+from kernelloop.sandbox.process.wire import Broken
+
+BACKSTOP_TIMEOUTS = 10
+"""A worker keeps its own time limits. This is for one that cannot, and counts each neighbour that it may wait for."""
+
+
+class WorkerLost(Exception):
+    """A worker died or fell silent."""
+
+
+@dataclass
+class Seat:
+    gpu: int | None
+    child: Child | None = None
+    """None until it is first needed, or if it could not be started."""
+
+
+class Pool:
+    def __init__(self, nursery: Nursery, shift: Shift, gpus: Sequence[int | None]) -> None:
+        self._nursery, self._shift, self.size = nursery, shift, len(gpus)
+        self._free: queue.Queue[Seat] = queue.LifoQueue() if gpus[0] is None else queue.Queue()
+        for gpu in gpus:
+            self._renew(Seat(gpu))
+
+    @contextlib.contextmanager
+    def seat(self) -> Iterator[Seat]:
+        seat = self._free.get()
+        try:
+            yield seat
+        finally:
+            if seat.child is None:
+                self._renew(seat)
+            else:
+                self._free.put(seat)
+
+    def run(self, seat: Seat, job: Job, blob: bytes = b"", fds: Sequence[int] = ()) -> Reply:
+        child = seat.child = seat.child or self._start(seat.gpu)
+        try:
+            child.channel.send(job, blob, fds)
+            patience = BACKSTOP_TIMEOUTS * self._shift.settings.timeout * self._shift.settings.workers_per_gpu + 60
+            reply = Reply.model_validate_json(child.channel.receive(timeout=patience).text)
+        except (Broken, TimeoutError, ValueError):
+            seat.child, ending = None, child.stop(grace=0.1)
+            raise WorkerLost(f"the worker {ending.reason or 'stopped answering'}. {ending.output[-500:]}") from None
+        if reply.spent:
+            self.retire(seat)
+        return reply
+
+    def retire(self, seat: Seat) -> None:
+        child, seat.child = seat.child, None
+        if child is not None:
+            threading.Thread(target=child.stop, daemon=True).start()
+
+    def _renew(self, seat: Seat) -> None:
+        """A CUDA context takes a second or two, during which the other workers carry on."""
+
+        def start() -> None:
+            with contextlib.suppress(WorkerLost, Broken, OSError):  # The next job tries again, and reports it.
+                seat.child = self._start(seat.gpu)
+            self._free.put(seat)
+
+        if seat.gpu is None:
+            self._free.put(seat)
+        else:
+            threading.Thread(target=start, daemon=True).start()
+
+    def _start(self, gpu: int | None) -> Child:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        child = self._nursery.start(
+            "work", Limits(memory=memory, disk=8 << 30, tasks=256, output=None, gpu=gpu, trusted=True)
+        )
+        names = [] if gpu is None else [f"gpu{gpu}.gate", f"gpu{gpu}.room"]
+        locks = [os.open(self._nursery.root / name, os.O_CREAT | os.O_RDONLY | os.O_CLOEXEC, 0o600) for name in names]
+        try:
+            child.channel.send(self._shift, fds=locks)
+            child.channel.receive(timeout=START_SECONDS)
+        except (Broken, TimeoutError):
+            ending = child.stop(grace=0.1)
+            raise WorkerLost(f"a worker could not start: it {ending.reason}. {ending.output[-1200:]}") from None
+        finally:
+            for lock in locks:
+                os.close(lock)
+        return child

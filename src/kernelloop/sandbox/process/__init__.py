@@ -1,0 +1,1 @@
+"""Jailed processes: starting, confining, watching and talking to them."""

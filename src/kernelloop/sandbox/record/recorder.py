@@ -1,0 +1,222 @@
+"""The two jobs of a recording process: trace a reference, or turn an answer into a plan."""
+
+import contextlib
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from kernelloop.errors import explain
+from kernelloop.sandbox import source
+from kernelloop.sandbox.jobs import Assignment, Failure, Outline, Recording, Reply, Target
+from kernelloop.sandbox.matching import fitted, match
+from kernelloop.sandbox.process.wire import MAX_BLOB, Channel
+from kernelloop.sandbox.record import trace, warm
+from kernelloop.sandbox.record.assemble import Take, assemble, split_off_preparation
+from kernelloop.sandbox.record.stand_in import Redirect, StandIn, move_in_place, pretend
+from kernelloop.sandbox.record.tape import META, Tape
+from kernelloop.sandbox.record.triton_hooks import Driver
+from kernelloop.sandbox.source import blamed
+from kernelloop.sandbox.tensors import Weight, map_tensors, named_inputs, output_leaves, registration_order, weights_of
+from kernelloop.sandbox.types import Refusal, Settings, Status
+
+CALLS = 17
+"""The first, and 16 that must agree."""
+COUNTING_CALLS, COUNTING_SECONDS = 1100, 2.0
+"""How long to go on while the answer seems to be counting its calls."""
+TRACED_WITH_DATA = 1 << 28
+
+_target = Target()
+
+
+def warm_up(target: Target) -> None:
+    """Do once, before any fork, all that torch and Triton do on first use."""
+    global _target
+    _target = target
+    record(Assignment(task=warm.TASK, outline=warm_outline(), answer=warm.ANSWER, settings=Settings()), Tape())
+
+
+@functools.cache
+def warm_outline() -> Outline:
+    return trace_task(warm.TASK, training=False)
+
+
+def serve_trace(channel: Channel) -> None:
+    job = channel.receive().json()
+    pretend(_target, lambda what: sys.exit(f"the task {what}"))
+    try:
+        channel.send(Reply(result=trace_task(job["task"], job["training"])))
+    except Refusal as refusal:
+        channel.send(Reply(result=Failure.of(refusal)))
+
+
+def serve(channel: Channel) -> None:
+    job, tape = Assignment.model_validate_json(channel.receive().text), Tape()
+    pretend(_target, tape.unsupported)
+    try:
+        recording = record(job, tape, started=lambda: channel.send("started"))
+        channel.send(Reply(result=recording), bytes(tape.blob))
+    except Refusal as refusal:
+        channel.send(Reply(result=Failure.of(tape.failure or refusal)))
+
+
+@contextlib.contextmanager
+def _on_tape(tape: Tape) -> Iterator[None]:
+    with StandIn(tape.address, tape.reads_values), tape, torch.no_grad():
+        yield
+
+
+def _build(
+    cls: type, arguments: list[Any], training: bool, device: torch.device
+) -> tuple[nn.Module, dict[str, Weight]]:
+    with registration_order() as order:
+        model = cls(*arguments)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{cls.__name__} is not a torch.nn.Module")
+    for weight in weights_of(model).values():
+        if weight.kind != "attribute" or weight.attribute in weight.owner._buffers:
+            _move(weight, device)
+    return model.train(training), weights_of(model, order)
+
+
+def _move(weight: Weight, device: torch.device) -> None:
+    if device == META and not weight.tensor.is_meta:
+        try:
+            move_in_place(weight.tensor, weight.tensor.to(META))
+        except RuntimeError:  # Something else holds on to it, such as a view.
+            moved = weight.tensor.detach().to(META)
+            setattr(weight.owner, weight.attribute, nn.Parameter(moved, False) if weight.kind == "parameter" else moved)
+
+
+def trace_task(text: str, training: bool) -> Outline:
+    """On meta tensors; or with data, if what the reference does depends on values."""
+
+    def attempt(device: torch.device) -> Outline:
+        source.seed_all(0)
+        task = source.load("task", text)
+        model, weights = _build(task.Model, task.get_init_inputs(), training, device)
+        inputs = task.get_inputs()
+        if not isinstance(inputs, list | tuple):
+            raise TypeError("get_inputs() must return a list")
+        inputs = map_tensors(lambda tensor: torch.empty_like(tensor, device=device).copy_(tensor), list(inputs))
+        sizes.append(sum(tensor.numel() for tensor in named_inputs(inputs).values()))
+        return trace.outline(model, weights, inputs)
+
+    sizes: list[int] = []
+    with blamed(Status.BAD_TASK, "task"):
+        try:
+            with _on_tape(Tape()):
+                return attempt(META)
+        except Exception as error:
+            if sum(sizes) <= TRACED_WITH_DATA:
+                with Redirect("cpu"), torch.no_grad():
+                    return attempt(torch.device("cpu"))
+            if isinstance(error, Refusal):
+                raise ValueError("it depends on tensor values, and is too large to trace with data") from None
+            raise
+
+
+def record(job: Assignment, tape: Tape, started: Callable[[], None] = lambda: None) -> Recording:
+    driver, specs = Driver(_target, tape), job.outline.trace
+    with driver.installed(), _on_tape(tape):
+        source.seed_all(0)
+        task = source.load("task", job.task)
+        arguments, template = task.get_init_inputs(), list(task.get_inputs())
+        started()
+        cls = source.load_answer(job.answer)
+        with blamed(Status.RUNTIME_ERROR):
+            model, own = _build(cls, arguments, job.settings.protocol == "kernelbench", META)
+            pairs, matching = match(job.outline, own, job.by_order)
+            weights = {_load(tape, own[ours], specs.weights[theirs]): theirs for ours, theirs in pairs.items()}
+            tape.building = False
+            built = tape.take()
+
+            def new_inputs() -> list[Any]:
+                shapes = iter(specs.inputs.values())
+                return map_tensors(lambda _: _empty(next(shapes)), template)
+
+            first = _call(tape, model, new_inputs())
+            steady = _call(tape, model, new_inputs())
+            preparation = split_off_preparation(tape, first, steady)
+            if preparation is None:
+                raise _changes(1)
+            _call_again(tape, model, new_inputs, steady)
+    if tape.failure:
+        raise tape.failure
+    if len(tape.blob) > MAX_BLOB:
+        tape.unsupported(f"has more than {MAX_BLOB >> 20} MiB of kernels and constants")
+    try:
+        return Recording(plan=assemble(tape, driver.kernels, weights, built + preparation, steady), matching=matching)
+    except ValidationError as error:
+        tape.unsupported(f"goes beyond what a plan can hold ({explain(error)})")
+
+
+def _empty(spec: Any) -> Tensor:
+    return torch.empty_strided(spec.shape, spec.stride, dtype=getattr(torch, spec.dtype), device=META)
+
+
+def _load(tape: Tape, weight: Weight, spec: Any) -> int:
+    """Load the reference's weight into the answer's, and give the number of the storage that holds it."""
+    _move(weight, META)
+    target, given = (
+        getattr(weight.owner, weight.attribute),
+        torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=META),
+    )
+    whole = target.is_contiguous() and target.untyped_storage().nbytes() == given.nbytes
+    if whole and target.dtype == given.dtype and fitted(given, target).is_contiguous():
+        return tape.number(target, anew=True)
+    target.copy_(fitted(given, target))
+    return tape.number(given)
+
+
+def _call(tape: Tape, model: nn.Module, inputs: list[Any]) -> Take:
+    given = {tape.number(tensor): name for name, tensor in named_inputs(inputs).items()}
+    layouts = [tape.view(tensor) for tensor in named_inputs(inputs).values()]
+    first_new = len(tape.storages)
+    with torch.inference_mode():
+        returned = model(*inputs)
+    if tape.failure:
+        raise tape.failure
+    try:
+        outputs = output_leaves(returned)
+    except TypeError as error:
+        raise Refusal(Status.WRONG, str(error)) from None
+    if not all(output.is_meta for output in outputs):
+        raise Refusal(Status.WRONG, "forward returned a tensor that is not on the GPU")
+    if layouts != [tape.view(tensor) for tensor in named_inputs(inputs).values()]:
+        raise Refusal(Status.WRONG, "forward changed the shape or the storage of an input")
+    return Take(given, tape.take(), [tape.view(output) for output in outputs], first_new)
+
+
+def _call_again(tape: Tape, model: nn.Module, new_inputs: Callable[[], list[Any]], steady: Take) -> None:
+    """Every later call must do what the second did: on new inputs, and on the same objects again."""
+    deadline, state, inputs = time.monotonic() + COUNTING_SECONDS, None, []
+    for number in range(3, COUNTING_CALLS):
+        inputs = inputs if number == CALLS else new_inputs()
+        if split_off_preparation(tape, _call(tape, model, inputs), steady) != []:
+            raise _changes(number, "on the same input tensors as the call before, " if number == CALLS else "")
+        if number >= CALLS - 1:
+            before, state = state, _counters(model)
+            if number >= CALLS and (state == before or time.monotonic() > deadline):
+                return
+
+
+def _counters(model: nn.Module) -> list[Any]:
+    holders = [sys.modules["answer"], type(model), *model.modules()]
+    values = (value for holder in holders for value in vars(holder).values())
+    return [
+        len(value) if isinstance(value, list | dict) else value
+        for value in values
+        if isinstance(value, int | list | dict)
+    ]
+
+
+def _changes(number: int, detail: str = "") -> Refusal:
+    return Refusal(
+        Status.WRONG, f"the answer's work changes from call to call: {detail}call {number} does not do what call 2 does"
+    )

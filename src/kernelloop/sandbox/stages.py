@@ -1,0 +1,184 @@
+"""The stages of a verdict, each in a jailed process: trace, admit, record, check."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+from pydantic import ValidationError
+
+from kernelloop.sandbox import messages, policy
+from kernelloop.sandbox.jobs import (
+    Assignment,
+    Calibration,
+    Failure,
+    Job,
+    Measurement,
+    Outline,
+    Recording,
+    Reply,
+    Shift,
+    Target,
+)
+from kernelloop.sandbox.pool import Pool, WorkerLost
+from kernelloop.sandbox.process.jail import Limits
+from kernelloop.sandbox.process.nursery import Child, Nursery
+from kernelloop.sandbox.process.wire import Broken, Message
+from kernelloop.sandbox.types import Refusal, Settings, Status
+from kernelloop.tasks import Task
+
+ATTEMPTS = 2
+MIN_TASK_SECONDS = 60
+"""A short limit for answers does not make tasks bad."""
+CPU_WORKERS = 8
+
+
+class Stages:
+    def __init__(self, settings: Settings, target: Target) -> None:
+        assert settings.jobs
+        self.settings = settings
+        self.nursery = Nursery(target, enforce=not settings.unsafe_no_jail)
+        gpus = (
+            [*(settings.gpus or ())] * settings.workers_per_gpu
+            if settings.device == "cuda"
+            else [None] * min(settings.jobs, CPU_WORKERS)
+        )
+        self.pool = Pool(self.nursery, Shift(settings=settings, target=target), gpus)
+        self._cores = threading.Semaphore(settings.jobs)
+
+    @contextlib.contextmanager
+    def _child(self, role: str, limits: Limits) -> Iterator[Child]:
+        child = self.nursery.start(role, limits)
+        try:
+            yield child
+        finally:
+            child.stop()
+
+    def trace(self, task: Task) -> Outline:
+        seconds = max(self.settings.timeout, MIN_TASK_SECONDS)
+        for _ in range(ATTEMPTS):
+            with self._cores, self._child("trace", Limits(memory=16 << 30)) as child:
+                try:
+                    child.channel.send({"task": task.source, "training": self.settings.protocol == "kernelbench"})
+                    result = Reply.model_validate_json(child.channel.receive(timeout=seconds).text).result
+                except TimeoutError:
+                    raise Refusal(Status.BAD_TASK, f"the reference did not finish within {seconds:g} s") from None
+                except Broken:
+                    ending = child.stop(grace=0.1)
+                    continue
+            if isinstance(result, Outline):
+                return result
+            raise Refusal(Status.BAD_TASK, getattr(result, "message", ""))
+        raise Refusal(Status.BAD_TASK, f"the task's process {ending.reason}. {ending.output[-300:]}")
+
+    def admit(self, task: Task, outline: Outline, timed: bool) -> Calibration:
+        """A failure that may be the worker's counts only if it recurs on another."""
+        for _ in range(ATTEMPTS):
+            with self.pool.seat() as seat:
+                try:
+                    reply = self.pool.run(seat, Job(task=task.source, outline=outline, timed=timed))
+                except WorkerLost as loss:
+                    refusal = Refusal(Status.JUDGE_ERROR, str(loss))
+                    continue
+                if isinstance(reply.result, Calibration):
+                    return reply.result
+                assert isinstance(reply.result, Failure)
+                refusal = reply.result.refusal()
+                if refusal.status is Status.BAD_TASK:
+                    break
+                self.pool.retire(seat)
+        raise refusal
+
+    def record(self, assignment: Assignment, stages: dict[str, float]) -> tuple[Recording, bytes]:
+        """The answer's plan, once it has passed inspection."""
+        for _ in range(ATTEMPTS):
+            with self._cores:
+                start = time.monotonic()
+                with self._child("record", Limits()) as child:
+                    try:
+                        child.channel.send(assignment)
+                        child.channel.receive(timeout=max(self.settings.timeout, MIN_TASK_SECONDS))
+                    except (Broken, TimeoutError):  # The answer has not run yet.
+                        problem = child.stop(grace=0.1)
+                        continue
+                    try:
+                        recording, blob = self._recorded(child)
+                    finally:
+                        child.stop()
+                        stages["record"] = time.monotonic() - start
+            assert self.settings.policy
+            policy.inspect(recording.plan, assignment.outline.trace, self.settings.policy)
+            return recording, blob
+        raise Refusal(Status.JUDGE_ERROR, f"the recorder {problem.reason or 'did not start'}. {problem.output[-1200:]}")
+
+    def _recorded(self, child: Child) -> tuple[Recording, bytes]:
+        try:
+            message = child.channel.receive(timeout=self.settings.timeout)
+        except TimeoutError:
+            raise Refusal(
+                Status.TIMEOUT, f"compiling and calling the answer did not finish within {self.settings.timeout:g} s"
+            ) from None
+        except Broken:
+            raise _died(child) from None
+        try:
+            return read_recording(message)
+        except Refusal as refusal:
+            words = messages.compiler_lines(child.stop().output) if refusal.status is Status.COMPILE_ERROR else ""
+            raise Refusal(refusal.status, f"{refusal.message}\n{words}") from None
+
+    def check(self, job: Job, blob: bytes, live: Assignment | None, stages: dict[str, float]) -> Measurement:
+        """An answer must never earn a status that is nobody's fault: what recurs only with the answer is the answer's."""
+        for _ in range(ATTEMPTS):
+            start = time.monotonic()
+            with self.pool.seat() as seat, contextlib.ExitStack() as stack:
+                stages["wait for a worker"] = time.monotonic() - start
+                child = stack.enter_context(self._live(live, seat.gpu)) if live else None
+                try:
+                    reply = self.pool.run(seat, job, blob, [child.channel.fileno()] if child else [])
+                except WorkerLost as loss:
+                    problem = str(loss)
+                    continue
+                stages.update(reply.stages)
+                if isinstance(reply.result, Measurement):
+                    return reply.result
+                assert isinstance(reply.result, Failure)
+                if child and reply.result.status is Status.RUNTIME_ERROR and (ending := child.stop(grace=0.1)).reason:
+                    raise Refusal(Status.RUNTIME_ERROR, f"the answer's process {ending.reason}. {ending.output[-300:]}")
+                if reply.result.status not in (Status.BAD_TASK, Status.JUDGE_ERROR):
+                    raise reply.result.refusal()
+                problem = reply.result.message
+                self.pool.retire(seat)
+        self.admit(Task("", job.task), job.outline, job.timed)
+        raise Refusal(Status.RUNTIME_ERROR, f"the checks fail with this answer, and not without it: {problem}")
+
+    @contextlib.contextmanager
+    def _live(self, assignment: Assignment, gpu: int | None) -> Iterator[Child]:
+        with self._child("live", Limits(memory=32 << 30, disk=4 << 30, tasks=256, output=16 << 20, gpu=gpu)) as child:
+            child.channel.send(assignment)
+            child.channel.socket.settimeout(None)
+            yield child
+
+
+def read_recording(message: Message) -> tuple[Recording, bytes]:
+    """The plan reader: whatever the bytes, a sound plan or a refusal that is the answer's fault."""
+    try:
+        result = Reply.model_validate_json(message.text).result
+    except ValidationError:
+        result = Failure(status=Status.JUDGE_ERROR, message="")
+    if isinstance(result, Recording) and all(
+        span.start + span.size <= len(message.blob) for span in result.plan.spans()
+    ):
+        return result, message.blob
+    raise (result if isinstance(result, Failure) else Failure(status=Status.JUDGE_ERROR, message="")).refusal(
+        trusted=False
+    )
+
+
+def _died(child: Child) -> Refusal:
+    ending = child.stop(grace=0.1)
+    if words := messages.compiler_lines(ending.output):
+        return Refusal(Status.COMPILE_ERROR, f"the compiler crashed: {words}")
+    return Refusal(
+        Status.RUNTIME_ERROR,
+        f"the answer's process {ending.reason or 'closed its channel to the judge'} before forward returned",
+    )
