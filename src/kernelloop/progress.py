@@ -37,7 +37,7 @@ class Progress:
         self.note = self.note if note is None else note
         if self._bar is not None:
             self._bar.update(self._row, completed=self.done, note=self.note)
-        elif time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES:
+        elif self.done != self.total and time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES:
             self._print()
 
     def __enter__(self) -> Self:

@@ -54,6 +54,9 @@ def test_progress_in_a_log_is_plain_lines(capsys, monkeypatch):
     assert list(progress.track("abc", "[red]\x1b[2Jwork", total=5, done=2)) == ["a", "b", "c"]
     out, err = capsys.readouterr()
     assert out == "" and err.startswith("[red] [2Jwork: 5/5 in ") and err.count("\n") == 1
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    list(progress.track("ab", "work", total=2))
+    assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == ["1/2", "2/2"]
 
 
 def test_progress_in_a_terminal_shows_markup_as_text(capsys, monkeypatch):
