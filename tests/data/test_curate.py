@@ -128,7 +128,7 @@ def test_a_task_file_saved_on_windows_reads_the_same(finished, tmp_path):
     assert read_tasks(tmp_path / "tasks.jsonl") == read_tasks(finished / "test_tasks.jsonl")
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("data/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("data/*.yaml")), ids=lambda path: path.name)
 def test_shipped_settings_parse(path):
     assert load_config(CurateConfig, path).size == path.stem
 

@@ -32,7 +32,7 @@ def export(config: CurateConfig, folder: Path) -> None:
         "version": 1,
         "tasks": dict(Counter(row.split for row in tasks.values())),
         "untraced": sum(row.trace is None for row in tasks.values()),
-        "refused": len(admissions) - len(admitted),
+        "refused": len({row.name for row in admissions} - admitted),
         "samples": len(read_rows(folder / records.SAMPLES, Sample)),
         "judged": len(judged),
         "statuses": statuses,

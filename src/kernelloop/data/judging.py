@@ -1,7 +1,6 @@
 """The judge stage: admits the tasks that get no answers, then judges samples until they or the time run out."""
 
 import itertools
-import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -54,7 +53,8 @@ def judge_samples(config: CurateConfig, judge: Judge, folder: Path) -> None:
 
 def _admit(tasks: list[Task], judge: Judge, folder: Path) -> None:
     with Journal(folder / records.ADMISSIONS) as journal:
-        done = {row.name for row in read_rows(journal.path, AdmissionRow)}
+        # A refusal may have been the judge's own failure, so only an admission is final.
+        done = {row.name for row in read_rows(journal.path, AdmissionRow) if row.admitted}
         todo = [task for task in tasks if task.name not in done]
         admissions = track(judge.admit_many(todo), "Admitting", len(tasks), len(tasks) - len(todo))
         for task, admission in zip(todo, admissions, strict=True):
@@ -65,7 +65,7 @@ def _verdicts(
     samples: list[Sample], tasks: dict[str, Task], judge: Judge, deadline: float
 ) -> Iterator[tuple[Sample, Verdict]]:
     """Verdicts as they come. Only a few are asked for ahead, so that little is left to finish at the deadline."""
-    window = IN_FLIGHT_PER_JOB * (judge.settings.jobs or len(os.sched_getaffinity(0)))
+    window = IN_FLIGHT_PER_JOB * (judge.settings.jobs or 1)
     waiting = iter(samples)
     running: dict[Future[Verdict], Sample] = {}
     while True:
