@@ -58,7 +58,7 @@ def _admit(tasks: list[Task], judge: Judge, folder: Path) -> None:
         todo = [task for task in tasks if task.name not in done]
         admissions = track(judge.admit_many(todo), "Admitting", len(tasks), len(tasks) - len(todo))
         for task, admission in zip(todo, admissions, strict=True):
-            journal.append(AdmissionRow(**admission.model_dump() | {"name": task.name}).model_dump())
+            journal.append(AdmissionRow(**admission.model_dump()).model_dump())
 
 
 def _verdicts(
