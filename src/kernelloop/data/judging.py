@@ -56,8 +56,7 @@ def _admit(tasks: list[Task], judge: Judge, folder: Path) -> None:
         # A refusal may have been the judge's own failure, so only an admission is final.
         done = {row.name for row in read_rows(journal.path, AdmissionRow) if row.admitted}
         todo = [task for task in tasks if task.name not in done]
-        admissions = track(judge.admit_many(todo), "Admitting", len(tasks), len(tasks) - len(todo))
-        for task, admission in zip(todo, admissions, strict=True):
+        for admission in track(judge.admit_many(todo), "Admitting", len(tasks), len(tasks) - len(todo)):
             journal.append(AdmissionRow(**admission.model_dump()).model_dump())
 
 
