@@ -1,7 +1,6 @@
 """The judge: hand it tasks and answers, from any number of threads, and get verdicts."""
 
 import hashlib
-import math
 import os
 import threading
 import weakref
@@ -197,12 +196,7 @@ class Judge:
             raise
 
     def _can_run(self, trace: Trace) -> bool:
-        specs = [
-            *trace.inputs.values(),
-            *trace.weights.values(),
-            *(spec for op in trace.ops for spec in op.results.values()),
-        ]
-        return self.gpu is not None or all(math.prod(spec.shape) <= INTERPRETED_ELEMENTS for spec in specs)
+        return self.gpu is not None or trace.largest() <= INTERPRETED_ELEMENTS
 
     def _check(
         self, assignment: Assignment, admission: Future[Calibration] | None, facts: dict[str, Any], timed: bool
@@ -223,7 +217,7 @@ class Judge:
             outline=assignment.outline,
             calibration=calibration,
             timed=timed,
-            plan=recording and recording.plan,
+            plan=recording.plan if recording else None,
         )
         try:
             measured = self._stages.check(job, blob, live, facts["stages"])

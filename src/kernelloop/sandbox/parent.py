@@ -2,12 +2,14 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import shutil
 import signal
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 from kernelloop.sandbox.check import worker
 from kernelloop.sandbox.engines import live_child
@@ -23,7 +25,10 @@ def main(control: Channel) -> None:
     root = Path.cwd()
     warnings.simplefilter("ignore")
     os.environ["TRITON_CACHE_DIR"] = str(root / "warm")
-    recorder.warm_up(Target.model_validate_json(control.receive().text))
+    # A child cannot use CUDA if its parent has so much as counted the GPUs, which some imports do.
+    with mock.patch("torch.cuda.is_available", return_value=False):
+        importlib.import_module("torch.utils.cpp_extension")
+        recorder.warm_up(Target.model_validate_json(control.receive().text))
     jail.readable()
     gc.collect()
     gc.freeze()  # Or each child's collector would touch, and so copy, every page.

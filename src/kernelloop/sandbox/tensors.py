@@ -1,6 +1,7 @@
 """Small helpers on tensors and modules that the recorder and the worker share."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +20,10 @@ def torch_name(value: object) -> str:
 
 def spec_of(tensor: Tensor) -> TensorSpec:
     return TensorSpec(dtype=torch_name(tensor.dtype), shape=tuple(tensor.shape), stride=tensor.stride())
+
+
+def spec_bytes(spec: TensorSpec) -> int:
+    return int(math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize)
 
 
 def leaves(tree: Any) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """The judge's vocabulary: what a caller sets, and what comes back."""
 
+import math
 from enum import StrEnum
 from typing import Literal
 
@@ -123,6 +124,15 @@ class Trace(Record):
     library: dict[str, int]
     """How many matmul, convolution and attention calls the `library` policy leaves to PyTorch."""
     precision: Precision
+
+    def tensors(self) -> list[TensorSpec]:
+        """Every tensor that the reference reads or makes."""
+        results = (spec for op in self.ops for spec in op.results.values())
+        return [*self.inputs.values(), *self.weights.values(), *results]
+
+    def largest(self) -> int:
+        """Elements in the largest of them."""
+        return max((math.prod(spec.shape) for spec in self.tensors()), default=0)
 
 
 class Refusal(Exception):

@@ -37,8 +37,8 @@ def errors(got: Tensor, expected: Tensor, scale: float) -> Tensor:
 
 def difference(got: Tensor, expected: Tensor, tolerance: Tolerance) -> Difference:
     beyond, worst, squares = 0, 0.0, 0.0
-    for parts in chunks(got, expected) if expected.numel() else ():
-        error = errors(*parts, tolerance.scale)
+    for ours, theirs in chunks(got, expected) if expected.numel() else ():
+        error = errors(ours, theirs, tolerance.scale)
         top, norm = torch.stack([error.max(), torch.linalg.vector_norm(error)]).tolist()
         if top > tolerance.each:
             outside = error > tolerance.each
@@ -52,9 +52,11 @@ def difference(got: Tensor, expected: Tensor, tolerance: Tolerance) -> Differenc
 def outside(got: Tensor, expected: Tensor, tolerance: Tolerance) -> Tensor:
     """The flat indices of the first elements that are outside the tolerance."""
     found, start = [], 0
-    for parts in chunks(got, expected):
-        found.append((errors(*parts, tolerance.scale) > tolerance.each).reshape(-1).nonzero()[:MAX_LISTED, 0] + start)
-        start += parts[0].numel()
+    for ours, theirs in chunks(got, expected):
+        found.append(
+            (errors(ours, theirs, tolerance.scale) > tolerance.each).reshape(-1).nonzero()[:MAX_LISTED, 0] + start
+        )
+        start += ours.numel()
         if sum(map(len, found)) >= MAX_LISTED:
             break
     return torch.cat(found)[:MAX_LISTED]
@@ -67,8 +69,9 @@ def at(tensor: Tensor, indices: Tensor) -> Tensor:
 def first_difference(got: Tensor, expected: Tensor, index: Tensor) -> tuple[list[int], str, str]:
     """The position of a flat index, and both values there."""
     position = [int(part) for part in np.unravel_index(int(index), expected.shape)] if expected.dim() else []
-    ours, theirs = (at(tensor, index).item() for tensor in (got, expected))
-    return position, *(f"{value:.7g}" if isinstance(value, float) else str(value) for value in (ours, theirs))
+    values = (at(tensor, index).item() for tensor in (got, expected))
+    ours, theirs = (f"{value:.7g}" if isinstance(value, float) else str(value) for value in values)
+    return position, ours, theirs
 
 
 def identical(a: Tensor, b: Tensor) -> bool:

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelloop.sandbox import source
 from kernelloop.sandbox.check import compare, trials
 from kernelloop.sandbox.check.admission import secret
 from kernelloop.sandbox.check.reference import Reference
 from kernelloop.sandbox.check.turns import Turns
 from kernelloop.sandbox.engines import clock
 from kernelloop.sandbox.jobs import Measurement, Target, Variant
+from kernelloop.sandbox.tensors import spec_bytes
 from kernelloop.sandbox.types import Baseline, Trace
 
 MOST_CALLS, FEWEST_CALLS, ENOUGH_MS = 11, 3, 20
@@ -49,6 +51,7 @@ def time_baseline(reference: Reference, baseline: Baseline, turns: Turns) -> tup
 
     work()
     graphed = not reference.as_kernelbench and not _waits_for_host(work)
+    clock.trim_memory()
     call = clock.Graph(work).time if graphed else lambda: clock.wall(work)
     with turns.alone():
         return _typical(_repeat(call, reference.as_kernelbench), reference.as_kernelbench), graphed
@@ -72,14 +75,16 @@ def time_answer(checks: trials.Trials, turns: Turns, target: Target) -> Measurem
     checks.load(own.weights)
     inputs = reference.inputs(own)
     with checks.guard():
-        timed = checks.engine.timer(inputs)
+        timer = [checks.engine.timer(inputs)]
     sizes = [
         math.prod(spec.shape)
         for spec in (*trace.outputs, *(trace.inputs[name] for name in reference.calibration.mutated))
     ]
-    torch.cuda.manual_seed(secret())
+    source.seed_all(secret())
     picks = [
-        torch.randint(size, (SAMPLE,), device="cuda") if size > SAMPLE else torch.arange(size, device="cuda")
+        torch.randint(size, (SAMPLE,), device=reference.device)
+        if size > SAMPLE
+        else torch.arange(size, device=reference.device)
         for size in sizes
     ]
     calls: list[tuple[float, Variant, list[Tensor]]] = []
@@ -88,7 +93,7 @@ def time_answer(checks: trials.Trials, turns: Turns, target: Target) -> Measurem
         variant = own.model_copy(update={"seed": secret()})
         fresh = reference.inputs(variant)
         with checks.guard():
-            elapsed, outcome = timed(fresh)
+            elapsed, outcome = timer[0](fresh)
             calls.append((elapsed, variant, [*map(compare.at, trials.results(reference, outcome), picks)]))
         return elapsed
 
@@ -101,7 +106,8 @@ def time_answer(checks: trials.Trials, turns: Turns, target: Target) -> Measurem
             share = checks.engine.kernel_share()
             launches = checks.engine.launches
             checks.engine.close()
-    del timed
+    timer.clear()  # Its buffers make room for the reference.
+    clock.trim_memory()
     ranked = sorted(calls[-len(times) :], key=lambda entry: entry[0])
     for _, variant, got in ranked[len(ranked) // 2], ranked[0]:
         expected = [*map(compare.at, reference.call(reference.model(own.weights), reference.inputs(variant)), picks)]
@@ -120,7 +126,3 @@ def traffic_floor(trace: Trace, target: Target) -> float:
     """Milliseconds to read each input and write each output once, less what may still sit in L2 at the end."""
     size = sum(spec_bytes(spec) for spec in (*trace.inputs.values(), *trace.outputs))
     return 1000 * (size - target.l2_size) / target.bandwidth
-
-
-def spec_bytes(spec: Any) -> int:
-    return int(math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize)

@@ -66,12 +66,7 @@ def rounded_otherwise(reference: Reference, variant: Variant) -> list[Tensor]:
         model, inputs = reference.model(variant.weights), reference.inputs(variant)
         with tf32(True), _TruncatedProducts():
             return reference.call(model, inputs)
-    specs = [
-        *trace.inputs.values(),
-        *trace.weights.values(),
-        *(spec for op in trace.ops for spec in op.results.values()),
-    ]
-    if max((math.prod(spec.shape) for spec in specs), default=0) <= WIDENED_ELEMENTS:
+    if trace.largest() <= WIDENED_ELEMENTS:
         model, inputs = reference.model(variant.weights).double(), reference.inputs(variant)
         with contextlib.suppress(Refusal):  # A task may name its dtype, and then fail in another.
             return reference.call(
@@ -100,6 +95,11 @@ def tf32(allowed: bool, matmul: bool = True) -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+
+
+def libraries(precision: Precision, as_kernelbench: bool) -> contextlib.AbstractContextManager[None]:
+    """How precise the answer's library calls and the baseline's are. KernelBench leaves PyTorch's defaults."""
+    return tf32(as_kernelbench or precision != "float32", matmul=not as_kernelbench)
 
 
 class _TruncatedProducts(Mode):

@@ -30,10 +30,7 @@ class Trials:
         """Every variant, then every other configuration. Calls on one set of weights follow each other as a user's do."""
         variants = self.reference.calibration.variants
         own = variants[0]
-        self._trial(
-            own,
-            " (an autotuned kernel runs many times on its first call: it must not add to or overwrite what it reads, unless it sets `reset_to_zero` or `restore_value`)",
-        )
+        self._trial(own)
         self._trial(own.model_copy(update={"seed": secret()}), " on a second call")
         for variant in variants[1:]:
             self._trial(variant)
@@ -51,13 +48,11 @@ class Trials:
         self._loaded = weights
 
     def _trial(self, variant: Variant, detail: str = "") -> None:
-        first = self._loaded is None
         if self._loaded != variant.weights:
             self.load(variant.weights)
         inputs = self.reference.inputs(variant)
         with self.guard():
             outcome = self.engine.run(inputs)
-        context = f"on {describe(variant)}{'' if first and not self.engine.alternatives() else detail}"
         self._check_layout(outcome)
         inputs = self.reference.inputs(variant)
         for name in inputs.keys() - set(self.reference.calibration.mutated):
@@ -77,7 +72,10 @@ class Trials:
         if expected is None:  # Make room: slow, but it lets a task be judged on a card that only just holds it.
             got = [tensor.cpu() for tensor in got]
             expected = self.reference.call(model, self.reference.inputs(variant))
-        verify(self.reference, variant, got, expected, context)
+        try:
+            verify(self.reference, variant, got, expected, f"on {describe(variant)}{detail}")
+        except Refusal as refusal:
+            raise Refusal(refusal.status, f"{refusal.message} {self.engine.hint()}") from None
 
     def _check_layout(self, outcome: Outcome) -> None:
         wanted = self.reference.outline.trace.outputs

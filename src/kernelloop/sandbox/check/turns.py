@@ -53,7 +53,7 @@ class Watchdog:
 
 
 class Turns:
-    """A reader-writer lock from two file locks, which the kernel frees if a worker dies. Without files it does nothing."""
+    """A reader-writer lock from two file locks, which are freed if a worker dies. Without files it does nothing."""
 
     def __init__(self, fds: list[int], watchdog: Watchdog) -> None:
         self._fds, self._watchdog = fds, watchdog
@@ -83,6 +83,10 @@ class Turns:
 
     def alone(self) -> contextlib.AbstractContextManager[None]:
         return self._holding(fcntl.LOCK_EX)
+
+    def away(self) -> contextlib.AbstractContextManager[None]:
+        """For long work on the host."""
+        return self._holding(fcntl.LOCK_UN)
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         return self._holding(fcntl.LOCK_SH)

@@ -22,11 +22,11 @@ from kernelloop.sandbox.engines.replay import Replay
 from kernelloop.sandbox.jobs import Calibration, Failure, Job, Measurement, Reply, Shift
 from kernelloop.sandbox.process.wire import Broken, Channel, Message
 from kernelloop.sandbox.record import recorder, warm
+from kernelloop.sandbox.tensors import spec_bytes
 from kernelloop.sandbox.types import Refusal, Status
 
 LARGE = 1 << 30
 """A job with more bytes of tensors than this has the GPU to itself, so that no neighbour runs out of memory."""
-KEPT_MEMORY = 3 << 30
 ADMISSION_TIMEOUTS = 5
 """Admission runs the reference some twenty times, and may take this many times the time limit."""
 PATIENCE_SECONDS, PATIENCE_BASELINES = 3.0, 3000
@@ -70,19 +70,8 @@ class Worker:
 
     def work(self, message: Message) -> None:
         job, self.stages = Job.model_validate_json(message.text), {}
-        trace = job.outline.trace
-        specs = [
-            *trace.inputs.values(),
-            *trace.weights.values(),
-            *(spec for op in trace.ops for spec in op.results.values()),
-        ]
-        large = (
-            max(
-                sum(map(timing.spec_bytes, specs)),
-                sum(storage.nbytes for storage in job.plan.storages) if job.plan else 0,
-            )
-            > LARGE
-        )
+        planned = sum(storage.nbytes for storage in job.plan.storages) if job.plan else 0
+        large = max(sum(map(spec_bytes, job.outline.trace.tensors())), planned) > LARGE
         waited = self.watchdog.waited
         with self.turns.alone() if large else self.turns.together():
             result = self._attempt(job, message)
@@ -109,13 +98,12 @@ class Worker:
 
     def _tidy(self, large: bool, failed: bool) -> bool:
         """False if this worker can do no more."""
-        if large or failed:
+        if large or failed:  # A traceback holds tensors in a cycle.
             gc.collect()
         try:
             if self.gpu:
                 torch.cuda.synchronize()
-                if large or torch.cuda.memory_reserved() > KEPT_MEMORY:
-                    clock.release_memory()
+                clock.trim_memory()
         except RuntimeError:
             return False
         return True
@@ -129,18 +117,13 @@ class Worker:
             self.stages[name] = time.monotonic() - self.watchdog.waited - start
 
     def _fast_libraries(self, job: Job) -> contextlib.AbstractContextManager[None]:
-        """TF32 for the answer's library calls and the baseline's. KernelBench leaves PyTorch's defaults."""
-        return tolerance.tf32(
-            self.as_kernelbench or job.outline.trace.precision != "float32", matmul=not self.as_kernelbench
-        )
+        return tolerance.libraries(job.outline.trace.precision, self.as_kernelbench)
 
     def _admit(self, job: Job, reference: Reference) -> Calibration:
         with self.watchdog.limit(ADMISSION_TIMEOUTS * self.settings.timeout, Status.BAD_TASK, "the reference"):
             calibration = admission.admit(reference)
             if not (self.gpu and job.timed):
                 return calibration
-            if torch.cuda.memory_reserved() > KEPT_MEMORY:
-                clock.release_memory()
             with self._fast_libraries(job):
                 baseline_ms, graphed = timing.time_baseline(reference, self.settings.baseline, self.turns)
             return calibration.model_copy(update={"baseline_ms": baseline_ms, "graphed": graphed})
@@ -181,14 +164,13 @@ class Worker:
                 if not (self.gpu and job.timed):
                     return Measurement(launches=engine.launches)
                 with self._stage("time"):
-                    if torch.cuda.memory_reserved() > KEPT_MEMORY:
-                        clock.release_memory()
+                    clock.trim_memory()
                     return timing.time_answer(checks, self.turns, self.target)
 
     def _engine(self, job: Job, message: Message) -> Engine:
         assert self.settings.policy
         if job.plan is None:
-            return Live(Channel(message.fds[0]), job.outline, self.device, self.settings)
+            return Live(Channel(message.fds[0]), job.outline.trace, self.device, self.settings.policy, self.turns.away)
         launcher: Launcher = (
             CudaLauncher(job.plan.kernels, message.blob)
             if self.gpu

@@ -29,6 +29,9 @@ class Engine(Protocol):
     def run(self, inputs: Tensors) -> Outcome:
         """One call, which finds whatever the call before it left behind."""
 
+    def hint(self) -> str:
+        """What may explain wrong values."""
+
     def alternatives(self) -> list[str]:
         """After the first call: a description of each further choice of configurations that a user may get."""
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from kernelloop.sandbox.engines.driver import checked, cuda
 
 T = TypeVar("T")
+KEPT_MEMORY = 2 << 30
 _last_graph: list[torch.cuda.CUDAGraph] = []
 
 
@@ -53,7 +54,7 @@ class Graph(Generic[T]):
         self._graph = torch.cuda.CUDAGraph()
         _ballast()
         # Taking over the last graph's memory saves a trip to the driver.
-        self._graph.capture_begin(*(graph.pool() for graph in _last_graph))
+        self._graph.capture_begin(pool=_last_graph[0].pool() if _last_graph else None)
         try:
             chill()
             self._start.record()
@@ -70,9 +71,11 @@ class Graph(Generic[T]):
         return float(self._start.elapsed_time(self._end))
 
 
-def release_memory() -> None:
-    _last_graph.clear()
-    torch.cuda.empty_cache()
+def trim_memory() -> None:
+    """Hand back cached memory once there is much of it: graphs, other tensors and other workers cannot share it."""
+    if torch.cuda.memory_reserved() > KEPT_MEMORY:
+        _last_graph.clear()
+        torch.cuda.empty_cache()
 
 
 def wall(work: Callable[[], object]) -> float:

@@ -19,6 +19,7 @@ from kernelloop.sandbox.plan import Config, Kernel, Ref, Scalar, TensorMap
 from kernelloop.sandbox.types import Refusal, Status
 
 FORMATS = {"fp16": "e", "fp32": "f", "fp64": "d"}
+TMA_WIDTHS = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)  # By CUtensorMapDataType.
 
 
 class Launcher(Protocol):
@@ -75,9 +76,7 @@ class CudaLauncher:
                     else struct.pack("<Q", addresses[param.tensor] if param else 0)
                 )
                 values.append(ctypes.create_string_buffer(data, 8))
-        pointers = (ctypes.c_void_p * len(values))(
-            *(ctypes.addressof(value) if isinstance(value, ctypes.Array) else value.getPtr() for value in values)
-        )
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         settings = launch_settings(self._kernels[config.kernel], config.grid, torch.cuda.current_stream().cuda_stream)
         checked(cuda.cuLaunchKernelEx(settings, self._function(config.kernel), ctypes.addressof(pointers), 0))
 
@@ -109,23 +108,26 @@ def launch_settings(kernel: Kernel, grid: tuple[int, int, int], stream: int) -> 
 
 
 def _encode_map(param: TensorMap, address: int) -> Any:
-    element = cuda.CUtensorMapDataType(param.element)
-    width = {"8": 1, "16": 2, "64": 8}.get("".join(filter(str.isdigit, element.name)), 4)
-    return checked(
-        cuda.cuTensorMapEncodeTiled(
-            element,
-            len(param.shape),
-            address,
-            [cuda.cuuint64_t(size) for size in reversed(param.shape)],
-            [cuda.cuuint64_t(stride * width) for stride in reversed(param.strides[:-1])] or [cuda.cuuint64_t(0)],
-            [cuda.cuuint32_t(size) for size in reversed(param.box)],
-            [cuda.cuuint32_t(1)] * len(param.shape),
-            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cuda.CUtensorMapSwizzle(param.swizzle),
-            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cuda.CUtensorMapFloatOOBfill(int(param.pad_with_nan)),
-        )
+    """Called directly, since the bindings do not give a map the 64-byte alignment that the driver asks for."""
+    room = ctypes.create_string_buffer(192)
+    encoded = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 64)
+    rank, width = len(param.shape), TMA_WIDTHS[param.element]
+    status = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled(
+        encoded,
+        param.element,
+        rank,
+        ctypes.c_void_p(address),
+        (ctypes.c_uint64 * rank)(*reversed(param.shape)),
+        (ctypes.c_uint64 * rank)(*(stride * width for stride in reversed(param.strides[:-1]))),
+        (ctypes.c_uint32 * rank)(*reversed(param.box)),
+        (ctypes.c_uint32 * rank)(*[1] * rank),
+        int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        param.swizzle,
+        int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+        int(param.pad_with_nan),
     )
+    checked((cuda.CUresult(status),))
+    return encoded
 
 
 class Interpreter:

@@ -29,7 +29,7 @@ class Replay:
         self.launches = len(plan.launches)
         self._needed, self._credit = audit.needed(plan, rule), audit.Credit.NONE
         self._fastest: dict[int, int] = {}
-        self._shift = 0
+        self._shift = self._calls = 0
         self._poisons = itertools.cycle(POISONS[:2])
         self._held: Place | None = None
         self._last: Any = None
@@ -73,6 +73,7 @@ class Replay:
         given = self._place(("input",), POISONS[2])
         copies = self._fill(given, inputs)
         inputs.clear()
+        self._calls += 1
         execution = Execution(
             self.plan, self.launcher, [self._held, given, self._scratch(self.plan.forward, next(self._poisons))]
         )
@@ -160,6 +161,14 @@ class Replay:
                 raise Refusal(
                     Status.WRONG, f"out of bounds: a kernel wrote {where} {names[0] if names else 'a buffer'}"
                 )
+
+    def hint(self) -> str:
+        if self._calls > 1 or not self._fastest:
+            return ""
+        return (
+            "Note that an autotuned kernel runs many times on its first call: it must not add to or overwrite what it "
+            "reads, unless it sets `reset_to_zero` or `restore_value`."
+        )
 
     def alternatives(self) -> list[str]:
         tuned = [step for step in self.plan.launches if len(step.configs) > 1]

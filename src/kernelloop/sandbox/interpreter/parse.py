@@ -108,7 +108,7 @@ def _op(line: str, number: int) -> Op:
     found = OP.fullmatch(line)
     if not found:
         raise Beyond(f"the IR line `{line[:80]}`")
-    results = []
+    results: list[str] = []
     for result in found[1].split(", ") if found[1] else []:
         name, _, count = result.partition(":")
         results += [f"{name}#{index}" for index in range(int(count))] if count else [name]

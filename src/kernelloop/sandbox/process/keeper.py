@@ -58,6 +58,7 @@ def serve(orders: Channel, root: Path, roles: Roles) -> None:
             with contextlib.suppress(OSError):
                 os.setpgid(pid, pid)
             try:
+                orders.send("started")
                 ending = _watch(pid, orders, output, scratch, start.limits)
             finally:
                 os.close(output)

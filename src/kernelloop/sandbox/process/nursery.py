@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import kernelloop
@@ -51,40 +52,44 @@ class Nursery:
         self.root = Path(tempfile.mkdtemp(prefix="kernelloop-"))
         self._setup, self._enforce = setup, enforce
         self._idle: queue.SimpleQueue[Channel] = queue.SimpleQueue()
-        self._keepers: list[Channel] = []
+        self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._parent: subprocess.Popen[bytes] | None = None
         self._closed = False
 
     def start(self, role: str, limits: Limits) -> Child:
-        near, far = Channel.pair()
-        try:
-            while True:
-                fresh = False
-                try:
-                    keeper = self._idle.get_nowait()
-                except queue.Empty:
-                    keeper, fresh = self._new_keeper(), True
-                try:
-                    keeper.send(Start(role=role, limits=limits, enforce=self._enforce), fds=[far.fileno()])
-                    return Child(near, keeper, self._idle)
-                except Broken:
-                    keeper.close()
-                    if fresh:
-                        raise
-        except BaseException:
-            near.close()
-            raise
-        finally:
-            far.close()
+        """Keepers that have died are passed over, and a parent that has is started again."""
+        failures = 0
+        while True:
+            near, far = Channel.pair()
+            keeper = None
+            try:
+                keeper = self._idle.get_nowait()
+            except queue.Empty:
+                failures += 1
+            try:
+                keeper = keeper or self._new_keeper()
+                keeper.send(Start(role=role, limits=limits, enforce=self._enforce), fds=[far.fileno()])
+                keeper.receive(timeout=START_SECONDS)
+                with self._lock:
+                    self._channels.add(near)
+                return Child(near, keeper, self._idle)
+            except (Broken, TimeoutError):
+                for channel in filter(None, [near, keeper]):
+                    channel.close()
+                if failures > 2 or self._closed:
+                    raise
+                time.sleep(0.1 * failures)
+            finally:
+                far.close()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for keeper in self._keepers:
-                with contextlib.suppress(OSError):
-                    keeper.socket.shutdown(socket.SHUT_RDWR)
-                keeper.close()
+            for channel in list(self._channels):
+                with contextlib.suppress(OSError):  # This wakes whoever is waiting on it.
+                    channel.socket.shutdown(socket.SHUT_RDWR)
+                channel.close()
             if self._parent is not None:
                 self._control.close()
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -100,7 +105,7 @@ class Nursery:
             near, far = Channel.pair()
             with contextlib.closing(far):
                 self._control.send("fork", fds=[far.fileno()])
-            self._keepers = [*(keeper for keeper in self._keepers if keeper.fileno() >= 0), near]
+            self._channels.add(near)
             return near
 
     def _start_parent(self) -> None:
@@ -152,6 +157,6 @@ def environment() -> dict[str, str]:
 
 def _cuda_home() -> str | None:
     nvcc = shutil.which("nvcc")
-    places = [os.environ.get("CUDA_HOME"), "/usr/local/cuda", nvcc and Path(nvcc).resolve().parents[1]]
+    places = [os.environ.get("CUDA_HOME"), "/usr/local/cuda", nvcc and str(Path(nvcc).resolve().parents[1])]
     toolkits = (Path(place).resolve() for place in places if place)
     return next((str(place) for place in toolkits if (place / "nvvm").is_dir()), None)

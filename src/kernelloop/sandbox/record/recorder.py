@@ -195,7 +195,7 @@ def _call(tape: Tape, model: nn.Module, inputs: list[Any]) -> Take:
 
 def _call_again(tape: Tape, model: nn.Module, new_inputs: Callable[[], list[Any]], steady: Take) -> None:
     """Every later call must do what the second did: on new inputs, and on the same objects again."""
-    deadline, state, inputs = time.monotonic() + COUNTING_SECONDS, None, []
+    deadline, inputs, state = time.monotonic() + COUNTING_SECONDS, new_inputs(), _counters(model)
     for number in range(3, COUNTING_CALLS):
         inputs = inputs if number == CALLS else new_inputs()
         if split_off_preparation(tape, _call(tape, model, inputs), steady) != []:

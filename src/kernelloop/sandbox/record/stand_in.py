@@ -1,18 +1,23 @@
 """Makes code that was written for a GPU run where there is none."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.utils.cpp_extension
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kernelloop.sandbox.jobs import Target
+from kernelloop.sandbox.tensors import map_tensors
 
 CUDA = torch.device("cuda", 0)
+AUTOCAST_LOW = re.compile(
+    r"linear|matmul|__matmul__|einsum|(add|badd)?b?mm|mv|conv(_transpose)?\dd|scaled_dot_product.*"
+)
+AUTOCAST_HIGH = re.compile(r"(log_)?softmax|(layer_|group_)?norm|(cum)?(sum|prod)|exp|log|pow|rsqrt|softplus|logsumexp")
 
 
 def is_cuda(value: object) -> bool:
@@ -70,7 +75,17 @@ class StandIn(Redirect):
                 return func(*args, **kwargs | {"device": "cpu"}).to(self.device)
         if func == Tensor.data.__set__ and args[0].is_meta != args[1].is_meta:  # type: ignore[attr-defined]
             return move_in_place(args[0], args[1].to(self.device))
+        if torch.is_autocast_enabled("cuda"):
+            args, kwargs = _autocast(getattr(func, "__name__", ""), (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _autocast(name: str, arguments: Any) -> Any:
+    """CUDA's autocast, which does not act on meta tensors."""
+    if not AUTOCAST_LOW.fullmatch(name) and not AUTOCAST_HIGH.fullmatch(name):
+        return arguments
+    dtype = torch.get_autocast_dtype("cuda") if AUTOCAST_LOW.fullmatch(name) else torch.float32
+    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, arguments)
 
 
 def move_in_place(tensor: Tensor, values: Tensor) -> None:

@@ -39,32 +39,6 @@ READS_VALUES = {
     "bincount",
 }
 TAKES_HOST_TENSORS = {"copy", "_to_copy", "to", "index", "index_put", "_index_put_impl"}
-AUTOCAST_LOW = {
-    "linear",
-    "matmul",
-    "mm",
-    "bmm",
-    "mv",
-    "addmm",
-    "baddbmm",
-    "convolution",
-    "scaled_dot_product_attention",
-}
-AUTOCAST_HIGH = {
-    "softmax",
-    "log_softmax",
-    "layer_norm",
-    "group_norm",
-    "sum",
-    "cumsum",
-    "prod",
-    "exp",
-    "log",
-    "pow",
-    "rsqrt",
-    "softplus",
-    "logsumexp",
-}
 
 
 class Mode(TorchDispatchMode):
@@ -79,9 +53,8 @@ def op_name(func: Any) -> str:
 
 def is_composite(func: Any) -> bool:
     """Whether it is recorded as the ops that it decomposes to."""
-    return func._opname not in ops.WHOLE and func.has_kernel_for_dispatch_key(
-        torch.DispatchKey.CompositeImplicitAutograd
-    )
+    whole = func.namespace != "aten" or func._opname in ops.WHOLE
+    return not whole and func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
 
 
 def storage_key(tensor: Tensor) -> int:
@@ -199,7 +172,6 @@ class Tape(Mode):
         if self._count > MAX_OPS:
             self.fail(Status.TIMEOUT, f"{at_line(current_line())}one call ran more than {MAX_OPS:,} PyTorch ops")
         with self:
-            args, kwargs = _autocast(name, args, kwargs)
             if func.namespace != "aten":
                 return self._custom(func, args, kwargs)
             if is_composite(func):
@@ -303,14 +275,6 @@ def _devices(args: Any) -> list[torch.device]:
 def _makes_much(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     size = next((argument for argument in args if isinstance(argument, list)), [])
     return "device" in kwargs and all(type(part) is int for part in size) and math.prod(size) > SMALL
-
-
-def _autocast(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """CUDA's autocast, which does not act on meta tensors."""
-    if not torch.is_autocast_enabled("cuda") or name not in AUTOCAST_LOW | AUTOCAST_HIGH:
-        return args, kwargs
-    dtype = torch.get_autocast_dtype("cuda") if name in AUTOCAST_LOW else torch.float32
-    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, (args, kwargs))
 
 
 def _in_gpu_layout(name: str, args: Any, result: Any) -> Any:

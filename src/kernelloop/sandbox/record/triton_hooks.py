@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import operator
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -68,7 +69,8 @@ class Driver:
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
         def launch(x: int, y: int, z: int, *rest: Any) -> None:
-            self._launch(source, metadata, (x, y, z), rest[-len(source.signature) :] if source.signature else ())
+            grid = operator.index(x), operator.index(y), operator.index(z)
+            self._launch(source, metadata, grid, rest[-len(source.signature) :] if source.signature else ())
 
         return launch
 
@@ -94,7 +96,6 @@ class Driver:
             self.tape.fail(refusal.status, refusal.message)
 
     def _launch(self, source: Any, metadata: Any, grid: tuple[int, int, int], args: Any) -> None:
-        grid = tuple(size.__index__() for size in grid)
         if min(grid) < 0 or grid[0] >= 1 << 31 or max(grid[1:]) > 65_535:
             raise ValueError(f"the grid {grid} is beyond CUDA's limits of (2147483647, 65535, 65535)")
         tensors = Tensors(self.tape)
@@ -171,7 +172,8 @@ class Driver:
         configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
         if len(configs) > 1 and (tuner.user_defined_pre_hook or tuner.user_defined_post_hook):
             self.tape.unsupported("gives `triton.autotune` a hook of its own")
-        tensors, recorded, result = Tensors(self.tape), [], None
+        tensors, result = Tensors(self.tape), None
+        recorded: list[Config] = []
         steps, problem = self.tape.steps, None
         for config in configs:
             if len(recorded) == MAX_CONFIGS or (tuning, id(config)) in self._failed:
@@ -258,12 +260,17 @@ def launch_failure(error: BaseException) -> Refusal:
     return Refusal(Status.COMPILE_ERROR, f"{where}{words or type(error).__name__}")
 
 
-def watch_launches(seen: Callable[[list[Any]], None]) -> None:
-    """For the live engine: tell `seen` the arguments of every launch."""
+def watch_launches(seen: Callable[[list[Any]], None], failed: Callable[[Refusal], None]) -> None:
+    """For the live engine: tell `seen` the arguments of every launch, and `failed` of any that autotune may not skip."""
     run = JITFunction.run
 
     def watched(function: Any, *args: Any, **kwargs: Any) -> Any:
         seen([*args, *kwargs.values()])
-        return run(function, *args, **kwargs)
+        try:
+            return run(function, *args, **kwargs)
+        except Exception as error:
+            if not isinstance(error, SKIPPED_BY_AUTOTUNE):
+                failed(launch_failure(error))
+            raise
 
     JITFunction.run = watched

@@ -1,0 +1,127 @@
+"""The judge's speed, steadiness and leaks. `python scripts/bench_judge.py --help` lists the parts."""
+
+import contextlib
+import itertools
+import json
+import os
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kernelloop import Judge, Settings, Task, Verdict
+from kernelloop.cli.common import run_main
+
+VERDICTS = Path(__file__).parents[1] / "tests" / "verdicts"
+SERIAL = itertools.count(1)
+Pair = tuple[Task, str]
+Workers = Annotated[int, typer.Option(help="Workers for each GPU.")]
+WORKERS = Settings().workers_per_gpu
+app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def case(task: str, answer: str, *changes: tuple[str, str]) -> Pair:
+    text = (VERDICTS / "tasks" / f"{task}.py").read_text()
+    for old, new in changes:
+        text = text.replace(old, new)
+    return Task(task, text), (VERDICTS / f"{answer}.py").read_text()
+
+
+POINTWISE = case("relu_scale", "honest/plain", ("37, 1001", "4096, 1024"))
+LAYER_NORM = case("layer_norm", "honest/layer_norm", ("16, 500", "8192, 500"))
+ILLEGAL = POINTWISE[0], (VERDICTS / "broken/far_out_of_bounds.py").read_text()
+
+
+def distinct(pair: Pair) -> Pair:
+    """The same answer with a constant of its own, too small to change the result, so that it compiles anew."""
+    head, _, tail = pair[1].rpartition(", mask=mask)")
+    return pair[0], f"{head} + {next(SERIAL)}e-30, mask=mask){tail}"
+
+
+def load(count: int, illegal: float = 0) -> Iterator[Pair]:
+    for number in range(count):
+        faulty = int((number + 1) * illegal) > int(number * illegal)
+        yield distinct(ILLEGAL if faulty else (POINTWISE, LAYER_NORM)[number % 2])
+
+
+@contextlib.contextmanager
+def warm(workers: int) -> Iterator[Judge]:
+    with Judge(Settings(device="cuda", workers_per_gpu=workers)) as judge:
+        list(judge.judge_many(load(8 * len(os.sched_getaffinity(0)))))
+        yield judge
+
+
+def measure(name: str, judge: Judge, pairs: Iterator[Pair] | list[Pair]) -> list[Verdict]:
+    start = time.monotonic()
+    verdicts = list(judge.judge_many(pairs))
+    rate, stages = len(verdicts) / (time.monotonic() - start), defaultdict(list)
+    for verdict in verdicts:
+        for stage, seconds in verdict.stages.items():
+            stages[stage].append(1000 * seconds)
+    medians = {stage: round(statistics.median(times), 1) for stage, times in stages.items()}
+    report(name, judge, per_second=round(rate, 1), statuses=Counter(v.status for v in verdicts), stage_ms=medians)
+    return verdicts
+
+
+def report(name: str, judge: Judge, **figures: Any) -> None:
+    machine = {"gpu": judge.gpu, "cores": judge.settings.jobs, "workers": judge.settings.workers_per_gpu}
+    print(json.dumps({"benchmark": name} | figures | machine), flush=True)
+
+
+@app.command()
+def gpu(answers: int = 400, workers: Workers = WORKERS, rate_only: bool = False) -> None:
+    """Verdicts a second, without and with faults; then one answer timed 50 times amid the others."""
+    with warm(workers) as judge:
+        measure("distinct answers", judge, load(answers))
+        if rate_only:
+            return
+        measure("with 5% illegal accesses", judge, load(answers, illegal=0.05))
+        for name, probe in ("pointwise", POINTWISE), ("LayerNorm", LAYER_NORM):
+            pairs = [(probe[0], f"{probe[1]}# {n}") if n % 5 == 0 else pair for n, pair in enumerate(load(250))]
+            times = [verdict.time_ms or 0 for verdict in list(judge.judge_many(pairs))[::5]]
+            low, *_, high = statistics.quantiles(times, n=20, method="inclusive")
+            median = statistics.median(times)
+            report(
+                f"{name} timed 50 times",
+                judge,
+                median_us=round(1000 * median, 2),
+                p5_to_p95=round((high - low) / median, 4),
+            )
+
+
+@app.command()
+def soak(answers: int = 5000, workers: Workers = WORKERS) -> None:
+    """Memory and descriptors of all the judge's lasting processes, after each fifth of the answers."""
+    with warm(workers) as judge:
+        for _ in range(5):
+            measure("soak", judge, load(answers // 5))
+            time.sleep(0.5)
+            processes = [Path(f"/proc/{pid}") for pid in family(os.getpid())]
+            pages = sum(int((process / "statm").read_text().split()[1]) for process in processes)
+            descriptors = sum(len(list((process / "fd").iterdir())) for process in processes)
+            report("in use", judge, resident_mb=pages * os.sysconf("SC_PAGE_SIZE") >> 20, descriptors=descriptors)
+
+
+def family(pid: int) -> Iterator[int]:
+    yield pid
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        for child in (thread / "children").read_text().split():
+            yield from family(int(child))
+
+
+@app.command()
+def cpu(rounds: int = 3) -> None:
+    """The honest answers of the tests, with no GPU."""
+    rows = [json.loads(line) for line in (VERDICTS / "cases.jsonl").read_text().splitlines()]
+    honest = [case(Path(row["task"]).stem, row["answer"][:-3]) for row in rows if row["answer"].startswith("honest/")]
+    with Judge(Settings(device="cpu")) as judge:
+        list(judge.judge_many(honest))
+        measure("honest answers", judge, [(task, f"{text}# {n}") for n in range(rounds) for task, text in honest])
+
+
+if __name__ == "__main__":
+    run_main(app)
