@@ -15,7 +15,7 @@ SMALL = {"per_device_train_batch_size": 16, "num_generations": 16, "max_completi
 
 def test_the_judges_reward_moves_the_model_to_the_right_answer(undecided, double, judge, tmp_path):
     long = Task("long", double.task.source + "# " + "1" * 500)
-    config = GrpoConfig(**SMALL, max_steps=8, learning_rate=2e-3, lr_scheduler_type="constant")
+    config = GrpoConfig(**SMALL, max_steps=8, learning_rate=4e-4)
     summary = train_grpo(config, str(undecided), [double.task, long], judge, tmp_path)
 
     first, last = summary.history[0], summary.history[-2:]

@@ -38,7 +38,7 @@ def test_a_run_continues_elsewhere_from_final_files_alone(after_sft, tmp_path):
         name: {"no_code": 1} for name in ("base", "sft", "grpo")
     }
     assert (report["training"]["sft"]["steps"], report["training"]["grpo"]["reward"]) == (2, [[1, 0.0]])
-    assert "<svg" in (tmp_path / "report.html").read_text()
+    assert "groups with equal rewards" in (tmp_path / "report.html").read_text()
     assert not (tmp_path / "data/sft.jsonl").exists()
     with pytest.raises(UserError, match=r"grpo\.learning_rate was 1e-05 and is now 0\.0001"):
         run(tmp_path)

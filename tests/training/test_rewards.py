@@ -88,7 +88,7 @@ def test_one_bad_task_is_unscored_and_many_stop_training(judge, double):
     function = JudgeReward(judge, [broken], group_size=8)
     replies = [format_reply("a", double.right)] * 8
     assert call(function, broken, replies)[0] == [None] * 8
-    with pytest.raises(UserError, match="16 of the last 16 answers could not be judged.*broken: bad_task"):
+    with pytest.raises(UserError, match=r"16 of the last 16 answers could not be judged.*broken: bad_task"):
         call(function, broken, replies)
 
 

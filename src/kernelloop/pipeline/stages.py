@@ -1,6 +1,7 @@
 """Runs a recipe's stages in order. A stage is done when its final files exist, so a run continues from those alone."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -68,7 +69,7 @@ def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
     limits: Any = {"grpo": {"reward": {"max_unscored", "batch_seconds"}}}
     values = recipe.model_dump(mode="json", exclude=limits)
     values["judge"] = recipe.judge.model_dump(include={"policy", "protocol", "baseline"})
-    earlier = [row.get("recipe") for row in journal]
+    earlier = [values, *(row["recipe"] for row in journal if isinstance(row.get("recipe"), dict))]
     begun = {
         "data": (folder / "data" / TEST_TASKS).exists(),  # Until then, curation guards its own folder.
         "sft": has_progress(folder / "sft"),
@@ -76,19 +77,19 @@ def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
         "eval": (folder / "eval" / "samples.jsonl").exists(),
     }
     keys = {"data": ["judge", "curate"], "sft": ["model", "sft"], "grpo": ["grpo"], "eval": ["evaluate"]}
-    for index, name in enumerate(keys if earlier and isinstance(earlier[-1], dict) else ()):
+    for index, name in enumerate(keys):
         stale = [str(folder / later) for later in list(keys)[index:] if begun[later]]
-        change = difference(*({key: side.get(key) for key in keys[name]} for side in (earlier[-1], values)))
-        if change and stale:
+        old, new = ({key: side.get(key) for key in keys[name]} for side in (earlier[-1], values))
+        if stale and (change := difference(old, new)):
             raise UserError(
                 f"{folder} holds a run of another recipe ({change}): "
                 f"choose another output, or delete {', '.join(stale)}"
             )
-    if earlier[-1:] != [values]:
+    if len(earlier) == 1 or earlier[-1] != values:
         journal.append({"version": 1, "recipe": values})
 
 
-def _check_trainers(recipe: Recipe, stages: list[str], folder: Path, judge: LazyJudge) -> None:
+def _check_trainers(recipe: Recipe, stages: Sequence[str], folder: Path, judge: LazyJudge) -> None:
     """What only TRL and the hub can refuse is found now, and not after curation."""
     if recipe.judge.device == "cuda":
         judge()  # It finds a missing GPU sooner than torch does.

@@ -33,6 +33,7 @@ class JudgeReward:
 
     It must be the trainer's only reward function: a second one turns None into 0. An answer whose last token is not
     in `end_tokens` was cut off, and counts as no code. `gather` joins one list from each rank, since groups span ranks.
+    `before` runs just before a batch is judged.
     """
 
     __name__ = "judge"  # What TRL calls it in the logs.
@@ -48,7 +49,9 @@ class JudgeReward:
         thinking: bool = False,
         folder: Path | None = None,
         gather: Callable[[list[Any]], list[Any]] = list,
+        before: Callable[[], None] = lambda: None,
     ) -> None:
+        self.before = before
         self.judge, self.config, self.group_size = judge, config, group_size
         self.end_tokens, self.thinking, self.folder, self.gather = end_tokens, thinking, folder, gather
         self.tasks = {task.digest: task for task in tasks}
@@ -65,6 +68,7 @@ class JudgeReward:
     ) -> list[float | None]:
         tasks = [self.tasks[digest] for digest in task]
         replies = [self._read(*pair) for pair in zip(completions, completion_ids, strict=True)]
+        self.before()
         started = time.monotonic()
         verdicts = self._verdicts([(task, reply.code) for task, reply in zip(tasks, replies, strict=True)])
         own = [

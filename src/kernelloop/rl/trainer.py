@@ -72,6 +72,7 @@ def run(config: GrpoConfig, model: str | Scratch, tasks: Sequence[Task], judge: 
         thinking=opens_thinking(texts[0]),
         folder=folder / "rollouts" if args.should_save else None,
         gather=gather_object,
+        before=loop.release_gpu,
     )
     trainer = GRPOTrainer(
         model=policy,

@@ -83,8 +83,16 @@ def fit(
         write_atomic(folder / output.SUMMARY, summary.model_dump_json(indent=1))
         for leftover in [*output.checkpoints(folder), folder / "base"]:
             shutil.rmtree(leftover, ignore_errors=True)
+    release_gpu()
     trainer.accelerator.wait_for_everyone()
     return summary
+
+
+def release_gpu() -> None:
+    """Leave the GPU to the judge's processes. A growing KV cache can fill all of its memory with freed blocks."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
 
 
 def _save(trainer: Any, config: TrainConfig, folder: Path) -> None:

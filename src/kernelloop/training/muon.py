@@ -17,7 +17,7 @@ class Muon(torch.optim.AdamW):
     def __init__(self, model: Any, args: Any) -> None:
         outer = {id(model.get_input_embeddings().weight), id(model.get_output_embeddings().weight)}
         learning = [p for p in model.parameters() if p.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in learning if p.dim() == 2 and id(p) not in outer], "muon": True},
             {"params": [p for p in learning if id(p) in outer]},
             {"params": [p for p in learning if p.dim() != 2], "weight_decay": 0.0},
