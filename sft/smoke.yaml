@@ -10,7 +10,7 @@ data:
   select: all
 output_dir: runs/sft-smoke
 
-max_steps: 100
+max_steps: 160
 per_device_train_batch_size: 4
 learning_rate: 8e-3
 warmup_steps: 5

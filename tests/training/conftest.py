@@ -68,6 +68,6 @@ def tiny():
 def undecided(samples, tiny, tmp_path_factory):
     """A model that gives the right and the wrong answer about equally often."""
     folder = tmp_path_factory.mktemp("undecided")
-    config = SftConfig(max_steps=120, per_device_train_batch_size=4, learning_rate=2e-2, warmup_steps=5, muon=True)
+    config = SftConfig(max_steps=200, per_device_train_batch_size=4, learning_rate=2e-2, warmup_steps=5, muon=True)
     train_sft(config, tiny, samples, folder, "cpu")
     return folder

@@ -4,24 +4,35 @@ import statistics
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kernelloop import Task, UserError
 from kernelloop.rl import GrpoConfig, train_grpo
 from kernelloop.sft import SftConfig, train_sft
+from kernelloop.sft.samples import read_samples
+from kernelloop.sft.trainer import IGNORED, collate, tokenize
 from kernelloop.training.output import last_checkpoint
 
 SMALL = {"per_device_train_batch_size": 16, "num_generations": 16, "max_completion_length": 100, "temperature": 0.6}
 
 
-def test_the_judges_reward_moves_the_model_to_the_right_answer(undecided, double, judge, tmp_path):
+def chance(folder, sample):
+    """The probability that the model writes exactly this reply."""
+    batch = collate(tokenize(AutoTokenizer.from_pretrained(folder), [sample]))
+    loss = AutoModelForCausalLM.from_pretrained(folder)(**batch).loss
+    return (-loss * (batch["labels"] != IGNORED).sum()).exp().item()
+
+
+def test_the_judges_reward_moves_the_model_to_the_right_answer(undecided, samples, double, judge, tmp_path):
     long = Task("long", double.task.source + "# " + "1" * 500)
-    config = GrpoConfig(**SMALL, max_steps=8, learning_rate=4e-4)
+    config = GrpoConfig(**SMALL, max_steps=12, learning_rate=4e-4)
     summary = train_grpo(config, str(undecided), [double.task, long], judge, tmp_path)
 
-    first, last = summary.history[0], summary.history[-2:]
-    assert min(first["judge/correct"], first["judge/wrong"]) > 0.1
+    right, wrong = read_samples(samples)[:2]
+    assert chance(tmp_path, right) > chance(undecided, right)
+    assert chance(tmp_path, wrong) < 0.8 * chance(undecided, wrong)
+    first = summary.history[0]
     assert first["judge/equal_groups"] == 0
-    assert statistics.fmean(row["judge/correct"] for row in last) > 0.85
     assert (summary.rows, summary.too_long) == (1, 1)
     rows = [json.loads(line) for line in (tmp_path / "rollouts/step-000000.jsonl").read_text().splitlines()]
     assert statistics.fmean(row["reward"] for row in rows) == pytest.approx(first["reward"])

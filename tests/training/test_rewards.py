@@ -83,6 +83,12 @@ def test_a_batch_is_judged_logged_and_kept(judge, double, tmp_path):
     assert rows[3]["completion"][0]["content"] == wrong
 
 
+def test_think_tags_that_trl_strips_still_keep_code_in_reasoning_from_earning(judge, double):
+    text = format_reply("a", double.right).replace("</think>", "")
+    function = JudgeReward(judge, [double.task], group_size=2, end_tokens={END}, decode=lambda ids: text)
+    assert call(function, double.task, [text.removeprefix("<think>")] * 2)[0] == [0.0, 0.0]
+
+
 def test_one_bad_task_is_unscored_and_many_stop_training(judge, double):
     broken = Task("broken", double.task.source.replace("x * 2.0", "x.missing()"))
     function = JudgeReward(judge, [broken], group_size=8)

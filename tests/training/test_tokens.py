@@ -104,6 +104,8 @@ def test_each_form_of_row_gives_the_same_sample(row, tmp_path):
     [
         ({"question": "a", "answer": "b"}, "found question, answer"),
         ({"messages": PROMPT}, "the assistant's reply"),
+        ({"prompt": " ", "completion": "b"}, "expected a prompt"),
+        ({"prompt": [{"role": "User", "content": "a"}], "completion": "b"}, "unknown role 'User'"),
         ({"prompt": PROMPT, "completion": None}, "a list of messages"),
         ({"prompt": "\ud800", "completion": "b"}, "surrogates"),
     ],

@@ -31,9 +31,11 @@ class Rollout(NamedTuple):
 class JudgeReward:
     """Judges a whole batch at once. The data set needs a column `task` that holds each task's `digest`.
 
-    It must be the trainer's only reward function: a second one turns None into 0. An answer whose last token is not
-    in `end_tokens` was cut off, and counts as no code. `gather` joins one list from each rank, since groups span ranks.
-    `before` runs just before a batch is judged.
+    It must be the trainer's only reward function: a second one turns None into 0.
+
+    An answer whose last token is not in `end_tokens` was cut off, and counts as no code. With `decode`, the text is
+    made from the tokens as evaluation makes it; TRL's own text lacks all special tokens, which think tags may be.
+    `gather` joins one list from each rank, since groups span ranks. `before` runs just before a batch is judged.
     """
 
     __name__ = "judge"  # What TRL calls it in the logs.
@@ -46,14 +48,15 @@ class JudgeReward:
         *,
         group_size: int,
         end_tokens: Collection[int] = (),
+        decode: Callable[[Sequence[int]], str] | None = None,
         thinking: bool = False,
         folder: Path | None = None,
         gather: Callable[[list[Any]], list[Any]] = list,
         before: Callable[[], None] = lambda: None,
     ) -> None:
-        self.before = before
         self.judge, self.config, self.group_size = judge, config, group_size
-        self.end_tokens, self.thinking, self.folder, self.gather = end_tokens, thinking, folder, gather
+        self.end_tokens, self.decode, self.thinking = end_tokens, decode, thinking
+        self.folder, self.gather, self.before = folder, gather, before
         self.tasks = {task.digest: task for task in tasks}
         self._unscored: deque[bool] = deque(maxlen=WINDOW)
 
@@ -67,6 +70,8 @@ class JudgeReward:
         **_: Any,
     ) -> list[float | None]:
         tasks = [self.tasks[digest] for digest in task]
+        if self.decode:
+            completions = [self.decode(ids[:-1] if self._ended(ids) else ids) for ids in completion_ids]
         replies = [self._read(*pair) for pair in zip(completions, completion_ids, strict=True)]
         self.before()
         started = time.monotonic()
@@ -84,8 +89,10 @@ class JudgeReward:
 
     def _read(self, completion: Any, ids: Sequence[int]) -> Reply:
         reply = extract(completion, thinking=self.thinking)
-        ended = not self.end_tokens or (len(ids) > 0 and ids[-1] in self.end_tokens)
-        return reply if ended else reply._replace(code="")
+        return reply if self._ended(ids) or not self.end_tokens else reply._replace(code="")
+
+    def _ended(self, ids: Sequence[int]) -> bool:
+        return len(ids) > 0 and ids[-1] in self.end_tokens
 
     def _verdicts(self, pairs: list[tuple[Task, str]]) -> list[Verdict]:
         futures = {pair: self.judge.submit(*pair) for pair in dict.fromkeys(pairs)}

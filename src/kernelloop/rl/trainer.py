@@ -69,6 +69,7 @@ def run(config: GrpoConfig, model: str | Scratch, tasks: Sequence[Task], judge: 
         config.reward,
         group_size=args.num_generations,
         end_tokens=policy.generation_config.eos_token_id,
+        decode=lambda ids: str(tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)),
         thinking=opens_thinking(texts[0]),
         folder=folder / "rollouts" if args.should_save else None,
         gather=gather_object,

@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 from kernelloop.errors import UserError
 from kernelloop.files import read_jsonl
-from kernelloop.policy import Messages, extract, format_reply
+from kernelloop.policy import Messages, extract
+from kernelloop.policy.reply import CLOSE, OPEN
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Sample(NamedTuple):
@@ -33,11 +36,11 @@ def _sample(row: dict[str, Any]) -> Sample:
         messages = _messages(row["messages"], "user")
     else:
         raise ValueError(f"expected the keys prompt and completion, or messages; found {', '.join(row)[:200]}")
-    if len(messages) < 2 or messages[-1]["role"] != "assistant" or not messages[-1]["content"].strip():
+    if len(messages) < 2 or messages[-1]["role"] != "assistant" or not all(m["content"].strip() for m in messages[-2:]):
         raise ValueError("expected a prompt, and then the assistant's reply")
     reply, found = messages[-1]["content"], extract(messages[-1:])
     if found.reasoning and not extract(reply).reasoning:  # It came in a field of its own.
-        reply = format_reply(*found) if found.code else reply
+        reply = f"{OPEN}\n{found.reasoning}\n{CLOSE}\n\n{reply.lstrip()}"
     return Sample([{"role": m["role"], "content": m["content"]} for m in messages[:-1]], reply)
 
 
@@ -46,6 +49,8 @@ def _messages(value: Any, role: str) -> list[dict[str, Any]]:
     if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
         raise ValueError("expected text, or a list of messages that each have a role and text as content")
     for message in messages:
+        if message["role"] not in ROLES:  # Most templates would render it, and teach a prompt that never comes.
+            raise ValueError(f"unknown role {message['role'][:40]!r}: expected {', '.join(ROLES)}")
         message["content"].encode()  # JSON can hold half of a character, on which a tokenizer crashes.
     return messages
 

@@ -3,10 +3,10 @@ model: {layers: 2, width: 96, heads: 4, context: 1024}
 
 curate:
   tasks: 400
-  test_tasks: 16
+  test_tasks: 32
   surface: plain
   families: [pointwise]
-  ops: [relu, sigmoid, abs, neg, add, multiply]
+  ops: [relu, sigmoid, tanh, gelu, abs, neg, add, multiply]
   length: [1, 3]
   constants: 2
   schedules: [1, 1]
@@ -14,7 +14,7 @@ curate:
   select: all
 
 sft:
-  max_steps: 700
+  max_steps: 800
   per_device_train_batch_size: 8
   muon: true
   learning_rate: 4e-3
@@ -24,12 +24,14 @@ sft:
   save_seconds: 30
 
 grpo:
-  max_steps: 6
-  num_generations: 4
-  per_device_train_batch_size: 24
-  max_completion_length: 192
+  max_steps: 12
+  num_generations: 8
+  per_device_train_batch_size: 64
+  max_completion_length: 224
+  temperature: 1.2 # Without a GPU all right answers earn the same, so a group needs a mistake to learn from.
   learning_rate: 1e-4
   save_seconds: 30
 
 evaluate:
-  max_new_tokens: 192
+  samples: 4
+  max_new_tokens: 224

@@ -13,7 +13,7 @@ curate:
   select: all
 
 sft:
-  max_steps: 100
+  max_steps: 160
   per_device_train_batch_size: 4
   learning_rate: 8e-3
   warmup_steps: 5
