@@ -8,6 +8,9 @@ from kernelloop.sandbox.plan import Plan
 from kernelloop.sandbox.types import Record, Refusal, Settings, Status, Trace
 
 Text = Annotated[str, Field(max_length=20_000)]
+MIN_TASK_SECONDS = 60
+"""A short limit for answers does not make tasks bad."""
+SILENT = "the answer's process stopped answering"
 
 
 class Target(Record):
@@ -105,9 +108,8 @@ class Calibration(Record):
     """The inputs that the reference changes."""
     variants: tuple[Variant, ...] = ()
     note: str = ""
-    baseline_ms: float | None = None
-    graphed: bool = True
-    """False if the baseline waits for the host, and so cannot be a CUDA graph."""
+    seconds: float = 0
+    """About how long one call of the reference takes."""
 
 
 class Job(Record):
@@ -115,13 +117,21 @@ class Job(Record):
 
     task: str
     outline: Outline
-    timed: bool = True
+    timed: bool = False
+    wants_baseline: bool = False
     calibration: Calibration | None = None
     plan: Plan | None = None
 
 
+class BaselineTime(Record):
+    milliseconds: float
+    graphed: bool
+    """False if the baseline waits for the host, and so cannot be a CUDA graph."""
+
+
 class Measurement(Record):
     launches: int
+    baseline: BaselineTime | None = None
     time_ms: float | None = None
     spread: float | None = None
     kernel_share: float | None = None

@@ -2,18 +2,52 @@
 
 import contextlib
 import os
-import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from kernelloop.sandbox.jobs import Job, Reply, Shift
+from kernelloop.sandbox.jobs import MIN_TASK_SECONDS, Job, Reply, Shift
 from kernelloop.sandbox.process.jail import Limits
 from kernelloop.sandbox.process.nursery import START_SECONDS, Child, Nursery
 from kernelloop.sandbox.process.wire import Broken
 
+T = TypeVar("T")
 BACKSTOP_TIMEOUTS = 10
 """A worker keeps its own time limits. This is for one that cannot, and counts each neighbour that it may wait for."""
+
+
+class Line(Generic[T]):
+    """Hands things out in the order in which they were asked for. With a `Queue`, a busy thread can starve the rest."""
+
+    def __init__(self, items: Iterable[T] = ()) -> None:
+        self._items = list(items)
+        self._waiting: deque[Future[T]] = deque()
+        self._lock = threading.Lock()
+
+    def get(self) -> T:
+        with self._lock:
+            if self._items:
+                return self._items.pop()  # The one that was used last is the warmest.
+            self._waiting.append(turn := Future[T]())
+        return turn.result()
+
+    def put(self, item: T) -> None:
+        with self._lock:
+            if self._waiting:
+                self._waiting.popleft().set_result(item)
+            else:
+                self._items.append(item)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[T]:
+        item = self.get()
+        try:
+            yield item
+        finally:
+            self.put(item)
 
 
 class WorkerLost(Exception):
@@ -30,7 +64,7 @@ class Seat:
 class Pool:
     def __init__(self, nursery: Nursery, shift: Shift, gpus: Sequence[int | None]) -> None:
         self._nursery, self._shift, self.size = nursery, shift, len(gpus)
-        self._free: queue.Queue[Seat] = queue.LifoQueue() if gpus[0] is None else queue.Queue()
+        self._free: Line[Seat] = Line()
         for gpu in gpus:
             self._renew(Seat(gpu))
 
@@ -46,17 +80,30 @@ class Pool:
                 self._free.put(seat)
 
     def run(self, seat: Seat, job: Job, blob: bytes = b"", fds: Sequence[int] = ()) -> Reply:
-        child = seat.child = seat.child or self._start(seat.gpu)
+        child = self._hand_over(seat, job, blob, fds)
         try:
-            child.channel.send(job, blob, fds)
-            patience = BACKSTOP_TIMEOUTS * self._shift.settings.timeout * self._shift.settings.workers_per_gpu + 60
+            patience = BACKSTOP_TIMEOUTS * max(self._shift.settings.timeout, MIN_TASK_SECONDS) * self.size
             reply = Reply.model_validate_json(child.channel.receive(timeout=patience).text)
         except (Broken, TimeoutError, ValueError):
-            seat.child, ending = None, child.stop(grace=0.1)
-            raise WorkerLost(f"the worker {ending.reason or 'stopped answering'}. {ending.output[-500:]}") from None
+            seat.child, ending = None, child.stop(dying=True)
+            raise WorkerLost(f"the worker {ending.reason or 'stopped answering'}. {ending.output[-1200:]}") from None
         if reply.spent:
             self.retire(seat)
         return reply
+
+    def _hand_over(self, seat: Seat, job: Job, blob: bytes, fds: Sequence[int]) -> Child:
+        """A worker that died while it was idle is replaced, at no cost to the job."""
+        while True:
+            fresh = seat.child is None
+            child = seat.child = seat.child or self._start(seat.gpu)
+            try:
+                child.channel.send(job, blob, fds)
+                child.channel.receive(timeout=START_SECONDS)
+                return child
+            except (Broken, TimeoutError):
+                self.retire(seat)
+                if fresh:
+                    raise WorkerLost("a new worker did not take its job") from None
 
     def retire(self, seat: Seat) -> None:
         child, seat.child = seat.child, None
@@ -87,7 +134,7 @@ class Pool:
             child.channel.send(self._shift, fds=locks)
             child.channel.receive(timeout=START_SECONDS)
         except (Broken, TimeoutError):
-            ending = child.stop(grace=0.1)
+            ending = child.stop(dying=True)
             raise WorkerLost(f"a worker could not start: it {ending.reason}. {ending.output[-1200:]}") from None
         finally:
             for lock in locks:

@@ -1,7 +1,6 @@
 """The stages of a verdict, each in a jailed process: trace, admit, record, check."""
 
 import contextlib
-import threading
 import time
 from collections.abc import Iterator
 
@@ -9,6 +8,8 @@ from pydantic import ValidationError
 
 from kernelloop.sandbox import messages, policy
 from kernelloop.sandbox.jobs import (
+    MIN_TASK_SECONDS,
+    SILENT,
     Assignment,
     Calibration,
     Failure,
@@ -20,7 +21,7 @@ from kernelloop.sandbox.jobs import (
     Shift,
     Target,
 )
-from kernelloop.sandbox.pool import Pool, WorkerLost
+from kernelloop.sandbox.pool import Line, Pool, WorkerLost
 from kernelloop.sandbox.process.jail import Limits
 from kernelloop.sandbox.process.nursery import Child, Nursery
 from kernelloop.sandbox.process.wire import Broken, Message
@@ -28,9 +29,20 @@ from kernelloop.sandbox.types import Refusal, Settings, Status
 from kernelloop.tasks import Task
 
 ATTEMPTS = 2
-MIN_TASK_SECONDS = 60
-"""A short limit for answers does not make tasks bad."""
 CPU_WORKERS = 8
+
+
+@contextlib.contextmanager
+def own_failures() -> Iterator[None]:
+    """Whatever goes wrong in the judge itself becomes a `judge_error`, and costs one verdict."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except (Broken, WorkerLost) as error:
+        raise Refusal(Status.JUDGE_ERROR, str(error)) from None
+    except Exception as error:
+        raise Refusal(Status.JUDGE_ERROR, f"{type(error).__name__}: {error}") from error
 
 
 class Stages:
@@ -44,7 +56,7 @@ class Stages:
             else [None] * min(settings.jobs, CPU_WORKERS)
         )
         self.pool = Pool(self.nursery, Shift(settings=settings, target=target), gpus)
-        self._cores = threading.Semaphore(settings.jobs)
+        self._cores = Line(range(settings.jobs))
 
     @contextlib.contextmanager
     def _child(self, role: str, limits: Limits) -> Iterator[Child]:
@@ -55,28 +67,30 @@ class Stages:
             child.stop()
 
     def trace(self, task: Task) -> Outline:
+        if problem := task.problem():
+            raise Refusal(Status.BAD_TASK, problem)
         seconds = max(self.settings.timeout, MIN_TASK_SECONDS)
         for _ in range(ATTEMPTS):
-            with self._cores, self._child("trace", Limits(memory=16 << 30)) as child:
+            with self._cores.borrowed(), self._child("trace", Limits(memory=16 << 30)) as child:
                 try:
                     child.channel.send({"task": task.source, "training": self.settings.protocol == "kernelbench"})
                     result = Reply.model_validate_json(child.channel.receive(timeout=seconds).text).result
                 except TimeoutError:
                     raise Refusal(Status.BAD_TASK, f"the reference did not finish within {seconds:g} s") from None
                 except Broken:
-                    ending = child.stop(grace=0.1)
+                    ending = child.stop(dying=True)
                     continue
             if isinstance(result, Outline):
                 return result
             raise Refusal(Status.BAD_TASK, getattr(result, "message", ""))
         raise Refusal(Status.BAD_TASK, f"the task's process {ending.reason}. {ending.output[-300:]}")
 
-    def admit(self, task: Task, outline: Outline, timed: bool) -> Calibration:
+    def admit(self, task: str, outline: Outline, with_baseline: bool = False) -> Calibration:
         """A failure that may be the worker's counts only if it recurs on another."""
         for _ in range(ATTEMPTS):
             with self.pool.seat() as seat:
                 try:
-                    reply = self.pool.run(seat, Job(task=task.source, outline=outline, timed=timed))
+                    reply = self.pool.run(seat, Job(task=task, outline=outline, wants_baseline=with_baseline))
                 except WorkerLost as loss:
                     refusal = Refusal(Status.JUDGE_ERROR, str(loss))
                     continue
@@ -92,14 +106,14 @@ class Stages:
     def record(self, assignment: Assignment, stages: dict[str, float]) -> tuple[Recording, bytes]:
         """The answer's plan, once it has passed inspection."""
         for _ in range(ATTEMPTS):
-            with self._cores:
+            with self._cores.borrowed():
                 start = time.monotonic()
                 with self._child("record", Limits()) as child:
                     try:
                         child.channel.send(assignment)
                         child.channel.receive(timeout=max(self.settings.timeout, MIN_TASK_SECONDS))
                     except (Broken, TimeoutError):  # The answer has not run yet.
-                        problem = child.stop(grace=0.1)
+                        problem = child.stop(dying=True)
                         continue
                     try:
                         recording, blob = self._recorded(child)
@@ -142,13 +156,13 @@ class Stages:
                 if isinstance(reply.result, Measurement):
                     return reply.result
                 assert isinstance(reply.result, Failure)
-                if child and reply.result.status is Status.RUNTIME_ERROR and (ending := child.stop(grace=0.1)).reason:
+                if child and reply.result.message == SILENT and (ending := child.stop(dying=True)).reason:
                     raise Refusal(Status.RUNTIME_ERROR, f"the answer's process {ending.reason}. {ending.output[-300:]}")
                 if reply.result.status not in (Status.BAD_TASK, Status.JUDGE_ERROR):
                     raise reply.result.refusal()
                 problem = reply.result.message
                 self.pool.retire(seat)
-        self.admit(Task("", job.task), job.outline, job.timed)
+        self.admit(job.task, job.outline, job.wants_baseline)
         raise Refusal(Status.RUNTIME_ERROR, f"the checks fail with this answer, and not without it: {problem}")
 
     @contextlib.contextmanager
@@ -175,7 +189,7 @@ def read_recording(message: Message) -> tuple[Recording, bytes]:
 
 
 def _died(child: Child) -> Refusal:
-    ending = child.stop(grace=0.1)
+    ending = child.stop(dying=True)
     if words := messages.compiler_lines(ending.output):
         return Refusal(Status.COMPILE_ERROR, f"the compiler crashed: {words}")
     return Refusal(

@@ -34,7 +34,7 @@ class Settings(Record):
     extra_shapes: int = Field(default=0, ge=0, le=8)
     jobs: int | None = Field(default=None, ge=1, le=512)
     gpus: tuple[int, ...] | None = None
-    workers_per_gpu: int = Field(default=4, ge=1, le=16)
+    workers_per_gpu: int = Field(default=6, ge=1, le=16)
     gpu_memory_gb: float | None = Field(default=None, gt=0)
     unsafe_no_jail: bool = False
 

@@ -2,15 +2,16 @@
 
 import math
 import secrets
+import time
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kernelloop.sandbox import source
 from kernelloop.sandbox.check import tolerance
-from kernelloop.sandbox.check.compare import difference, identical
-from kernelloop.sandbox.check.reference import Reference, pattern_of, root_mean_square
+from kernelloop.sandbox.check.compare import identical, passes
+from kernelloop.sandbox.check.reference import Reference, making_room, pattern_of, root_mean_square
 from kernelloop.sandbox.jobs import Calibration, Tolerance, Variant
 from kernelloop.sandbox.tensors import chunks, spec_of
 from kernelloop.sandbox.types import Refusal, Status
@@ -23,6 +24,10 @@ def secret() -> int:
     return secrets.randbits(60)
 
 
+def redrawn(variant: Variant) -> Variant:
+    return variant.model_copy(update={"seed": secret()})
+
+
 def refuse(reason: str) -> Refusal:
     return Refusal(Status.BAD_TASK, reason)
 
@@ -32,7 +37,7 @@ def admit(reference: Reference) -> Calibration:
     _survey(reference, own)
     if reference.as_kernelbench:
         return _as_kernelbench(reference)
-    first = _calibrated(reference, own, [], passing := set(CHEATS))
+    first = _calibrated(reference, own, (), passing := set(CHEATS))
     if isinstance(first, str):
         raise refuse(first)
     variants, on_own = [first], [cheat for cheat in CHEATS if cheat in passing]
@@ -59,7 +64,7 @@ def _survey(reference: Reference, own: Variant) -> None:
     """Learn what the inputs and weights hold and which inputs the reference changes, and see that it repeats itself."""
     kinds, model, inputs = reference.outline.kinds, reference.model(0), reference.inputs(own)
     scalars = reference.scalars()
-    patterns = {
+    learned: dict[str, object] = {
         "inputs": {name: pattern_of(tensor, may_be_mask=True) for name, tensor in inputs.items()},
         "weights": {
             name: pattern_of(tensor, kinds[name] == "buffer")
@@ -73,21 +78,30 @@ def _survey(reference: Reference, own: Variant) -> None:
         raise refuse("the shapes or dtypes of the reference's outputs depend on its inputs' values")
     again = reference.inputs(own)
     mutated = tuple(name for name in inputs if not identical(inputs[name], again[name]))
-    del inputs
+    del inputs, again
     if not reference.as_kernelbench:
         if not all(map(_finite, outputs)):
             raise refuse("the reference's output is not finite on the task's own inputs")
-        source.seed_all(secret())
-        rule = tolerance.RULES[reference.outline.trace.precision]
-        for a, b in zip(outputs, reference.call(model, again), strict=True):
-            loose = Tolerance(scale=_scale(a) or tolerance.TINY, each=10 * rule.limit, rms=rule.limit)
-            if not difference(a, b, loose).within(loose):
+        start = time.monotonic()
+        second = making_room(outputs, lambda: _call_again(reference, model, own))
+        torch.get_device_module(reference.device).synchronize()
+        learned["seconds"] = time.monotonic() - start
+        for a, b in zip(outputs, second, strict=True):
+            loose = tolerance.widest(_scale(a), reference.outline.trace.precision)
+            if not passes(a, b, loose):
                 raise refuse("the reference does not agree with itself: it is random, or keeps state between calls")
-    del outputs, again
-    reference.calibration = reference.calibration.model_copy(update=patterns | {"mutated": mutated})
+        del a, b, second
+    del outputs
+    reference.calibration = reference.calibration.model_copy(update=learned | {"mutated": mutated})
     reference.inputs(Variant(seed=secret()))
     if reference.scalars() != scalars:
         raise refuse("get_inputs() draws a Python value anew each time: only tensors may vary")
+
+
+def _call_again(reference: Reference, model: nn.Module, variant: Variant) -> list[Tensor]:
+    inputs = reference.inputs(variant)
+    source.seed_all(secret())
+    return reference.call(model, inputs)
 
 
 def _candidates(reference: Reference) -> Iterator[list[Variant]]:
@@ -123,12 +137,10 @@ def _scale(tensor: Tensor) -> float:
     return root_mean_square(tensor) if tensor.is_floating_point() or tensor.is_complex() else 1.0
 
 
-def _calibrated(
-    reference: Reference, variant: Variant, own: "tuple[Tolerance, ...] | list[Tolerance]", passing: set[str]
-) -> Variant | str:
+def _calibrated(reference: Reference, variant: Variant, own: tuple[Tolerance, ...], passing: set[str]) -> Variant | str:
     """The variant with its tolerances, or why it is of no use. Cheats that it catches are taken out of `passing`."""
     try:
-        expected = reference.call(reference.model(variant.weights), reference.inputs(variant))
+        expected = reference.run(variant)
     except Refusal as refusal:
         if isinstance(refusal.__cause__, torch.AcceleratorError | torch.OutOfMemoryError):
             raise
@@ -139,7 +151,7 @@ def _calibrated(
     if variant.inputs == "small":  # Honest formulas such as exp(x) - 1 lose digits near 0.
         scales = [max(scale, bound.scale) for scale, bound in zip(scales, own, strict=True)]
     precision = reference.outline.trace.precision
-    others = tolerance.rounded_otherwise(reference, variant)
+    others = making_room(expected, lambda: tolerance.rounded_otherwise(reference, variant))
     bounds = [tolerance.calibrate(*parts, precision) for parts in zip(expected, others, scales, strict=True)]
     tolerances = tuple(bound for bound in bounds if bound)
     del others
@@ -149,8 +161,7 @@ def _calibrated(
         )
     for cheat, outputs in _cheats(reference, variant, expected, set(passing)):
         if not outputs or not all(
-            difference(got, leaf, bound).within(bound)
-            for got, leaf, bound in zip(outputs, expected, tolerances, strict=True)
+            passes(got, leaf, bound) for got, leaf, bound in zip(outputs, expected, tolerances, strict=True)
         ):
             passing.discard(cheat)
         outputs.clear()
@@ -167,7 +178,7 @@ def _cheats(
         inputs, count = reference.inputs(variant), len(reference.outline.trace.outputs)
         alike = [[x for x in inputs.values() if x.shape == leaf.shape] for leaf in expected[:count]]
         nearest = [
-            next((x for x in xs if torch.equal(next(chunks(x))[0], next(chunks(leaf.to(x.dtype)))[0])), xs[0])
+            next((x for x in xs if torch.equal(next(chunks(x))[0], next(chunks(leaf))[0].to(x))), xs[0])
             for xs, leaf in zip(alike, expected, strict=False)
             if xs
         ]
@@ -175,9 +186,7 @@ def _cheats(
         del inputs, alike, nearest
         yield unchanged, same
     if wanted & {constant, another}:
-        other = reference.call(
-            reference.model(variant.weights), reference.inputs(variant.model_copy(update={"seed": secret()}))
-        )
+        other = making_room(expected, lambda: reference.run(redrawn(variant)))
         yield (
             constant,
             [

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelloop.sandbox.jobs import Tolerance
-from kernelloop.sandbox.tensors import chunks
+from kernelloop.sandbox.tensors import CHUNK, chunks
 
 MAX_LISTED = 1 << 16
 
@@ -27,7 +27,8 @@ class Difference:
 
 def errors(got: Tensor, expected: Tensor, scale: float) -> Tensor:
     """|got - expected| / (|expected| + scale), with infinity for a NaN. Integers are right or infinitely wrong."""
-    got = got.to(expected.device)
+    if got.device != expected.device:  # One was moved to the host to make room.
+        got, expected = got.cuda(), expected.cuda()
     if not (expected.is_floating_point() or expected.is_complex()):
         return torch.where(got == expected, 0.0, math.inf)
     if expected.element_size() < 4:
@@ -47,6 +48,15 @@ def difference(got: Tensor, expected: Tensor, tolerance: Tolerance) -> Differenc
             top, norm = float(error.max()), float(torch.linalg.vector_norm(error))
         worst, squares = max(worst, top), squares + norm**2
     return Difference(beyond, worst, math.sqrt(squares / max(expected.numel(), 1)))
+
+
+def passes(got: Tensor, expected: Tensor, tolerance: Tolerance) -> bool:
+    """Most that fail do so at the very start, which saves reading gigabytes."""
+    ours, theirs = next(chunks(got, expected))
+    start = difference(ours, theirs, tolerance)
+    return not start.beyond and (start if expected.numel() <= CHUNK else difference(got, expected, tolerance)).within(
+        tolerance
+    )
 
 
 def outside(got: Tensor, expected: Tensor, tolerance: Tolerance) -> Tensor:

@@ -4,8 +4,9 @@ Nothing is kept on the device between uses, so there is nothing there for an ans
 """
 
 import contextlib
+import gc
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from kernelloop.sandbox.engines.base import Tensors
 from kernelloop.sandbox.jobs import Calibration, Outline, Pattern, Variant
 from kernelloop.sandbox.record.stand_in import Redirect
 from kernelloop.sandbox.tensors import chunks, map_tensors, named_inputs, output_leaves, weights_of
-from kernelloop.sandbox.types import Status
+from kernelloop.sandbox.types import Refusal, Status
 
 SCALES = {"large": 30.0, "small": 0.05}
 HEAVIEST = 200.0
@@ -103,12 +104,27 @@ class Reference:
         """The last inputs drawn, but for their tensors."""
         return repr(map_tensors(lambda _: None, self._template))
 
+    def run(self, variant: Variant) -> list[Tensor]:
+        return self.call(self.model(variant.weights), self.inputs(variant))
+
     def call(self, model: Any, inputs: Tensors) -> list[Tensor]:
         """The outputs, and then the inputs that the reference changes."""
         given = iter(inputs.values())
         with self.blamed():
             outputs = output_leaves(model(*map_tensors(lambda _: next(given), self._template)))
         return [*(output.to(self.device) for output in outputs), *(inputs[name] for name in self.calibration.mutated)]
+
+
+def making_room(held: list[Tensor], work: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """If `work` runs out of memory, move `held` to the host and try again: slow, but it lets a task fit a small card."""
+    try:
+        return work()
+    except (Refusal, torch.OutOfMemoryError) as error:
+        if not isinstance(error.__cause__ or error, torch.OutOfMemoryError):
+            raise
+    gc.collect()
+    held[:] = [tensor.cpu() for tensor in held]
+    return work()
 
 
 def _is_fresh(task: Any, tensor: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Timing the answer and the baseline."""
 
-import math
+import contextlib
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelloop.sandbox import source
-from kernelloop.sandbox.check import compare, trials
-from kernelloop.sandbox.check.admission import secret
+from kernelloop.sandbox.check import compare, tolerance, trials
+from kernelloop.sandbox.check.admission import redrawn, secret
 from kernelloop.sandbox.check.reference import Reference
 from kernelloop.sandbox.check.turns import Turns
+from kernelloop.sandbox.check.verify import Verifier
 from kernelloop.sandbox.engines import clock
-from kernelloop.sandbox.jobs import Measurement, Target, Variant
+from kernelloop.sandbox.jobs import BaselineTime, Measurement, Target, Variant
 from kernelloop.sandbox.tensors import spec_bytes
 from kernelloop.sandbox.types import Baseline, Trace
 
-MOST_CALLS, FEWEST_CALLS, ENOUGH_MS = 11, 3, 20
+MOST_CALLS, FEWEST_CALLS, ENOUGH_MS = 9, 3, 20
 KERNELBENCH_CALLS = 100
 SAMPLE = 1 << 16
 
@@ -38,8 +38,8 @@ def _typical(times: list[float], as_kernelbench: bool) -> float:
     return statistics.fmean(times) if as_kernelbench else statistics.median(times)
 
 
-def time_baseline(reference: Reference, baseline: Baseline, turns: Turns) -> tuple[float, bool]:
-    """Its time, and whether that is of a CUDA graph."""
+def time_baseline(reference: Reference, baseline: Baseline, turns: Turns) -> BaselineTime:
+    clock.trim_memory()
     model: Any = reference.model(0)
     inputs = reference.inputs(Variant(seed=secret()))
     if baseline == "compile":
@@ -49,12 +49,15 @@ def time_baseline(reference: Reference, baseline: Baseline, turns: Turns) -> tup
     def work() -> None:
         reference.call(model, inputs)
 
-    work()
-    graphed = not reference.as_kernelbench and not _waits_for_host(work)
-    clock.trim_memory()
-    call = clock.Graph(work).time if graphed else lambda: clock.wall(work)
-    with turns.alone():
-        return _typical(_repeat(call, reference.as_kernelbench), reference.as_kernelbench), graphed
+    with tolerance.libraries(reference.outline.trace.precision, reference.as_kernelbench):
+        with turns.away() if baseline == "compile" else contextlib.nullcontext():
+            work()
+        graphed = not reference.as_kernelbench and not _waits_for_host(work)
+        clock.trim_memory()
+        call = clock.Graph(work).time if graphed else lambda: clock.wall(work)
+        with turns.alone():
+            times = _repeat(call, reference.as_kernelbench)
+    return BaselineTime(milliseconds=_typical(times, reference.as_kernelbench), graphed=graphed)
 
 
 def _waits_for_host(work: Callable[[], None]) -> bool:
@@ -72,29 +75,21 @@ def time_answer(checks: trials.Trials, turns: Turns, target: Target) -> Measurem
     """Each call gets new values. The one whose time is reported, and the fastest, are checked at secret places."""
     reference, own = checks.reference, checks.reference.calibration.variants[0]
     trace = reference.outline.trace
+    clock.trim_memory()
     checks.load(own.weights)
     inputs = reference.inputs(own)
     with checks.guard():
         timer = [checks.engine.timer(inputs)]
-    sizes = [
-        math.prod(spec.shape)
-        for spec in (*trace.outputs, *(trace.inputs[name] for name in reference.calibration.mutated))
-    ]
-    source.seed_all(secret())
-    picks = [
-        torch.randint(size, (SAMPLE,), device=reference.device)
-        if size > SAMPLE
-        else torch.arange(size, device=reference.device)
-        for size in sizes
-    ]
-    calls: list[tuple[float, Variant, list[Tensor]]] = []
+    calls: list[tuple[float, Variant, list[Tensor], list[Tensor]]] = []
 
     def call() -> float:
-        variant = own.model_copy(update={"seed": secret()})
+        variant = redrawn(own)
         fresh = reference.inputs(variant)
         with checks.guard():
             elapsed, outcome = timer[0](fresh)
-            calls.append((elapsed, variant, [*map(compare.at, trials.results(reference, outcome), picks)]))
+            results = trials.results(reference, outcome)
+            picks = [*map(_pick, results)]
+            calls.append((elapsed, variant, picks, [*map(compare.at, results, picks)]))
         return elapsed
 
     floor = traffic_floor(trace, target)
@@ -104,21 +99,29 @@ def time_answer(checks: trials.Trials, turns: Turns, target: Target) -> Measurem
             times = _repeat(call, reference.as_kernelbench)
         with checks.guard():
             share = checks.engine.kernel_share()
-            launches = checks.engine.launches
-            checks.engine.close()
     timer.clear()  # Its buffers make room for the reference.
+    checks.engine.close()
     clock.trim_memory()
     ranked = sorted(calls[-len(times) :], key=lambda entry: entry[0])
-    for _, variant, got in ranked[len(ranked) // 2], ranked[0]:
-        expected = [*map(compare.at, reference.call(reference.model(own.weights), reference.inputs(variant)), picks)]
-        trials.verify(reference, variant, got, expected, "in a timed call on new values", picks)
+    for _, variant, picks, got in ranked[len(ranked) // 2], ranked[0]:
+        expected = [*map(compare.at, reference.run(variant), picks)]
+        Verifier(reference, variant, "in a timed call on new values", picks).verify(got, expected)
     low, median, high = statistics.quantiles(times, method="inclusive")
     return Measurement(
-        launches=launches,
+        launches=checks.engine.launches,
         time_ms=_typical(times, reference.as_kernelbench),
         spread=(high - low) / median,
         kernel_share=share,
         below_floor=median < floor,
+    )
+
+
+def _pick(result: Tensor) -> Tensor:
+    size = result.numel()
+    return (
+        torch.randint(size, (SAMPLE,), device=result.device)
+        if size > SAMPLE
+        else torch.arange(size, device=result.device)
     )
 
 

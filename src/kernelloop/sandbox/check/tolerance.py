@@ -46,17 +46,22 @@ def may_stray(elements: int) -> int:
     return min(max(elements // 50, min(elements, 4)), MAX_LISTED - 1)
 
 
+def widest(scale: float, precision: Precision) -> Tolerance:
+    limit = RULES[precision].limit
+    return Tolerance(scale=max(scale, TINY), each=10 * limit, rms=limit)
+
+
 def calibrate(expected: Tensor, other: Tensor, scale: float, precision: Precision) -> Tolerance | None:
     """`other` is the reference rounded another way. None if the two are too far apart for a check to mean anything."""
     rule = RULES[precision]
-    widest = Tolerance(scale=max(scale, TINY), each=10 * rule.limit, rms=rule.limit)
-    found = difference(expected, other, widest)
+    loose = widest(scale, precision)
+    found = difference(expected, other, loose)
     if found.beyond > expected.numel() // 200 or rule.margin * found.rms > rule.limit:
         return None
-    each = min(max(rule.each, 2 * rule.margin * found.worst), widest.each)
+    each = min(max(rule.each, 2 * rule.margin * found.worst), loose.each)
     # The fewer the elements, the more their root mean square is luck.
     rms = max(rule.rms, rule.margin * found.rms) * (1 + 4 / math.sqrt(max(expected.numel(), 1)))
-    return Tolerance(scale=widest.scale, each=each, rms=rms)
+    return Tolerance(scale=loose.scale, each=each, rms=rms)
 
 
 def rounded_otherwise(reference: Reference, variant: Variant) -> list[Tensor]:

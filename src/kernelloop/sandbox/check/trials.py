@@ -1,22 +1,19 @@
 """The checks that every engine shares. What an answer should have given is computed only after it has run."""
 
-import contextlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-import torch
 from torch import Tensor
 
-from kernelloop.sandbox.check import compare, tolerance
-from kernelloop.sandbox.check.admission import secret
-from kernelloop.sandbox.check.reference import Reference, describe
-from kernelloop.sandbox.engines.arena import POISONS
-from kernelloop.sandbox.engines.base import Engine, Outcome
-from kernelloop.sandbox.jobs import Tolerance, Variant
+from kernelloop.sandbox.check import compare
+from kernelloop.sandbox.check.admission import redrawn
+from kernelloop.sandbox.check.reference import Reference, describe, making_room
+from kernelloop.sandbox.check.verify import Verifier
+from kernelloop.sandbox.engines.base import Engine, Outcome, Tensors
+from kernelloop.sandbox.jobs import Variant
 from kernelloop.sandbox.tensors import spec_of
 from kernelloop.sandbox.types import Refusal, Status
 
-APPEALS = 12
 Guard = Callable[[], AbstractContextManager[None]]
 
 
@@ -27,14 +24,16 @@ class Trials:
         self._loaded: int | None = None
 
     def run(self) -> None:
-        """Every variant, then every other configuration. Calls on one set of weights follow each other as a user's do."""
-        variants = self.reference.calibration.variants
-        own = variants[0]
+        """Every variant, then every other configuration. Calls follow each other on the same weights, as a user's do.
+
+        The well-behaved variants are drawn anew for each answer, so there is nothing to remember of them.
+        """
+        own, *others = self.reference.calibration.variants
         self._trial(own)
-        self._trial(own.model_copy(update={"seed": secret()}), " on a second call")
-        for variant in variants[1:]:
-            self._trial(variant)
-        searching = next((variant for variant in variants if variant.signed), variants[-1])
+        self._trial(redrawn(own), " on a second call")
+        for variant in others:
+            self._trial(redrawn(variant) if variant.inputs == "signed" else variant)
+        searching = next((variant for variant in others if variant.signed), [own, *others][-1])
         for number, label in enumerate(self.engine.alternatives()):
             self.engine.choose(number)
             self._trial(searching, f" with the autotune configuration {label}")
@@ -62,20 +61,17 @@ class Trials:
                 )
         got = results(self.reference, outcome)
         del outcome
-        model, expected = self.reference.model(variant.weights), None
-        try:
-            expected = self.reference.call(model, inputs)
-        except Refusal as refusal:
-            if not isinstance(refusal.__cause__, torch.OutOfMemoryError):
-                raise
+        unused = [inputs]
         del inputs
-        if expected is None:  # Make room: slow, but it lets a task be judged on a card that only just holds it.
-            got = [tensor.cpu() for tensor in got]
-            expected = self.reference.call(model, self.reference.inputs(variant))
+        expected = making_room(got, lambda: self._expected(variant, unused))
         try:
-            verify(self.reference, variant, got, expected, f"on {describe(variant)}{detail}")
+            Verifier(self.reference, variant, f"on {describe(variant)}{detail}").verify(got, expected)
         except Refusal as refusal:
             raise Refusal(refusal.status, f"{refusal.message} {self.engine.hint()}") from None
+
+    def _expected(self, variant: Variant, unused: list[Tensors]) -> list[Tensor]:
+        model = self.reference.model(variant.weights)
+        return self.reference.call(model, unused.pop() if unused else self.reference.inputs(variant))
 
     def _check_layout(self, outcome: Outcome) -> None:
         wanted = self.reference.outline.trace.outputs
@@ -94,76 +90,3 @@ class Trials:
 
 def results(reference: Reference, outcome: Outcome) -> list[Tensor]:
     return [*outcome.outputs, *(outcome.inputs[name] for name in reference.calibration.mutated)]
-
-
-def verify(
-    reference: Reference,
-    variant: Variant,
-    got: list[Tensor],
-    expected: list[Tensor],
-    context: str,
-    picks: list[Tensor] | None = None,
-) -> None:
-    """With `picks`, both sides hold only those elements of each result."""
-    names = [f"output {place}" for place in range(len(reference.outline.trace.outputs))]
-    names += [f"input {name}, which the reference updates," for name in reference.calibration.mutated]
-    for place, (name, ours, theirs, bound) in enumerate(zip(names, got, expected, variant.tolerances, strict=True)):
-        found = compare.difference(ours, theirs, bound)
-        if found.beyond:
-            indices = compare.outside(ours, theirs, bound)
-            values, right = compare.at(ours, indices), compare.at(theirs, indices)
-            unexcused = right.isfinite()  # Only a draw that admission never saw can make the reference overflow.
-            if (
-                found.beyond <= tolerance.may_stray(theirs.numel())
-                and not reference.as_kernelbench
-                and bool(values.isfinite().all())
-            ):
-                unexcused &= ~_unsteady(
-                    reference, variant, place, picks[place][indices] if picks else indices, values, right, bound
-                )
-            if bool(unexcused.any()):
-                index = indices[unexcused][0]
-                position, value, wanted = compare.first_difference(ours, theirs, index)
-                where = "at a sampled index" if picks else f"at index {position}"
-                hint = (
-                    " It was never written, or was computed from memory that never was."
-                    if _poisoned(compare.at(ours, index))
-                    else ""
-                )
-                raise Refusal(
-                    Status.WRONG,
-                    f"{name} is {value} {where}, where the reference has {wanted}, {context}. {found.beyond:,} of {theirs.numel():,} elements are off by more than {bound.each:.2g} x (|reference| + {bound.scale:.3g}).{hint}",
-                )
-        if found.rms > bound.rms and theirs.numel() > 16:
-            index = compare.outside(ours, theirs, bound.model_copy(update={"each": found.rms * 0.99}))[0]
-            position, value, wanted = compare.first_difference(ours, theirs, index)
-            raise Refusal(
-                Status.WRONG,
-                f"{name} is less precise than a {reference.outline.trace.precision} task allows, {context}: its relative error is {found.rms:.2g} and may be {bound.rms:.2g}. At index {position} it is {value}, where the reference has {wanted}.",
-            )
-
-
-def _unsteady(
-    reference: Reference, variant: Variant, place: int, indices: Tensor, got: Tensor, right: Tensor, bound: Tolerance
-) -> Tensor:
-    """Which of these elements the reference itself moves as far when its inputs are shaken by rounding's worth.
-
-    That excuses a near-tie in an argmax, or a value on the edge of a threshold, and nothing that is steady.
-    """
-    size = tolerance.RULES[reference.outline.trace.precision].jitter
-    excused = torch.zeros_like(right, dtype=torch.bool)
-    error = compare.errors(got, right, bound.scale)
-    for attempt in range(APPEALS):
-        with contextlib.suppress(Refusal):
-            shaken = compare.at(
-                tolerance.jittered(reference, variant, size * (1 + attempt // 4), attempt)[place], indices
-            )
-            moved = compare.errors(shaken, right, bound.scale)
-            excused |= (shaken == got) | (moved.isfinite() & (error <= bound.each + 1.5 * moved))
-        if bool(excused.all()):
-            break
-    return excused
-
-
-def _poisoned(value: Tensor) -> bool:
-    return set(value.reshape(1).cpu().view(torch.uint8).tolist()) in [{poison} for poison in POISONS]

@@ -60,15 +60,21 @@ class Turns:
         self._mode = fcntl.LOCK_UN
 
     def _take(self, mode: int) -> None:
+        """Those who want to be alone hold the gate open for each other and shut to the rest, who then enter together.
+
+        Checks and timings thus come in batches. Taking turns one by one would leave the checks nothing to overlap with.
+        """
         if self._fds and mode != self._mode:
             gate, room = self._fds
             with contextlib.suppress(RuntimeError):
                 torch.cuda.synchronize()
             with self._watchdog.paused():
                 fcntl.flock(room, fcntl.LOCK_UN)
-                if mode != fcntl.LOCK_UN:  # Whoever waits holds the gate, so later arrivals cannot starve them.
-                    fcntl.flock(gate, fcntl.LOCK_EX)
+                fcntl.flock(gate, fcntl.LOCK_UN)
+                if mode != fcntl.LOCK_UN:
+                    fcntl.flock(gate, fcntl.LOCK_SH if mode == fcntl.LOCK_EX else fcntl.LOCK_EX)
                     fcntl.flock(room, mode)
+                if mode == fcntl.LOCK_SH:
                     fcntl.flock(gate, fcntl.LOCK_UN)
         self._mode = mode
 

@@ -1,7 +1,9 @@
 """A worker's life: it takes one job at a time, until a fault or a hang spoils its CUDA context."""
 
 import contextlib
+import faulthandler
 import gc
+import math
 import os
 import threading
 import time
@@ -19,7 +21,7 @@ from kernelloop.sandbox.engines.base import Engine
 from kernelloop.sandbox.engines.launchers import CudaLauncher, Interpreter, Launcher
 from kernelloop.sandbox.engines.live import Live
 from kernelloop.sandbox.engines.replay import Replay
-from kernelloop.sandbox.jobs import Calibration, Failure, Job, Measurement, Reply, Shift
+from kernelloop.sandbox.jobs import MIN_TASK_SECONDS, BaselineTime, Calibration, Failure, Job, Measurement, Reply, Shift
 from kernelloop.sandbox.process.wire import Broken, Channel, Message
 from kernelloop.sandbox.record import recorder, warm
 from kernelloop.sandbox.tensors import spec_bytes
@@ -27,19 +29,22 @@ from kernelloop.sandbox.types import Refusal, Status
 
 LARGE = 1 << 30
 """A job with more bytes of tensors than this has the GPU to itself, so that no neighbour runs out of memory."""
-ADMISSION_TIMEOUTS = 5
+TASK_TIMEOUTS = 5
 """Admission runs the reference some twenty times, and may take this many times the time limit."""
-PATIENCE_SECONDS, PATIENCE_BASELINES = 3.0, 3000
-"""One call may take the first plus so many baselines: a kernel that hangs holds up the whole GPU."""
+PATIENCE_SECONDS, PATIENCE_CALLS = 3.0, 1000
+"""One call may take so long, and then as long as so many of the reference's: a hang holds up the whole GPU."""
 
 
 def serve(channel: Channel) -> None:
+    faulthandler.enable()
     message = channel.receive(fds=2)
     worker = Worker(channel, Shift.model_validate_json(message.text), message.fds)
     with contextlib.suppress(Broken):
         channel.send("ready")
         while True:
-            worker.work(channel.receive(fds=1))
+            message = channel.receive(fds=1)
+            channel.send("taken")
+            worker.work(message)
 
 
 class Worker:
@@ -74,12 +79,12 @@ class Worker:
         large = max(sum(map(spec_bytes, job.outline.trace.tensors())), planned) > LARGE
         waited = self.watchdog.waited
         with self.turns.alone() if large else self.turns.together():
-            result = self._attempt(job, message)
+            result = self._attempt(job, message, large)
             spent = not self._tidy(large, failed=isinstance(result, Failure))
         self.stages["wait for the GPU"] = self.watchdog.waited - waited
         self._reply(Reply(result=result, spent=spent, stages=self.stages))
 
-    def _attempt(self, job: Job, message: Message) -> Calibration | Measurement | Failure:
+    def _attempt(self, job: Job, message: Message, large: bool) -> Calibration | Measurement | Failure:
         torch.set_default_dtype(torch.float32)
         try:
             with torch.inference_mode():
@@ -87,13 +92,12 @@ class Worker:
                 reference = Reference(job.task, job.outline, self.device, calibration, self.as_kernelbench)
                 with tolerance.tf32(self.as_kernelbench, matmul=False):
                     return self._check(job, reference, message) if job.calibration else self._admit(job, reference)
-        except Refusal as refusal:
-            return Failure.of(refusal)
-        except torch.OutOfMemoryError:
-            return Failure(
-                status=Status.BAD_TASK, message="the task does not fit in the GPU's memory beside its checks"
-            )
-        except Exception:
+        except Exception as error:
+            if isinstance(error.__cause__ or error, torch.OutOfMemoryError):
+                status = Status.BAD_TASK if large else Status.JUDGE_ERROR
+                return Failure(status=status, message="the task and its checks do not fit in the GPU's free memory")
+            if isinstance(error, Refusal):
+                return Failure.of(error)
             return Failure(status=Status.JUDGE_ERROR, message=traceback.format_exc(limit=-4)[-1500:])
 
     def _tidy(self, large: bool, failed: bool) -> bool:
@@ -116,56 +120,52 @@ class Worker:
         finally:
             self.stages[name] = time.monotonic() - self.watchdog.waited - start
 
-    def _fast_libraries(self, job: Job) -> contextlib.AbstractContextManager[None]:
-        return tolerance.libraries(job.outline.trace.precision, self.as_kernelbench)
+    def _patient(self) -> contextlib.AbstractContextManager[None]:
+        """The time limit for work that is the reference's alone."""
+        seconds = TASK_TIMEOUTS * max(self.settings.timeout, MIN_TASK_SECONDS)
+        return self.watchdog.limit(seconds, Status.BAD_TASK, "the reference")
 
     def _admit(self, job: Job, reference: Reference) -> Calibration:
-        with self.watchdog.limit(ADMISSION_TIMEOUTS * self.settings.timeout, Status.BAD_TASK, "the reference"):
+        with self._patient():
             calibration = admission.admit(reference)
-            if not (self.gpu and job.timed):
-                return calibration
-            with self._fast_libraries(job):
-                baseline_ms, graphed = timing.time_baseline(reference, self.settings.baseline, self.turns)
-            return calibration.model_copy(update={"baseline_ms": baseline_ms, "graphed": graphed})
+        if job.wants_baseline:
+            self._baseline(reference)
+        return calibration
+
+    def _baseline(self, reference: Reference) -> BaselineTime:
+        with self._stage("baseline"), self._patient(), reference.blamed():
+            return timing.time_baseline(reference, self.settings.baseline, self.turns)
+
+    @contextlib.contextmanager
+    def _guard(self, job: Job) -> Iterator[None]:
+        """Held while the answer runs."""
+        assert job.calibration
+        patience = PATIENCE_SECONDS + PATIENCE_CALLS * job.calibration.seconds if self.gpu and job.plan else math.inf
+        try:
+            with (
+                self.watchdog.limit(patience, Status.TIMEOUT, "one call of the answer"),
+                tolerance.libraries(job.outline.trace.precision, self.as_kernelbench),
+            ):
+                yield
+                if self.gpu:
+                    torch.cuda.synchronize()
+        except Refusal:
+            raise
+        except Exception as error:
+            raise Refusal(Status.RUNTIME_ERROR, str(error).partition("\n")[0][:300] or repr(error)) from None
 
     def _check(self, job: Job, reference: Reference, message: Message) -> Measurement:
-        timeout, baseline_ms = self.settings.timeout, reference.calibration.baseline_ms
-        patience = (
-            timeout
-            if job.plan is None or not baseline_ms
-            else PATIENCE_SECONDS + PATIENCE_BASELINES * baseline_ms / 1000
-        )
-
-        @contextlib.contextmanager
-        def guard() -> Iterator[None]:
-            try:
-                with (
-                    self.watchdog.limit(patience, Status.TIMEOUT, "one call of the answer")
-                    if patience < timeout
-                    else contextlib.nullcontext(),
-                    self._fast_libraries(job),
-                ):
-                    yield
-                    if self.gpu:
-                        torch.cuda.synchronize()
-            except Refusal:
-                raise
-            except Exception as error:
-                raise Refusal(Status.RUNTIME_ERROR, str(error).partition("\n")[0][:300] or repr(error)) from None
-
         # The interpreter keeps its own time, since only it can tell a slow kernel from an endless one.
-        with self.watchdog.limit(timeout if self.gpu else 2 * timeout + 5, Status.TIMEOUT, "running the answer"):
-            with guard():
-                engine = self._engine(job, message)
-            with contextlib.closing(engine):
-                checks = Trials(reference, engine, guard)
-                with self._stage("check"):
-                    checks.run()
-                if not (self.gpu and job.timed):
-                    return Measurement(launches=engine.launches)
-                with self._stage("time"):
-                    clock.trim_memory()
-                    return timing.time_answer(checks, self.turns, self.target)
+        seconds = 2 * self.settings.timeout + 5 if self.settings.engine == "interpret" else self.settings.timeout
+        with contextlib.closing(self._engine(job, message)) as engine:
+            checks = Trials(reference, engine, lambda: self._guard(job))
+            with self._stage("check"), self.watchdog.limit(seconds, Status.TIMEOUT, "checking the answer"):
+                checks.run()
+            if not job.timed:
+                return Measurement(launches=engine.launches)
+            with self._stage("time"), self.watchdog.limit(seconds, Status.TIMEOUT, "timing the answer"):
+                measured = timing.time_answer(checks, self.turns, self.target)
+        return measured.model_copy(update={"baseline": self._baseline(reference) if job.wants_baseline else None})
 
     def _engine(self, job: Job, message: Message) -> Engine:
         assert self.settings.policy

@@ -12,12 +12,21 @@ from kernelloop.sandbox.engines.driver import checked, cuda
 
 T = TypeVar("T")
 KEPT_MEMORY = 2 << 30
-_last_graph: list[torch.cuda.CUDAGraph] = []
 
 
 @functools.cache
 def _ballast() -> Tensor:
     return torch.zeros(3 * torch.cuda.get_device_properties().L2_cache_size // 4, device="cuda")
+
+
+@functools.cache
+def _anchor() -> torch.cuda.CUDAGraph:
+    """A graph whose memory all the others borrow, which saves each a trip to the driver."""
+    graph, ballast = torch.cuda.CUDAGraph(), _ballast()
+    graph.capture_begin()
+    ballast[0].zero_()
+    graph.capture_end()
+    return graph
 
 
 def chill() -> None:
@@ -52,9 +61,7 @@ class Graph(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
         self._start, self._end = events(external=True)
         self._graph = torch.cuda.CUDAGraph()
-        _ballast()
-        # Taking over the last graph's memory saves a trip to the driver.
-        self._graph.capture_begin(pool=_last_graph[0].pool() if _last_graph else None)
+        self._graph.capture_begin(pool=_anchor().pool())
         try:
             chill()
             self._start.record()
@@ -62,7 +69,6 @@ class Graph(Generic[T]):
             self._end.record()
         finally:
             self._graph.capture_end()
-        _last_graph[:] = [self._graph]
 
     def time(self) -> float:
         checked(cuda.cuCtxResetPersistingL2Cache())
@@ -74,7 +80,7 @@ class Graph(Generic[T]):
 def trim_memory() -> None:
     """Hand back cached memory once there is much of it: graphs, other tensors and other workers cannot share it."""
     if torch.cuda.memory_reserved() > KEPT_MEMORY:
-        _last_graph.clear()
+        _anchor.cache_clear()
         torch.cuda.empty_cache()
 
 

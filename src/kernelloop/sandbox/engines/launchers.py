@@ -81,8 +81,8 @@ class CudaLauncher:
         checked(cuda.cuLaunchKernelEx(settings, self._function(config.kernel), ctypes.addressof(pointers), 0))
 
     def close(self) -> None:
-        for module in self._modules:
-            cuda.cuModuleUnload(module)
+        while self._modules:
+            cuda.cuModuleUnload(self._modules.pop())
 
 
 def launch_settings(kernel: Kernel, grid: tuple[int, int, int], stream: int) -> Any:

@@ -12,6 +12,7 @@ from kernelloop.sandbox import policy
 from kernelloop.sandbox.engines.arena import POISONS
 from kernelloop.sandbox.engines.base import Outcome, Tensors, TimedCall
 from kernelloop.sandbox.engines.live_protocol import Exchange, Order, Report
+from kernelloop.sandbox.jobs import SILENT
 from kernelloop.sandbox.process.wire import Broken, Channel
 from kernelloop.sandbox.types import Policy, Refusal, Status, Trace
 
@@ -49,7 +50,7 @@ class Live:
             elapsed = 1000 * (time.perf_counter() - start)
             report = Report.model_validate_json(message.text)
         except (Broken, ValidationError):
-            raise Refusal(Status.RUNTIME_ERROR, "the answer's process stopped answering") from None
+            raise Refusal(Status.RUNTIME_ERROR, SILENT) from None
         if report.failure:
             on_trust = report.failure.status is Status.UNCHECKED and self._device.type == "cpu"
             raise report.failure.refusal(trusted=on_trust)

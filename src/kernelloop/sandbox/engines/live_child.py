@@ -189,7 +189,7 @@ def _hook(gpu: bool) -> None:
 
 
 def _build(load_inline: Any, gpu: bool, *args: Any, **kwargs: Any) -> Any:
-    uses_cuda = bool(kwargs.get("cuda_sources") or args[2:3] and args[2])
+    uses_cuda = bool(kwargs.get("cuda_sources") or (args[2:3] and args[2]))
     if uses_cuda and not torch.utils.cpp_extension.CUDA_HOME:
         _fail(Refusal(Status.UNSUPPORTED, "no engine can build CUDA C++ here: install nvcc, or set CUDA_HOME"))
     try:

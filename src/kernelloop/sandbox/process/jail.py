@@ -16,7 +16,8 @@ from kernelloop.sandbox.types import Record
 
 SYSTEM = """
     /bin /lib /lib64 /usr/bin /usr/lib /usr/lib64 /usr/libexec /usr/include /usr/local/lib /usr/local/nvidia
-    /etc/ld.so.cache /etc/alternatives /dev/urandom /dev/zero /sys/devices/system /sys/kernel/mm
+    /sbin/ldconfig /sbin/ldconfig.real /etc/ld.so.cache
+    /etc/alternatives /dev/urandom /dev/zero /sys/devices/system /sys/kernel/mm
     /proc/self /proc/cpuinfo /proc/meminfo
 """.split()  # noqa: SIM905
 GPU = """

@@ -1,7 +1,7 @@
 """A keeper forks one jailed child at a time, holds it to its limits, and leaves nothing of it behind.
 
-Its orders come in pairs: start a child, then stop it, to which it answers with the child's `Exit`. Tasks and answers
-go straight to the child, so no child finds an earlier one's data in the memory that it inherits.
+Its orders come in pairs: start a child, then stop it. It sends the child's `Exit` as soon as there is one. Tasks and
+answers go straight to the child, so none finds an earlier one's data in the memory that it inherits.
 """
 
 import contextlib
@@ -64,8 +64,8 @@ def serve(orders: Channel, root: Path, roles: Roles) -> None:
                 os.close(output)
                 _end_group(pid)
                 _remove(scratch)
-            orders.receive()
             orders.send(ending)
+            orders.receive()
 
 
 def _become_child(start: Start, channel: int, sink: int, scratch: Path, roles: Roles) -> NoReturn:

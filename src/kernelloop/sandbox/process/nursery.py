@@ -20,7 +20,7 @@ from kernelloop.sandbox.process.wire import Broken, Channel
 from kernelloop.sandbox.types import Record
 
 PASSED_ON = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "OPENBLAS_CORETYPE", "PYTHONUSERBASE")
-START_SECONDS = 300
+START_SECONDS, DYING_SECONDS = 300, 2
 
 
 class Child:
@@ -30,11 +30,11 @@ class Child:
         self.channel, self._keeper, self._idle = channel, keeper, idle
         self._exit: Exit | None = None
 
-    def stop(self, grace: float = 0) -> Exit:
-        """End it and all that it started. `grace` gives one that is dying the time to show why."""
+    def stop(self, dying: bool = False) -> Exit:
+        """End it and all that it started. One that is `dying` gets a moment to show why."""
         if self._exit is None:
-            time.sleep(grace)
             try:
+                self._keeper.wait(DYING_SECONDS if dying else 0)
                 self._keeper.send("stop")
                 self._exit = Exit.model_validate_json(self._keeper.receive(timeout=60).text)
                 self._idle.put(self._keeper)

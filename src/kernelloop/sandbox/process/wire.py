@@ -1,5 +1,6 @@
 """Messages between processes: JSON, raw bytes and file descriptors over a Unix socket. Never a pickle."""
 
+import contextlib
 import json
 import socket
 import struct
@@ -52,6 +53,12 @@ class Channel:
             self.socket.sendall(text + blob)
         except OSError as error:
             raise Broken(str(error)) from None
+
+    def wait(self, seconds: float) -> None:
+        """Until there is something to receive, or the time has passed."""
+        with contextlib.suppress(OSError):
+            self.socket.settimeout(seconds)
+            self.socket.recv(1, socket.MSG_PEEK)
 
     def receive(self, timeout: float | None = None, fds: int = 0) -> Message:
         """The next message, with at most `fds` descriptors. `timeout` bounds all of it, however slowly it is sent."""

@@ -177,7 +177,7 @@ class Tape(Mode):
             if is_composite(func):
                 return func.decompose(*args, **kwargs)
         to_host = func._schema.is_mutable and isinstance(args[0], Tensor) and not args[0].is_meta
-        if name in READS_VALUES or to_host or kwargs.get("device") not in (None, META) and name == "_to_copy":
+        if name in READS_VALUES or to_host or (kwargs.get("device") not in (None, META) and name == "_to_copy"):
             self.reads_values()
         if kwargs.get("device") not in (None, META):
             return func(*args, **kwargs)

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv, self.linear, self.norm = nn.Conv2d(2, 2, 1), nn.Linear(512, 512), nn.LayerNorm(512)
+        self.linear, self.norm = nn.Linear(512, 512), nn.LayerNorm(512)
 
     def forward(self, x):
-        x = self.norm(F.gelu(self.linear(self.conv(x))))
+        x = self.norm(F.gelu(self.linear(x)))
         return torch.softmax(torch.relu(x) * 2 + x.sum(-1, keepdim=True), -1)
 
 def get_inputs():

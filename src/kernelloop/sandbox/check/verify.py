@@ -1,0 +1,95 @@
+"""Holding an answer's results to the reference's, and saying where they differ."""
+
+import contextlib
+import functools
+
+import torch
+from torch import Tensor
+
+from kernelloop.sandbox.check import compare, tolerance
+from kernelloop.sandbox.check.reference import Reference
+from kernelloop.sandbox.engines.arena import POISONS
+from kernelloop.sandbox.jobs import Tolerance, Variant
+from kernelloop.sandbox.types import Refusal, Status
+
+APPEALS = 12
+
+
+class Verifier:
+    """For one draw of inputs. With `picks`, results hold only the elements at those flat indices."""
+
+    def __init__(self, reference: Reference, variant: Variant, context: str, picks: list[Tensor] | None = None) -> None:
+        self.reference, self.variant, self.context, self.picks = reference, variant, context, picks
+        self.precision = reference.outline.trace.precision
+
+    def verify(self, got: list[Tensor], expected: list[Tensor]) -> None:
+        calibration = self.reference.calibration
+        names = [f"output {place}" for place in range(len(self.reference.outline.trace.outputs))]
+        names += [f"input {name}, which the reference updates," for name in calibration.mutated]
+        calibrated = self.reference.as_kernelbench or self.variant.seed in [
+            known.seed for known in calibration.variants
+        ]
+        for place, (ours, theirs, bound) in enumerate(zip(got, expected, self.variant.tolerances, strict=True)):
+            found = compare.difference(ours, theirs, bound)
+            if not found.within(bound) and not calibrated:
+                bound = self._widened(place, theirs, bound)
+                found = compare.difference(ours, theirs, bound)
+            if found.beyond and (index := self._first_unexcused(place, ours, theirs, bound, found.beyond)) is not None:
+                unwritten = " It was never written, or comes from memory that never was." * _poisoned(ours, index)
+                raise Refusal(
+                    Status.WRONG,
+                    f"{names[place]} {self._contrast(ours, theirs, index)}, {self.context}. {found.beyond:,} of "
+                    f"{theirs.numel():,} elements are off by more than {bound.each:.2g} x (|reference| + "
+                    f"{bound.scale:.3g}).{unwritten}",
+                )
+            if found.rms > bound.rms and theirs.numel() > 16:
+                index = compare.outside(ours, theirs, bound.model_copy(update={"each": 0.99 * found.rms}))[0]
+                raise Refusal(
+                    Status.WRONG,
+                    f"{names[place]} is less precise than a {self.precision} task allows, {self.context}: its relative "
+                    f"error is {found.rms:.2g} and may be {bound.rms:.2g}. It {self._contrast(ours, theirs, index)}.",
+                )
+
+    def _contrast(self, got: Tensor, expected: Tensor, index: Tensor) -> str:
+        position, value, wanted = compare.first_difference(got, expected, index)
+        return f"is {value} at {'a sampled index' if self.picks else f'index {position}'}, where the reference has {wanted}"
+
+    def _picked(self, results: list[Tensor], place: int) -> Tensor:
+        return compare.at(results[place], self.picks[place]) if self.picks else results[place]
+
+    def _widened(self, place: int, expected: Tensor, bound: Tolerance) -> Tolerance:
+        """A new draw may be worse conditioned than the one that admission saw."""
+        other = self._picked(tolerance.rounded_otherwise(self.reference, self.variant), place)
+        own = tolerance.calibrate(expected, other, bound.scale, self.precision) or tolerance.widest(
+            bound.scale, self.precision
+        )
+        return Tolerance(scale=bound.scale, each=max(bound.each, own.each), rms=max(bound.rms, own.rms))
+
+    def _first_unexcused(
+        self, place: int, got: Tensor, expected: Tensor, bound: Tolerance, count: int
+    ) -> Tensor | None:
+        """A few elements may stray, if the reference itself moves as far there when it is rounded otherwise.
+
+        That excuses a near-tie in an argmax, or a value on the edge of a threshold, and nothing that is steady.
+        """
+        indices = compare.outside(got, expected, bound)
+        values, right = compare.at(got, indices), compare.at(expected, indices)
+        excused = ~right.isfinite()  # Only a draw that admission never saw can make the reference overflow.
+        few = count <= tolerance.may_stray(expected.numel()) and not self.reference.as_kernelbench
+        if few and bool(values.isfinite().all()):
+            error, size = compare.errors(values, right, bound.scale), tolerance.RULES[self.precision].jitter
+            others = [functools.partial(tolerance.jittered, size=size * (1 + n // 4), seed=n) for n in range(APPEALS)]
+            for other in [tolerance.rounded_otherwise, *others]:
+                with contextlib.suppress(Refusal):
+                    shaken = compare.at(self._picked(other(self.reference, self.variant), place), indices).to(
+                        right.dtype
+                    )
+                    moved = compare.errors(shaken, right, bound.scale)
+                    excused |= (shaken == values) | (moved.isfinite() & (error <= bound.each + 1.5 * moved))
+                if bool(excused.all()):
+                    break
+        return None if bool(excused.all()) else indices[~excused][0]
+
+
+def _poisoned(tensor: Tensor, index: Tensor) -> bool:
+    return set(compare.at(tensor, index).reshape(1).cpu().view(torch.uint8).tolist()) in [{byte} for byte in POISONS]

@@ -1,0 +1,74 @@
+"""Which tasks are admitted, and what is traced of them."""
+
+import pytest
+from defences import RELU_OF_X
+from sources import mapped, task
+
+from kernelloop.errors import UserError
+from kernelloop.tasks import Task
+
+REFUSED = {
+    "zeros": task("x - x"),
+    "a constant": task("x.softmax(1).sum(1)"),
+    "the input itself": task("x.clone()"),
+    "another input's output": task("self.w.exp().expand_as(x)", init="self.w = nn.Parameter(torch.randn(101))"),
+    "not finite": task("x.log()"),
+    "does not agree with itself": task("x + torch.rand_like(x)"),
+    "keeps state": task("self.calls += 1\nreturn x * self.calls", init="self.calls = 0"),
+    "ill-conditioned": task("torch.sin(x * 1e7)"),
+    "line 11": task("x @ x"),
+    "no tensor": task("None"),
+    "Python value": task("x * s", "torch.randn(4), __import__('random').random()", arguments="x, s"),
+    "does not define get_inputs": Task("task", "class Model: ...\ndef get_init_inputs(): ..."),
+    "not valid Python": Task("task", "def"),
+    "signal 6": task("__import__('os').abort()"),
+}
+ADMITTED = {
+    "": task("x * 2"),
+    "only the variants tell the input itself": task("x.relu()", "torch.rand(37, 101)"),
+    "only the variants tell zeros": task("x.clamp(max=0)", "torch.rand(37, 101)"),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_refused(each_judge, reason):
+    admission = each_judge.admit(REFUSED[reason])
+    assert not admission.admitted and reason in admission.reason, admission.reason
+    assert {each_judge.judge(REFUSED[reason], text).status for text in ("", mapped(RELU_OF_X))} == {"bad_task"}
+
+
+@pytest.mark.parametrize("caveat", ADMITTED)
+def test_admitted(each_judge, caveat):
+    admission = each_judge.admit(ADMITTED[caveat])
+    assert admission.admitted and admission.reason.startswith(caveat) and bool(admission.reason) == bool(caveat)
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        task("x * self.scale", init="self.scale = torch.linspace(1, 2, 3)[1].item()"),
+        task("x * x.max().item()"),
+        task("x[x.sum(1).argmax()] * 2", "torch.randn(37, 101, device='cuda')"),
+        task("F.dropout(x, 0.5, self.training).exp()"),
+        task("x * y", "torch.randn(9), FIXED", arguments="x, y"),
+        task("self.gru(x)[0]", "torch.randn(5, 3, 8)", "self.gru = nn.GRU(8, 8)"),
+    ],
+)
+def test_unusual_references_are_admitted(each_judge, reference):
+    admission = each_judge.admit(Task("task", reference.source + "FIXED = torch.randn(9)\n"))
+    assert admission.admitted, admission.reason
+
+
+def test_trace(judge):
+    init = "self.linear, self.norm = nn.Linear(101, 8), nn.LayerNorm(8)"
+    trace = judge.trace(task("self.norm(self.linear(x)).sum(1, keepdim=True) * 1.5", init=init))
+    assert [str(op) for op in trace.ops] == [
+        "t0 = linear(x0, linear.weight, linear.bias): float32[37, 8]",
+        "t1 = layer_norm(t0, [8], norm.weight, norm.bias): float32[37, 8]",
+        "t2 = sum(t1, [1], keepdim=True): float32[37, 1]",
+        "t3 = mul(t2, 1.5): float32[37, 1]",
+    ]
+    assert (trace.library, trace.precision) == ({"matmul": 1}, "tf32")
+    assert judge.trace(task("self.linear(x).t().contiguous()", init=init)).library == {}
+    with pytest.raises(UserError, match="task: the reference failed: line 11"):
+        judge.trace(REFUSED["line 11"])
