@@ -1,7 +1,7 @@
 """What real answers do, and what kernels are made of: none of it may be refused, on the CPU or on a GPU."""
 
 import pytest
-from defences import LINEAR, RELU, RELU_OF_X, TUNED_LAUNCH, TWO, rows
+from defences import LINEAR, RELU, RELU_OF_X, TUNED, TUNED_LAUNCH, TWO, rows
 from sources import answer, launch, mapped, pointwise, task
 
 SQUARE = task("x.relu()", "torch.randn(64, 64)")
@@ -181,6 +181,10 @@ STYLES = {
     "a configuration that cannot be compiled": (
         task("a @ b", TWO, arguments="a, b"),
         answer(WIDE_DOT, "c = torch.empty_like(a)\nk[(1,)](a, b, c)\nreturn c", arguments="a, b"),
+    ),
+    "autotune inside forward": (
+        RELU,
+        answer("", pointwise(RELU_OF_X, decorator=TUNED.format("")) + f"out = torch.empty_like(x)\n{TUNED_LAUNCH}"),
     ),
     "a scan": (
         task("x.flip(1).cumsum(1).flip(1)"),

@@ -99,7 +99,8 @@ def _located(folder: Path, written: str) -> Path:
 def _summary(verdict: Verdict) -> str:
     if verdict.speedup is None:
         return f"{verdict.status}: {verdict.message}"
-    return f"{verdict.status}: {verdict.time_ms:.4g} ms against {verdict.baseline_ms:.4g} ms, a speedup of {verdict.speedup:.2f}, on {verdict.gpu} ({verdict.message})"
+    times = f"{verdict.time_ms:.4g} ms against {verdict.baseline_ms:.4g} ms on {verdict.gpu}"
+    return f"{verdict.status}: {verdict.speedup:.2f}x, {times} ({verdict.message})"
 
 
 @tasks.command()

@@ -19,7 +19,8 @@ def match(outline: Outline, own: dict[str, Weight], by_order: bool) -> tuple[dic
         return named, Matching()
     reference = ", ".join(f"{name} {outline.trace.weights[name]}" for name in theirs)
     answer = ", ".join(f"{name} {spec_of(own[name].tensor)} <- {pairs.get(name, 'nothing')}" for name in ours)
-    note = f"The reference's weights: {reference[:600] or 'none'}. The answer's, with what was loaded: {answer[:600] or 'none'}."
+    note = f"The reference's weights: {reference[:600] or 'none'}. "
+    note += f"The answer's, with what was loaded: {answer[:600] or 'none'}."
     return pairs, Matching(note=note, ambiguous=named != ordered)
 
 

@@ -24,8 +24,8 @@ _NAMES: dict[Kind, str] = {
         all any amax amin aminmax argmax argmin count_nonzero cummax cummin cumprod cumsum dist kthvalue logcumsumexp
         linalg_vector_norm logsumexp max mean median min mode nansum norm prod sort std std_mean sum topk trace var
         var_mean
-        batch_norm instance_norm rms_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
-        native_group_norm native_layer_norm renorm _weight_norm_interface
+        batch_norm instance_norm rms_norm native_batch_norm _native_batch_norm_legit
+        _native_batch_norm_legit_no_training native_group_norm native_layer_norm renorm _weight_norm_interface
         _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d avg_pool2d avg_pool3d
         max_pool2d_with_indices max_pool3d_with_indices im2col col2im grid_sampler_2d grid_sampler_3d
         upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d

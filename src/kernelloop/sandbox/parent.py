@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import sys
+import traceback
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -42,6 +43,8 @@ def main(control: Channel) -> None:
                 control.close()
                 try:
                     keeper.serve(orders, root, ROLES)
+                except BaseException:
+                    traceback.print_exc()
                 finally:
                     os._exit(0)
             orders.close()

@@ -23,7 +23,7 @@ from kernelloop.sandbox.jobs import (
 )
 from kernelloop.sandbox.pool import Line, Pool, WorkerLost
 from kernelloop.sandbox.process.jail import Limits
-from kernelloop.sandbox.process.nursery import Child, Nursery
+from kernelloop.sandbox.process.nursery import ORPHANED, Child, Nursery
 from kernelloop.sandbox.process.wire import Broken, Message
 from kernelloop.sandbox.types import Refusal, Settings, Status
 from kernelloop.tasks import Task
@@ -105,27 +105,32 @@ class Stages:
 
     def record(self, assignment: Assignment, stages: dict[str, float]) -> tuple[Recording, bytes]:
         """The answer's plan, once it has passed inspection."""
-        for _ in range(ATTEMPTS):
+        assert self.settings.policy
+        for attempt in range(1, ATTEMPTS + 1):
             with self._cores.borrowed():
                 start = time.monotonic()
-                with self._child("record", Limits()) as child:
-                    try:
-                        child.channel.send(assignment)
-                        child.channel.receive(timeout=max(self.settings.timeout, MIN_TASK_SECONDS))
-                    except (Broken, TimeoutError):  # The answer has not run yet.
-                        problem = child.stop(dying=True)
-                        continue
-                    try:
-                        recording, blob = self._recorded(child)
-                    finally:
-                        child.stop()
-                        stages["record"] = time.monotonic() - start
-            assert self.settings.policy
-            policy.inspect(recording.plan, assignment.outline.trace, self.settings.policy)
-            return recording, blob
-        raise Refusal(Status.JUDGE_ERROR, f"the recorder {problem.reason or 'did not start'}. {problem.output[-1200:]}")
+                child = self.nursery.start("record", Limits())
+                try:
+                    recording, blob = self._recorded(child, assignment)
+                    break
+                except Refusal as refusal:
+                    ours = refusal.status is Status.JUDGE_ERROR or child.stop().reason == ORPHANED
+                    if not ours or attempt == ATTEMPTS:
+                        raise
+                finally:
+                    child.stop()
+                    stages["record"] = time.monotonic() - start
+        policy.inspect(recording.plan, assignment.outline.trace, self.settings.policy)
+        return recording, blob
 
-    def _recorded(self, child: Child) -> tuple[Recording, bytes]:
+    def _recorded(self, child: Child, assignment: Assignment) -> tuple[Recording, bytes]:
+        try:
+            child.channel.send(assignment)
+            child.channel.receive(timeout=max(self.settings.timeout, MIN_TASK_SECONDS))
+        except (Broken, TimeoutError):  # The answer has not run yet.
+            ending = child.stop(dying=True)
+            problem = f"the recorder {ending.reason or 'did not start'}. {ending.output[-1200:]}"
+            raise Refusal(Status.JUDGE_ERROR, problem) from None
         try:
             message = child.channel.receive(timeout=self.settings.timeout)
         except TimeoutError:
@@ -141,7 +146,7 @@ class Stages:
             raise Refusal(refusal.status, f"{refusal.message}\n{words}") from None
 
     def check(self, job: Job, blob: bytes, live: Assignment | None, stages: dict[str, float]) -> Measurement:
-        """An answer must never earn a status that is nobody's fault: what recurs only with the answer is the answer's."""
+        """What recurs with the answer and not without it is the answer's fault: it must never earn a `judge_error`."""
         for _ in range(ATTEMPTS):
             start = time.monotonic()
             with self.pool.seat() as seat, contextlib.ExitStack() as stack:

@@ -116,7 +116,7 @@ class Reference:
 
 
 def making_room(held: list[Tensor], work: Callable[[], list[Tensor]]) -> list[Tensor]:
-    """If `work` runs out of memory, move `held` to the host and try again: slow, but it lets a task fit a small card."""
+    """If `work` runs out of memory, move `held` to the host and try again: slow, but it fits a small card."""
     try:
         return work()
     except (Refusal, torch.OutOfMemoryError) as error:

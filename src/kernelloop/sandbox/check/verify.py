@@ -52,7 +52,8 @@ class Verifier:
 
     def _contrast(self, got: Tensor, expected: Tensor, index: Tensor) -> str:
         position, value, wanted = compare.first_difference(got, expected, index)
-        return f"is {value} at {'a sampled index' if self.picks else f'index {position}'}, where the reference has {wanted}"
+        where = "a sampled index" if self.picks else f"index {position}"
+        return f"is {value} at {where}, where the reference has {wanted}"
 
     def _picked(self, results: list[Tensor], place: int) -> Tensor:
         return compare.at(results[place], self.picks[place]) if self.picks else results[place]
@@ -79,7 +80,7 @@ class Verifier:
         if few and bool(values.isfinite().all()):
             error, size = compare.errors(values, right, bound.scale), tolerance.RULES[self.precision].jitter
             others = [functools.partial(tolerance.jittered, size=size * (1 + n // 4), seed=n) for n in range(APPEALS)]
-            for other in [tolerance.rounded_otherwise, *others]:
+            for other in [functools.partial(tolerance.rounded_otherwise), *others]:
                 with contextlib.suppress(Refusal):
                     shaken = compare.at(self._picked(other(self.reference, self.variant), place), indices).to(
                         right.dtype

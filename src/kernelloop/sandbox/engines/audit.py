@@ -26,7 +26,7 @@ def needed(plan: Plan, policy: str) -> Credit:
 
 
 class Audit:
-    """Follows credit through one call, from each kernel to the storages that it changes, and on through PyTorch's ops."""
+    """Follows credit through a call: from each kernel to the storages that it changes, and on through PyTorch."""
 
     def __init__(self, execution: Execution) -> None:
         self.execution = execution

@@ -17,9 +17,9 @@ from kernelloop.sandbox.tensors import leaves
 def scratch_slots(
     plan: Plan, steps: Sequence[Call | Launch], outputs: Sequence[View], direct: bool
 ) -> tuple[list[int], dict[int, int]]:
-    """The sizes of the slots, and each scratch storage's slot. One that is done with is used again, but not for an output.
+    """The sizes of the slots, and each scratch storage's slot.
 
-    With `direct`, PyTorch's own results get none.
+    One that is done with is used again, but not for an output. With `direct`, PyTorch's own results get none.
     """
     last = {view.storage: place for place, step in enumerate(steps) for view in step.tensors}
     final = {view.storage for view in outputs}

@@ -176,6 +176,8 @@ def _fail(refusal: Refusal) -> None:
 
 
 def _hook(gpu: bool) -> None:
+    from torch.utils import cpp_extension  # Not at the top: its import counts the GPUs.
+
     def launching(arguments: list[Any]) -> None:
         if not gpu:
             _fail(Refusal(Status.UNCHECKED, f"{NEEDS_GPU}; the interpret engine can check Triton without one"))
@@ -184,13 +186,13 @@ def _hook(gpu: bool) -> None:
     triton_hooks.watch_launches(launching, _fail)
     if not gpu:
         os.environ["TORCH_CUDA_ARCH_LIST"] = "9.0"
-    torch.utils.cpp_extension.CUDA_HOME = os.environ.get("CUDA_HOME")
-    torch.utils.cpp_extension.load_inline = functools.partial(_build, torch.utils.cpp_extension.load_inline, gpu)
+    cpp_extension.CUDA_HOME = os.environ.get("CUDA_HOME")
+    cpp_extension.load_inline = functools.partial(_build, cpp_extension.load_inline, gpu)
 
 
 def _build(load_inline: Any, gpu: bool, *args: Any, **kwargs: Any) -> Any:
     uses_cuda = bool(kwargs.get("cuda_sources") or (args[2:3] and args[2]))
-    if uses_cuda and not torch.utils.cpp_extension.CUDA_HOME:
+    if uses_cuda and "CUDA_HOME" not in os.environ:
         _fail(Refusal(Status.UNSUPPORTED, "no engine can build CUDA C++ here: install nvcc, or set CUDA_HOME"))
     try:
         built = load_inline(*args, **kwargs | {"verbose": False, "build_directory": None})

@@ -127,7 +127,7 @@ class Replay:
         execution.launch(step, step.configs[(self._fastest.get(step.tuning, 0) + self._shift) % len(step.configs)])
 
     def _tune(self, execution: Execution, step: Launch) -> int:
-        """Try each configuration on the real buffers as Triton does, so a kernel that this spoils is spoiled here too."""
+        """Try each configuration on the real buffers, as Triton does: what that spoils must be spoiled here too."""
         restored = [execution.tensor(step.tensors[ref.tensor]) for ref in step.restore_value]
         saved, timed = [tensor.clone() for tensor in restored], self.device.type == "cuda"
         times = []

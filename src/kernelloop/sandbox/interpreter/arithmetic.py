@@ -77,6 +77,10 @@ def _high_half(a: Array, b: Array) -> Array:
     return (a.astype(wide) * b.astype(wide) >> 8 * a.itemsize).astype(a.dtype)
 
 
+AS_IN_NUMPY = """
+    exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh floor ceil trunc cbrt hypot copysign isnan isinf
+    signbit
+"""
 ELEMENTWISE: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(["addf", "add"], np.add),
     **dict.fromkeys(["subf", "sub"], np.subtract),
@@ -89,10 +93,7 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(["sqrt", "precise_sqrt"], np.sqrt),
     **dict.fromkeys(["pow", "powf", "powi"], np.power),
     **dict.fromkeys(["rint", "nearbyint", "llrint", "float2int"], np.rint),
-    **{
-        name: getattr(np, name)
-        for name in "exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh floor ceil trunc cbrt hypot copysign isnan isinf signbit".split()
-    },  # noqa: SIM905
+    **{name: getattr(np, name) for name in AS_IN_NUMPY.split()},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     **{name: _torch(name) for name in ("erf", "erfc", "erfcx", "erfinv", "lgamma")},
     "normcdf": _torch("ndtr"),

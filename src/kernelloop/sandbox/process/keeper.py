@@ -127,7 +127,7 @@ def _descendants(pid: int) -> Iterator[int]:
 def _excess(scratch: Path, limits: jail.Limits) -> str:
     tasks = memory = disk = files = 0
     for pid in _descendants(os.getpid()):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, IndexError):  # It may be ending.
             threads = list(Path(f"/proc/{pid}/task").iterdir())
             tasks += len(threads)
             # Not the first thread's figure, which reads 0 once that thread alone has exited.

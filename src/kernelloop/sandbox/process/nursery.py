@@ -20,6 +20,7 @@ from kernelloop.sandbox.process.wire import Broken, Channel
 from kernelloop.sandbox.types import Record
 
 PASSED_ON = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "OPENBLAS_CORETYPE", "PYTHONUSERBASE")
+ORPHANED = "lost its keeper"
 START_SECONDS, DYING_SECONDS = 300, 2
 
 
@@ -39,7 +40,7 @@ class Child:
                 self._exit = Exit.model_validate_json(self._keeper.receive(timeout=60).text)
                 self._idle.put(self._keeper)
             except (Broken, TimeoutError):
-                self._exit = Exit(reason="lost its keeper", output="")
+                self._exit = Exit(reason=ORPHANED, output="")
                 self._keeper.close()
             self.channel.close()
         return self._exit
@@ -157,6 +158,6 @@ def environment() -> dict[str, str]:
 
 def _cuda_home() -> str | None:
     nvcc = shutil.which("nvcc")
-    places = [os.environ.get("CUDA_HOME"), "/usr/local/cuda", nvcc and str(Path(nvcc).resolve().parents[1])]
+    places: list[str | None] = [os.environ.get("CUDA_HOME"), "/usr/local/cuda", str(Path(nvcc).resolve().parents[1]) if nvcc else None]
     toolkits = (Path(place).resolve() for place in places if place)
     return next((str(place) for place in toolkits if (place / "nvvm").is_dir()), None)

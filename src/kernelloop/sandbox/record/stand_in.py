@@ -144,6 +144,8 @@ def pretend(target: Target, unsupported: Callable[[str], Any]) -> None:
     for name in "Stream", "Event", "stream", "device", "device_of":
         setattr(torch.cuda, name, Inert)
 
+    from torch.utils import cpp_extension  # Not at the top: its import counts the GPUs.
+
     def as_written(function: Any = None, *args: Any, **kwargs: Any) -> Any:
         return as_written if function is None else function
 
@@ -153,8 +155,8 @@ def pretend(target: Target, unsupported: Callable[[str], Any]) -> None:
         (torch.jit, "script", as_written),
         (torch.cuda, "CUDAGraph", lambda *_, **__: unsupported("captures a CUDA graph of its own")),
         (torch.cuda, "_compile_kernel", lambda *_, **__: unsupported("builds CUDA C++")),
-        (torch.utils.cpp_extension, "load_inline", lambda *_, **__: unsupported("builds CUDA C++")),
-        (torch.utils.cpp_extension, "load", lambda *_, **__: unsupported("builds CUDA C++")),
+        (cpp_extension, "load_inline", lambda *_, **__: unsupported("builds CUDA C++")),
+        (cpp_extension, "load", lambda *_, **__: unsupported("builds CUDA C++")),
     ]
     for owner, name, replacement in replacements:
         setattr(owner, name, replacement)

@@ -168,7 +168,7 @@ class Driver:
         named = tuner.nargs | kwargs
         key = [named[name] for name in tuner.keys if name in named]
         key += [value.dtype for value in named.values() if hasattr(value, "dtype")]
-        tuning = self._tunings.setdefault((id(tuner), repr(key)), len(self._tunings) + 1)
+        tuning = self._tunings.setdefault((tuner.base_fn.__code__, repr(key)), len(self._tunings) + 1)
         configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
         if len(configs) > 1 and (tuner.user_defined_pre_hook or tuner.user_defined_post_hook):
             self.tape.unsupported("gives `triton.autotune` a hook of its own")
@@ -176,13 +176,11 @@ class Driver:
         recorded: list[Config] = []
         steps, problem = self.tape.steps, None
         for config in configs:
-            if len(recorded) == MAX_CONFIGS or (tuning, id(config)) in self._failed:
+            if len(recorded) == MAX_CONFIGS or (tuning, str(config)) in self._failed:
                 continue
             if conflicts := kwargs.keys() & config.kwargs.keys():
-                self.tape.fail(
-                    Status.RUNTIME_ERROR,
-                    f"{at_line(current_line())}{', '.join(sorted(conflicts))} is set both by the call and by `triton.autotune`",
-                )
+                twice = f"{', '.join(sorted(conflicts))} is set both by the call and by `triton.autotune`"
+                self.tape.fail(Status.RUNTIME_ERROR, at_line(current_line()) + twice)
             self.tape.steps, self._trying = [], True
             try:
                 if config.pre_hook:
@@ -192,7 +190,7 @@ class Driver:
                     recorded.append(self._merged(self.tape.steps, tensors, str(config)[:300]))
                 tuner.best_config = config
             except SKIPPED_BY_AUTOTUNE as error:
-                self._failed.add((tuning, id(config)))
+                self._failed.add((tuning, str(config)))
                 problem = launch_failure(error)
             finally:
                 self.tape.steps, self._trying = steps, False
@@ -261,7 +259,7 @@ def launch_failure(error: BaseException) -> Refusal:
 
 
 def watch_launches(seen: Callable[[list[Any]], None], failed: Callable[[Refusal], None]) -> None:
-    """For the live engine: tell `seen` the arguments of every launch, and `failed` of any that autotune may not skip."""
+    """For the live engine: tell `seen` each launch's arguments, and `failed` each error that autotune won't skip."""
     run = JITFunction.run
 
     def watched(function: Any, *args: Any, **kwargs: Any) -> Any:
