@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from kernelloop.config import validate
 from kernelloop.data import CurateConfig
-from kernelloop.data.ops import OPS
-from kernelloop.data.program import Program, Step, sound
-from kernelloop.data.synth import synthesise
+from kernelloop.data.synthesis.ops import OPS
+from kernelloop.data.synthesis.program import Program, Step, sound
+from kernelloop.data.synthesis.synth import synthesise
 from kernelloop.errors import UserError
 
 NARROW = {"families": ["pointwise"], "ops": ["relu", "sigmoid", "abs", "add"], "surface": "plain", "constants": 2}

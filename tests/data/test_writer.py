@@ -4,9 +4,9 @@ import pytest
 
 from kernelloop import Status, Task
 from kernelloop.data import CurateConfig
-from kernelloop.data.lowering import LOWERINGS, NoRule
-from kernelloop.data.synth import synthesise
-from kernelloop.data.writer import Writer
+from kernelloop.data.synthesis.lowering import LOWERINGS, NoRule
+from kernelloop.data.synthesis.synth import synthesise
+from kernelloop.data.synthesis.writer import Writer
 
 
 def task(expression, shape=(4, 48)):

@@ -12,11 +12,11 @@ from kernelloop.data import records
 from kernelloop.data.config import CurateConfig
 from kernelloop.data.export import export
 from kernelloop.data.judging import judge_samples
-from kernelloop.data.lowering import NoRule
 from kernelloop.data.records import Judged, Sample, TaskRow, read_judged, read_rows, write_rows
 from kernelloop.data.select import select
-from kernelloop.data.synth import synthesise
-from kernelloop.data.writer import Writer
+from kernelloop.data.synthesis.lowering import NoRule
+from kernelloop.data.synthesis.synth import synthesise
+from kernelloop.data.synthesis.writer import Writer
 from kernelloop.errors import UserError
 from kernelloop.files import write_atomic
 from kernelloop.journal import Journal

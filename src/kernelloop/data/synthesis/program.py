@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from kernelloop.data.config import CurateConfig
-from kernelloop.data.ops import OPS, Kind
+from kernelloop.data.synthesis.config import SynthesisConfig
+from kernelloop.data.synthesis.ops import OPS, Kind
 
 # For each size: the least and most elements, the lengths of the axis that a task works along, of the other axes,
 # and of a linear layer's input.
@@ -71,7 +71,7 @@ class Program:
         return self.family == "linear" and tail in RESERVED_TAILS
 
 
-def draw(rng: random.Random, config: CurateConfig, family: Kind) -> Program:
+def draw(rng: random.Random, config: SynthesisConfig, family: Kind) -> Program:
     names = _names(rng, config, family)
     steps = tuple(Step(name, rng.choice(OPS[name].constants[: config.constants])) for name in names)
     varied = config.surface == "varied"
@@ -89,7 +89,7 @@ def draw(rng: random.Random, config: CurateConfig, family: Kind) -> Program:
     )
 
 
-def _names(rng: random.Random, config: CurateConfig, family: Kind) -> list[str]:
+def _names(rng: random.Random, config: SynthesisConfig, family: Kind) -> list[str]:
     least, most = config.length
     length = rng.randint(max(least, 2) if family == "linear" else least, most)
     core = rng.choice(config.of_kind(family))

@@ -7,7 +7,7 @@ run time, and every choice of schedule is correct for every task.
 import random
 from dataclasses import dataclass
 
-from kernelloop.data.lowering import LOWERINGS, NoRule, bind, lower
+from kernelloop.data.synthesis.lowering import LOWERINGS, NoRule, bind, lower
 from kernelloop.sandbox import Trace, TracedOp
 
 # Elements and warps a program. The first two spend most of their time starting programs.

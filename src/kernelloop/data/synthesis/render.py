@@ -2,8 +2,8 @@
 
 import random
 
-from kernelloop.data.ops import OPS
-from kernelloop.data.program import Program
+from kernelloop.data.synthesis.ops import OPS
+from kernelloop.data.synthesis.program import Program
 
 AXES = {
     2: (("batch_size", "dim"), ("batch_size", "features"), ("rows", "cols")),

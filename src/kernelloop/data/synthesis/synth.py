@@ -5,10 +5,10 @@ import random
 from collections import Counter
 from collections.abc import Iterator
 
-from kernelloop.data.config import CurateConfig
-from kernelloop.data.program import Program, draw, sound
 from kernelloop.data.records import Split, TaskRow
-from kernelloop.data.render import render
+from kernelloop.data.synthesis.config import SynthesisConfig
+from kernelloop.data.synthesis.program import Program, draw, sound
+from kernelloop.data.synthesis.render import render
 from kernelloop.errors import UserError
 
 HELD_OUT_SHARE = 0.125
@@ -18,7 +18,7 @@ REPEATS: dict[Split, int] = {"test": 1, "rl": 2, "train": 6}
 PATIENCE = 100
 
 
-def synthesise(config: CurateConfig) -> Iterator[TaskRow]:
+def synthesise(config: SynthesisConfig) -> Iterator[TaskRow]:
     """Test tasks, then tasks for RL, then training tasks. No two have the same text."""
     counts: dict[Split, int] = {"test": config.test_tasks, "rl": config.rl_tasks or 0, "train": config.tasks}
     sources: set[str] = set()
@@ -46,7 +46,7 @@ def synthesise(config: CurateConfig) -> Iterator[TaskRow]:
             )
 
 
-def _candidates(rng: random.Random, config: CurateConfig, split: Split, uses: Counter[str]) -> Iterator[Program]:
+def _candidates(rng: random.Random, config: SynthesisConfig, split: Split, uses: Counter[str]) -> Iterator[Program]:
     family = rng.choice(config.families)
     for attempt in range(ATTEMPTS):
         # Keeping to the first family keeps families even, however many of their draws are degenerate.

@@ -1,0 +1,1 @@
+"""Tasks drawn at random, and a rule-based writer that answers them."""
