@@ -1,6 +1,7 @@
 """What a model is asked, how it is run, and how its reply is read. Importing this does not import torch."""
 
 from kernelloop.policy.checkpoint import LocalModel
+from kernelloop.policy.feedback import feedback
 from kernelloop.policy.generation import Completion, Generator, Sampling
 from kernelloop.policy.prompt import Messages, build_prompt
 from kernelloop.policy.reply import Reply, extract, format_reply, opens_thinking
@@ -14,6 +15,7 @@ __all__ = [
     "Sampling",
     "build_prompt",
     "extract",
+    "feedback",
     "format_reply",
     "opens_thinking",
 ]
