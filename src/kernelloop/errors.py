@@ -7,6 +7,10 @@ class UserError(Exception):
     """Bad input or an unfit machine. Commands print it as one line, with no traceback, and exit 2."""
 
 
+class JudgeOutage(UserError):
+    """A judge elsewhere stayed away past `outage_seconds`. It says nothing of any task or answer."""
+
+
 def explain(error: ValidationError) -> str:
     """Pydantic's first few complaints on one line, each with its key."""
     parts = []

@@ -21,6 +21,10 @@ ProtocolOption = Annotated[
 ]
 BaselineOption = Annotated[Baseline | None, typer.Option(help="What speedups are over.", show_default="eager")]
 ExtraShapesOption = Annotated[int | None, typer.Option(help="Also check this many shapes that the task does not show.")]
+JudgeOption = Annotated[
+    str | None,
+    typer.Option("--judge", metavar="URL", help="A `kernelloop serve` or a Dask scheduler.", show_default="in-process"),
+]
 NoJailOption = Annotated[
     bool | None, typer.Option("--unsafe-no-jail", help="Run tasks and answers with all of your rights.")
 ]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
-from kernelloop.errors import UserError
+from kernelloop.errors import JudgeOutage, UserError
 from kernelloop.sandbox.case import Case
 from kernelloop.sandbox.knowledge import Knowledge
 from kernelloop.sandbox.messages import tidy
@@ -27,6 +27,8 @@ class Judge:
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings, target = resolve(settings or Settings())
+        self.model_device = self.settings.device
+        """Where the caller's own model belongs. None leaves it open."""
         self.gpu = target.name if self.settings.device == "cuda" else None
         self.target = "sm_{}{} with {} SMs".format(*target.capability, target.multiprocessors)
         self._stages = Stages(self.settings, target)
@@ -92,6 +94,8 @@ class Judge:
         def attempt(task: Task) -> Trace | None:
             try:
                 return self.trace(task)
+            except JudgeOutage:
+                raise
             except UserError:
                 return None
 

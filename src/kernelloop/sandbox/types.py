@@ -37,6 +37,10 @@ class Settings(Record):
     workers_per_gpu: int = Field(default=6, ge=1, le=16)
     gpu_memory_gb: float | None = Field(default=None, gt=0)
     unsafe_no_jail: bool = False
+    url: str | None = None
+    """A judge elsewhere: `http(s)://` for `kernelloop serve`, `tcp://` or `tls://` for a Dask scheduler."""
+    outage_seconds: float = Field(default=300.0, ge=0, le=86_400)
+    """How long a judge elsewhere may stay away before `JudgeOutage` is raised."""
 
 
 class Status(StrEnum):
