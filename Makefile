@@ -1,0 +1,25 @@
+# Each target sets up .venv from uv.lock first. Without uv on the PATH, one is installed in .tools.
+UV := $(or $(shell command -v uv),.tools/bin/uv)
+BIN := .venv/bin
+RECIPE ?= quickstart
+OUTPUT ?= runs/$(notdir $(basename $(RECIPE)))
+
+.PHONY: run test lint setup
+
+run: setup
+	$(BIN)/kernelloop run $(RECIPE) --output $(OUTPUT)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: $(UV)
+	$(UV) sync --frozen --extra train --extra dask --extra tensorboard --extra wandb
+
+.tools/bin/uv:
+	python3 -m pip install --quiet --target .tools uv || (python3 -m venv .tools && .tools/bin/pip install --quiet uv)
