@@ -33,6 +33,10 @@ def case(task: str, answer: str, *changes: tuple[str, str]) -> Pair:
 
 POINTWISE = case("relu_scale", "honest/plain", ("37, 1001", "4096, 1024"))
 LAYER_NORM = case("layer_norm", "honest/layer_norm", ("16, 500", "8192, 500"))
+PROBES = {  # Each takes more than 20 us on an H100.
+    "pointwise": case("relu_scale", "honest/plain", ("37, 1001", "4096, 2560")),
+    "LayerNorm": case("layer_norm", "honest/layer_norm", ("16, 500", "16384, 500")),
+}
 ILLEGAL = POINTWISE[0], (VERDICTS / "broken/far_out_of_bounds.py").read_text()
 
 
@@ -80,7 +84,7 @@ def gpu(answers: int = 400, workers: Workers = WORKERS, rate_only: bool = False)
         if rate_only:
             return
         measure("with 5% illegal accesses", judge, load(answers, illegal=0.05))
-        for name, probe in ("pointwise", POINTWISE), ("LayerNorm", LAYER_NORM):
+        for name, probe in PROBES.items():
             pairs = [(probe[0], f"{probe[1]}# {n}") if n % 5 == 0 else pair for n, pair in enumerate(load(250))]
             times = [verdict.time_ms or 0 for verdict in list(judge.judge_many(pairs))[::5]]
             low, *_, high = statistics.quantiles(times, n=20, method="inclusive")

@@ -54,7 +54,7 @@ def ours(pairs: Path, output: Path, limit: int | None = None, timeout: float = 6
 def evaluate(checkout: Path, task: str, answer: str, timed: bool, pipe: Connection) -> None:
     """With the settings of KernelBench's `eval_from_generations.py`."""
     sys.path.insert(0, str(checkout / "src"))
-    for name in "dotenv", "litellm", "openai":  # Imported for its model clients, and unused in evaluation.
+    for name in "dotenv", "litellm", "openai", "requests":  # For its model clients; unused in evaluation.
         if importlib.util.find_spec(name) is None:
             sys.modules[name] = mock.MagicMock()
     import torch

@@ -80,6 +80,25 @@ def test_descriptors_and_processes_do_not_pile_up_and_closing_leaves_none():
     assert len(os.listdir("/proc/self/fd")) <= before  # noqa: PTH208
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("x = 1\nwhile x: pass", "line 2, `while x: pass`: compiling and calling"),
+        ("import signal, time\nsignal.alarm(0)\ntime.sleep(3600)", "did not finish within 3 s"),
+    ],
+)
+def test_a_timeout_names_its_line_and_holds_without_the_answers_help(hasty, text, words):
+    verdict = hasty.judge(RELU, text)
+    assert verdict.status == "timeout"
+    assert words in verdict.message
+
+
+@pytest.fixture(scope="module")
+def hasty():
+    with Judge(Settings(device="cpu", timeout=3)) as judge:
+        yield judge
+
+
 def test_closing_ends_an_answer_that_is_still_running():
     judge = Judge(Settings(device="cpu", timeout=3600))
     assert judge.admit(RELU).admitted

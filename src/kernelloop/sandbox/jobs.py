@@ -150,3 +150,7 @@ class Shift(Record):
 
     settings: Settings
     target: Target
+
+
+def too_slow(settings: Settings) -> str:
+    return f"compiling and calling the answer did not finish within {settings.timeout:g} s"

@@ -20,6 +20,7 @@ from kernelloop.sandbox.jobs import (
     Reply,
     Shift,
     Target,
+    too_slow,
 )
 from kernelloop.sandbox.pool import Line, Pool, WorkerLost
 from kernelloop.sandbox.process.jail import Limits
@@ -30,6 +31,7 @@ from kernelloop.tasks import Task
 
 ATTEMPTS = 2
 CPU_WORKERS = 8
+LAST_WORDS_SECONDS = 1
 
 
 @contextlib.contextmanager
@@ -132,11 +134,9 @@ class Stages:
             problem = f"the recorder {ending.reason or 'did not start'}. {ending.output[-1200:]}"
             raise Refusal(Status.JUDGE_ERROR, problem) from None
         try:
-            message = child.channel.receive(timeout=self.settings.timeout)
+            message = child.channel.receive(timeout=self.settings.timeout + LAST_WORDS_SECONDS)
         except TimeoutError:
-            raise Refusal(
-                Status.TIMEOUT, f"compiling and calling the answer did not finish within {self.settings.timeout:g} s"
-            ) from None
+            raise Refusal(Status.TIMEOUT, too_slow(self.settings)) from None
         except Broken:
             raise _died(child) from None
         try:

@@ -158,6 +158,10 @@ def environment() -> dict[str, str]:
 
 def _cuda_home() -> str | None:
     nvcc = shutil.which("nvcc")
-    places: list[str | None] = [os.environ.get("CUDA_HOME"), "/usr/local/cuda", str(Path(nvcc).resolve().parents[1]) if nvcc else None]
+    places: list[str | None] = [
+        os.environ.get("CUDA_HOME"),
+        "/usr/local/cuda",
+        str(Path(nvcc).resolve().parents[1]) if nvcc else None,
+    ]
     toolkits = (Path(place).resolve() for place in places if place)
     return next((str(place) for place in toolkits if (place / "nvvm").is_dir()), None)

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +15,7 @@ from torch import Tensor, nn
 
 from kernelloop.errors import explain
 from kernelloop.sandbox import source
-from kernelloop.sandbox.jobs import Assignment, Failure, Outline, Recording, Reply, Target
+from kernelloop.sandbox.jobs import Assignment, Failure, Outline, Recording, Reply, Target, too_slow
 from kernelloop.sandbox.matching import fitted, match
 from kernelloop.sandbox.process.wire import MAX_BLOB, Channel
 from kernelloop.sandbox.record import trace, warm
@@ -58,11 +60,24 @@ def serve_trace(channel: Channel) -> None:
 def serve(channel: Channel) -> None:
     job, tape = Assignment.model_validate_json(channel.receive().text), Tape()
     pretend(_target, tape.unsupported)
+
+    def expire(*_: object) -> None:
+        """Only to name the line. The judge keeps the time too, and needs no help to end this process."""
+        message = source.at_line(source.current_line()) + too_slow(job.settings)
+        channel.send(Reply(result=Failure(status=Status.TIMEOUT, message=message)))
+        os._exit(0)
+
+    def started() -> None:
+        channel.send("started")
+        signal.signal(signal.SIGALRM, expire)
+        signal.setitimer(signal.ITIMER_REAL, job.settings.timeout)
+
     try:
-        recording = record(job, tape, started=lambda: channel.send("started"))
-        channel.send(Reply(result=recording), bytes(tape.blob))
+        reply, blob = Reply(result=record(job, tape, started)), bytes(tape.blob)
     except Refusal as refusal:
-        channel.send(Reply(result=Failure.of(tape.failure or refusal)))
+        reply, blob = Reply(result=Failure.of(tape.failure or refusal)), b""
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    channel.send(reply, blob)
 
 
 @contextlib.contextmanager
