@@ -1,5 +1,8 @@
 import json
 import math
+import random
+from concurrent.futures import Future
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,10 +12,13 @@ from hypothesis import strategies as st
 from kernelloop import Status, Task, UserError, Verdict
 from kernelloop.cli.train import score
 from kernelloop.policy import format_reply
-from kernelloop.rewards import JudgeReward, RewardConfig, reward
-from kernelloop.rewards.adapter import Rollout, metrics
+from kernelloop.rewards import PRESETS, Attempt, JudgeReward, RewardConfig, Scorer, reward
+from kernelloop.rewards.groups import Rollout, advantages, metrics, tied
+from kernelloop.rl import GrpoConfig
+from kernelloop.tasks import decoder
 
 END = 1
+ROOT = Path(__file__).parents[2]
 speedups = st.floats(1e-9, 1e9)
 
 
@@ -48,6 +54,119 @@ def test_faster_never_earns_less_and_correct_always_beats_wrong(a, b, weight, ca
     assert 0 < slow <= fast <= 1 + weight
 
 
+def timed(speedup, **fields):
+    return verdict(speedup=speedup, baseline_ms=1.0, time_ms=1 / speedup, **fields)
+
+
+@pytest.mark.parametrize(
+    ("preset", "expected"),
+    [
+        ("autotriton", [0, 1, 1, 1, 1]),
+        ("kevin", [0, 1.3, 0.8, 1.8, 5.3]),
+        ("drkernel", [0, 2, 1.75, 2.75, 4.25]),
+        ("cuda_agent", [-1, 1, 1, 2, 3]),
+    ],
+)
+def test_published_rewards_against_their_formulas(preset, expected):
+    verdicts = [verdict(Status.WRONG, speedup=9.0), verdict(), *(timed(s, kernel_share=0.25) for s in (0.5, 1.5, 5))]
+    config = RewardConfig.model_validate(str(ROOT / f"rewards/{preset}.yaml"))
+    assert [reward(Attempt(v, compile_ms=0.68), config) for v in verdicts] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_under_every_preset_a_failure_of_the_judge_is_unscored_and_all_others_tie_below_correct(preset):
+    earned = {status: reward(verdict(status, speedup=0.01), RewardConfig(preset=preset)) for status in Status}
+    assert (earned.pop(Status.BAD_TASK), earned.pop(Status.JUDGE_ERROR)) == (None, None)
+    correct = earned.pop(Status.CORRECT)
+    (failed,) = set(earned.values())
+    assert failed < correct
+
+
+def test_a_decoder_task_also_pays_for_its_share_of_bandwidth():
+    spec = next(spec for spec in decoder.suite() if spec.kind == "stack")
+    half = 2 * spec.nbytes / 3e9  # Milliseconds at half of 3 TB/s.
+    at_half = verdict(speedup=1.0, baseline_ms=half, time_ms=half)
+    assert reward(Attempt(at_half, spec.task)) == pytest.approx(1 + 0.5 * 0.5)
+    assert reward(Attempt(at_half, Task("plain", spec.task.source))) == 1.0
+    noisy = verdict(speedup=1.03, baseline_ms=half, time_ms=half / 1.03)
+    assert reward(Attempt(noisy, spec.task)) == reward(Attempt(at_half, spec.task))
+
+
+def test_a_reward_of_the_users_own():
+    config = GrpoConfig(reward=f"{ROOT}/rewards/fewer_launches.py:reward")
+    config.check("cpu")
+    assert [reward(timed(2.0, launches=n), config.reward) for n in (1, 4)] == [3.0, 2.25]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def pay(attempt): return None", "returned None"),
+        ("def pay(attempt): return {'a': float('nan')}", "expected a finite number"),
+        ("def pay(attempt): return 1 / attempt.verdict.time_ms", "verdict of wrong, raised TypeError"),
+        ("def other(attempt): return 1", "has no function 'pay'"),
+        ("def pay(", "SyntaxError"),
+    ],
+)
+def test_a_broken_reward_is_refused_before_training(source, message, tmp_path):
+    (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(UserError, match=message):
+        GrpoConfig(reward=f"{tmp_path}/mine.py:pay").check("cpu")
+
+
+def test_noise_on_the_edge_of_a_step_splits_rewards_unless_they_are_tied(double):
+    rng, edge = random.Random(0), 1.1**0.5
+    pairs = [[Attempt(timed(edge * rng.gauss(1, 0.01)), double.task) for _ in range(2)] for _ in range(400)]
+    rounded, with_ties = ([len({reward(a) for a in tied(pair, tie)}) == 1 for pair in pairs] for tie in (0, 0.04))
+    assert sum(rounded) < 240 and sum(with_ties) >= 380
+
+
+def test_ties_join_only_close_answers_to_one_task(double):
+    attempts = [Attempt(timed(s), double.task) for s in (2.0, 1.02, 1.0, 1.04)] + [Attempt(timed(1.01), Task("b", ""))]
+    assert [attempt.speedup for attempt in tied(attempts, 0.03)] == [2.0, 1.02, 1.02, 1.02, 1.01]
+
+
+def test_advantages_worked_out_on_paper():
+    # Returns at a discount of 0.5: [1, 2, 2], [1.5, 1, 0] and [0.25, 0.5, 1].
+    found = advantages([[0, 1, 2], [1, 1, 0], [0, 0, 1]], 0.5)
+    assert found == [[0.125, 1.25, 1.5], [0.875, -0.25, -1.5], [-1.0, -1.0, 0.0]]
+
+
+def test_an_unscored_turn_is_worth_the_average_and_never_zero():
+    # The last turn averages 2, so the first turn's returns are 1, 0.5 and 1.5.
+    assert advantages([[0, None], [0, 1], [0, 3]], 0.5) == [[0.0, None], [-0.75, -2.0], [0.75, 2.0]]
+    assert advantages([[1, None], [None, None]], 0.5) == [[0.0, None], [None, None]]
+
+
+@settings(derandomize=True)
+@given(st.lists(st.lists(st.none() | st.floats(-1, 9), min_size=3, max_size=3), min_size=2), st.floats(0, 1))
+def test_each_turns_advantages_sum_to_zero_so_trl_leaves_them_as_they_are(rewards, discount):
+    for turn in zip(*advantages(rewards, discount), strict=True):
+        assert sum(value or 0 for value in turn) == pytest.approx(0, abs=1e-9)
+
+
+def test_the_compiled_baseline_is_asked_for_once_a_task_and_only_when_eager_is_beaten(double):
+    def stand_in(verdict_of):  # Times need a GPU.
+        def submit(task, code):
+            asked.append(code)
+            (future := Future()).set_result(verdict_of(code))
+            return future
+
+        asked = []
+        return SimpleNamespace(submit=submit, asked=asked)
+
+    eager, compiled = stand_in(lambda code: timed(float(code))), stand_in(lambda _: verdict(baseline_ms=0.5))
+    score = Scorer(eager, RewardConfig(preset="cuda_agent"), compiled=compiled)
+    batches = [["1.0"], ["1.0", "1.5"], ["1.5", "3.0"]]
+    earned = [[sum(parts.values()) for _, parts in score([(double.task, c) for c in batch])] for batch in batches]
+    assert (earned, compiled.asked) == ([[1], [1, 2], [2, 3]], ["1.5"])
+
+
+def test_triton_earns_nothing_where_cuda_was_asked_for(judge, double):
+    ((found, parts),) = Scorer(judge, language="cuda")([(double.task, double.right)])
+    assert (found.status, parts) == ("unsupported", {"correct": 0.0})
+
+
 def call(function, task, replies, last_tokens=None):
     logged = {}
     rewards = function(
@@ -74,6 +193,7 @@ def test_a_batch_is_judged_logged_and_kept(judge, double, tmp_path):
     assert asked == [double.right, double.wrong, ""]
     assert (logged["judge/correct"], logged["judge/wrong"], logged["judge/no_code"]) == (3 / 6, 1 / 6, 2 / 6)
     assert logged["judge/equal_groups"] == 2 / 3
+    assert (logged["judge/cut_off"], logged["judge/reward/correct"], logged["judge/reward/speed"]) == (1 / 6, 0.5, 0)
     assert "judge/speedup" not in logged
     rows = [json.loads(line) for line in (tmp_path / "step-000003.jsonl").read_text().splitlines()]
     assert [(row["group"], row["reward"], row["verdict"]["status"]) for row in rows[2:4]] == [
@@ -103,7 +223,7 @@ def test_an_answer_cannot_choose_to_be_unscored_by_giving_no_code(judge, double)
 
 
 def test_a_missed_deadline_stops_training_and_is_never_a_reward(judge, double):
-    function = JudgeReward(judge, [double.task], RewardConfig(batch_seconds=1e-6), group_size=2)
+    function = JudgeReward(Scorer(judge, RewardConfig(batch_seconds=1e-6)), [double.task], group_size=2)
     with pytest.raises(UserError, match="left 1 of 1 answers open"):
         call(function, double.task, [format_reply("a", double.right + "# never seen before\n")] * 2)
 

@@ -41,7 +41,7 @@ def test_trl_accepts_every_built_in_recipe(name, tmp_path):
 
 
 def test_the_shipped_reward_is_the_default():
-    assert [load_config(RewardConfig, path) for path in (ROOT / "rewards").glob("*.yaml")] == [RewardConfig()]
+    assert load_config(RewardConfig, ROOT / "rewards/default.yaml") == RewardConfig()
 
 
 @pytest.mark.parametrize(("name", "kind"), [("sft", trl.SFTConfig), ("grpo", trl.GRPOConfig)])

@@ -10,8 +10,8 @@ from typing import Annotated, TypeVar
 from pydantic import Field
 
 from kernelloop.cli.common import run_main
-from kernelloop.config import load_config, override, read_yaml, validate
-from kernelloop.data import CurateConfig, read_tasks
+from kernelloop.config import override, read_yaml, validate
+from kernelloop.data import CurateConfig
 from kernelloop.errors import UserError
 from kernelloop.files import read_jsonl
 from kernelloop.progress import say
@@ -20,14 +20,17 @@ from kernelloop.rl import GrpoConfig, train_grpo
 from kernelloop.sandbox import Settings, Verdict
 from kernelloop.sandbox.types import Record
 from kernelloop.sft import SftConfig, train_sft
+from kernelloop.tasks import Task
+from kernelloop.tasks.suite import load_suite
 from kernelloop.training.config import Model, TrainConfig, check_model, name_or
 from kernelloop.training.inputs import RL_TASKS, SFT_SAMPLES, LazyJudge, curated
-from kernelloop.training.output import Summary, is_main_rank
+from kernelloop.training.launch import is_main_rank
+from kernelloop.training.output import Summary
 
 Config = TypeVar("Config", bound=TrainConfig)
 
 # The flags that all commands that judge have.
-_JUDGE_FLAGS = {"device", "timeout", "unsafe_no_jail"}
+_JUDGE_FLAGS = {name: f"judge.{name}" for name in ("device", "timeout", "unsafe_no_jail")} | {"judge": "judge.url"}
 
 
 class Job(Record):
@@ -35,7 +38,7 @@ class Job(Record):
 
     model: Model
     data: Annotated[str | CurateConfig, name_or(CurateConfig)]
-    """A file, a folder that curation wrote, or settings to curate with first."""
+    """A file, a folder that curation wrote, or settings to curate with first. For GRPO, also any suite."""
     output_dir: str = Field(min_length=1, coerce_numbers_to_str=True)
     judge: Settings = Settings()
 
@@ -43,6 +46,12 @@ class Job(Record):
         if isinstance(self.data, CurateConfig):
             return curated(self.data, judge, Path(self.output_dir) / "data", name)
         return Path(self.data) / name if Path(self.data).is_dir() else Path(self.data)
+
+    def tasks(self, judge: LazyJudge) -> list[Task]:
+        if isinstance(self.data, CurateConfig) or (Path(self.data) / RL_TASKS).exists():
+            return load_suite(self.file(RL_TASKS, judge))
+        on_cpu = self.data.startswith("decoder") and not Path(self.data).exists() and self.judge.device == "cpu"
+        return load_suite(self.data, size="tiny" if on_cpu else None)
 
 
 def sft(argv: Sequence[str] | None = None) -> None:
@@ -58,9 +67,12 @@ def sft(argv: Sequence[str] | None = None) -> None:
 def grpo(argv: Sequence[str] | None = None) -> None:
     def main() -> None:
         job, config = _parse(GrpoConfig, "Train a model with GRPO, rewarded by the judge.", argv)
-        with LazyJudge(job.judge) as judge:
-            tasks = read_tasks(job.file(RL_TASKS, judge))
-            _report(job, train_grpo(config, job.model, tasks, judge(), Path(job.output_dir)))
+        with LazyJudge(config.judge_settings(job.judge)) as judge:
+            tasks = job.tasks(judge)
+            if not is_main_rank():
+                judge.close()  # This rank may have curated. In training, all share the first rank's judge.
+            shared = judge() if is_main_rank() else None
+            _report(job, train_grpo(config, job.model, tasks, shared, Path(job.output_dir), job.judge.device))
 
     run_main(main)
 
@@ -69,9 +81,9 @@ def score(argv: Sequence[str] | None = None) -> None:
     def main() -> None:
         parser = argparse.ArgumentParser(description="Print the reward of each verdict, one a line.")
         parser.add_argument("verdicts", nargs="?", default="/dev/stdin", help="JSON Lines (default: standard input)")
-        parser.add_argument("--config", help="a YAML file of reward settings")
+        parser.add_argument("--config", default="ours", help="a YAML file of reward settings, or a preset")
         args = parser.parse_args(argv)
-        config = load_config(RewardConfig, args.config) if args.config else RewardConfig()
+        config = validate(RewardConfig, args.config, args.config)
         for number, row in read_jsonl(args.verdicts):
             fields = {key: value for key, value in row.items() if key in Verdict.model_fields}
             print(json.dumps(reward(validate(Verdict, fields, f"{args.verdicts}, line {number}"), config)))
@@ -97,6 +109,7 @@ def _parse(kind: type[Config], description: str, argv: Sequence[str] | None) -> 
     known, flags = parser.parse_known_args(argv)
     job, config = load(kind, known.config, flags)
     check_model(job.model, config.lora)
+    config.check(job.judge.device)
     return job, config
 
 
@@ -107,7 +120,7 @@ def _overrides(flags: Sequence[str]) -> list[str]:
         if word.startswith("--"):
             key, *value = word[2:].split("=", 1)
             key = key.replace("-", "_")
-            found.append([f"judge.{key}" if key in _JUDGE_FLAGS else key, *value])
+            found.append([_JUDGE_FLAGS.get(key, key), *value])
         elif found and len(found[-1]) == 1:
             found[-1].append(word)
         else:
@@ -123,4 +136,5 @@ def _quoted(key: str, value: str) -> str:
 
 def _report(job: Job, summary: Summary) -> None:
     if is_main_rank():
-        say(f"The model is in {job.output_dir} ({summary.steps:,} steps in {summary.seconds:.0f} s)")
+        waiting = "" if summary.judge_share is None else f", {summary.judge_share:.0%} of it waiting for the judge"
+        say(f"The model is in {job.output_dir} ({summary.steps:,} steps in {summary.seconds:.0f} s{waiting})")

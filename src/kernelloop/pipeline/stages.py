@@ -12,7 +12,9 @@ from kernelloop.files import read_text
 from kernelloop.journal import Journal
 from kernelloop.pipeline.recipe import Recipe
 from kernelloop.rl import train_grpo
+from kernelloop.rl.train import LIMITS
 from kernelloop.sft import train_sft
+from kernelloop.training import launch
 from kernelloop.training.config import Scratch, base_of, check_model
 from kernelloop.training.inputs import RL_TASKS, SFT_SAMPLES, TEST_TASKS, LazyJudge, curated
 from kernelloop.training.output import Summary, difference, has_progress, read_summary
@@ -35,10 +37,12 @@ CURVES = {
 def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[str, Any] | None:
     """Do what is left of the stages up to `until`. Returns the report, if the run came that far."""
     folder, wanted = Path(output), STAGES[: STAGES.index(until) + 1]
+    if launch.ranks() > 1:
+        raise UserError("kernelloop run is one process: start sft/train.py and rl/grpo.py on several")
     check_model(recipe.model, recipe.sft.lora)
     if recipe.grpo.lora and (recipe.sft.lora or (isinstance(recipe.model, str) and base_of(recipe.model))):
         raise UserError("grpo.lora: GRPO goes on training SFT's adapter, so remove this key")
-    with Journal(folder / "recipe.jsonl") as journal, LazyJudge(recipe.judge) as judge:
+    with Journal(folder / "recipe.jsonl") as journal, LazyJudge(recipe.grpo.judge_settings(recipe.judge)) as judge:
         _record(recipe, folder, journal)
         todo = [stage for stage in ("sft", "grpo") if stage in wanted and read_summary(folder / stage) is None]
 
@@ -65,9 +69,7 @@ def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[s
 
 def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
     """Refuse a change to anything that the work in `folder` depends on. Stages that have not begun may change."""
-    # These only say when to give up, and a run that gave up tells the user to change them.
-    limits: Any = {"grpo": {"reward": {"max_unscored", "batch_seconds"}}}
-    values = recipe.model_dump(mode="json", exclude=limits)
+    values = recipe.model_dump(mode="json", exclude={"grpo": LIMITS})
     values["judge"] = recipe.judge.model_dump(include={"policy", "protocol", "baseline"})
     earlier = [values, *(row["recipe"] for row in journal if isinstance(row.get("recipe"), dict))]
     begun = {
@@ -91,6 +93,8 @@ def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
 
 def _check_trainers(recipe: Recipe, stages: Sequence[str], folder: Path, judge: LazyJudge) -> None:
     """What only TRL and the hub can refuse is found now, and not after curation."""
+    for stage in stages:
+        getattr(recipe, stage).check(recipe.judge.device)
     if recipe.judge.device == "cuda":
         judge()  # It finds a missing GPU sooner than torch does.
 
@@ -124,6 +128,8 @@ def _curves(summary: Summary, names: dict[str, str]) -> dict[str, Any]:
         for key, title in names.items()
     }
     figures = {"steps": summary.steps, "seconds": round(summary.seconds), "rows": summary.rows}
+    if summary.judge_share is not None:
+        figures["percent of the time waiting for the judge"] = round(100 * summary.judge_share)
     return figures | {"left out as too long": summary.too_long} | {k: curve for k, curve in curves.items() if curve}
 
 

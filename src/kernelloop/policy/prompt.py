@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from typing import Literal
 
 from kernelloop.sandbox.types import Policy, Precision, Trace
 from kernelloop.tasks import Task
 
 Messages = list[dict[str, str]]
+Language = Literal["triton", "cuda"]
 
 MAX_OPS = 48
 MAX_TENSORS = 24
@@ -18,9 +20,13 @@ _PRECISIONS: dict[Precision, str] = {
     "float16": "float16",
     "bfloat16": "bfloat16",
 }
+_KERNELS: dict[Language, str] = {
+    "triton": "Triton kernels",
+    "cuda": "CUDA C++ kernels, built with torch.utils.cpp_extension.load_inline",
+}
 
 
-def build_prompt(task: Task, trace: Trace, *, policy: Policy, target: str) -> Messages:
+def build_prompt(task: Task, trace: Trace, *, policy: Policy, target: str, language: Language = "triton") -> Messages:
     """Chat messages that ask for an answer to `task`.
 
     One user message, since some chat templates have no system role. Its fixed text is short because small models
@@ -29,7 +35,7 @@ def build_prompt(task: Task, trace: Trace, *, policy: Policy, target: str) -> Me
     inputs = [f"{name}: {spec}" for name, spec in trace.inputs.items()]
     weights = [f"{name}: {spec}" for name, spec in trace.weights.items()]
     lines = [
-        "Write ModelNew: Model with fast Triton kernels, in one Python block.",
+        f"Write ModelNew: Model with fast {_KERNELS[language]}, in one Python block.",
         _rule(policy, trace),
         f"Precision: {_PRECISIONS[trace.precision]}. GPU: {target}.",
         fence(task.source),

@@ -1,25 +1,28 @@
 """The GRPO run itself."""
 
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from kernelloop.errors import UserError
 from kernelloop.policy import Messages, build_prompt, opens_thinking
 from kernelloop.progress import say, track
-from kernelloop.rewards import JudgeReward
+from kernelloop.rewards import JudgeReward, Scorer
+from kernelloop.rl.callbacks import Samples, Saved, Watch
+from kernelloop.rl.rollouts import Rollouts
+from kernelloop.rl.sampler import PassRateSampler
 from kernelloop.rl.train import GrpoConfig
-from kernelloop.sandbox import Judge
 from kernelloop.tasks import Task
 from kernelloop.training import loop, models
 from kernelloop.training.config import Scratch
 from kernelloop.training.output import Summary
+from kernelloop.training.ranks import Ranks
 
 DEFAULTS = {
     # Scaling by a group's spread would blow a difference of one timing step up to that between right and wrong.
@@ -27,6 +30,9 @@ DEFAULTS = {
     "max_completion_length": 2048,
     "disable_dropout": True,
     "logging_steps": 1,
+    # TRL's own corrects whole sequences, whose ratio drifts so far over a long answer that most would be dropped.
+    "vllm_importance_sampling_mode": "token_truncate",
+    "vllm_server_host": "127.0.0.1",
 }
 SHOWN = {
     "reward": "reward {:.2f}",
@@ -37,22 +43,28 @@ SHOWN = {
 
 
 def arguments(config: GrpoConfig, folder: Path, device: str | None) -> Any:
-    return loop.arguments(GRPOConfig, DEFAULTS | config.options, folder, device)
+    args = loop.arguments(GRPOConfig, DEFAULTS | config.options, folder, device)
+    for name in ("num_generations", "generation_batch_size", "steps_per_generation", "gradient_accumulation_steps"):
+        setattr(args, name, getattr(args, name) * config.turns)  # Each turn is a row.
+    return args
 
 
-def run(config: GrpoConfig, model: str | Scratch, tasks: Sequence[Task], judge: Judge, folder: Path) -> Summary:
-    args = arguments(config, folder, judge.settings.device)
+def run(
+    config: GrpoConfig, model: str | Scratch, tasks: Sequence[Task], scorer: Any, folder: Path, device: str | None
+) -> Summary:
+    args, ranks = arguments(config, folder, device), Ranks()
     init, args.model_init_kwargs = args.model_init_kwargs, None
-    prompts = _prompts(tasks, judge)
+    if args.use_vllm and args.vllm_mode == "server":
+        args.vllm_max_model_length = ranks.on_main(lambda: server_context(args))
+    asked = ranks.on_main(lambda: _prompts(tasks, scorer))
+    prompts = {task: prompt for task, prompt in zip(tasks, asked, strict=True) if prompt}
     name = models.locate(model, lambda: [prompt[-1]["content"] for prompt in prompts.values()], args)
     tokenizer = models.load_tokenizer(name, args.trust_remote_code)
-    context = models.context_length(name, args.trust_remote_code)
-    limit = min(config.max_prompt_length or context, context - args.max_completion_length)
-    if limit < 1:
-        raise UserError(f"max_completion_length leaves no room for a prompt in the model's context of {context:,}")
+    limit = _prompt_limit(config, args, models.context_length(name, args.trust_remote_code))
 
     texts = models.render(tokenizer, list(prompts.values()), **args.chat_template_kwargs or {})
-    kept = [task for task, ids in zip(prompts, models.encode(tokenizer, texts), strict=True) if len(ids) <= limit]
+    lengths = dict(zip(prompts, map(len, models.encode(tokenizer, texts)), strict=True))
+    kept = {task: prompt for task, prompt in prompts.items() if lengths[task] <= limit}
     counts = f"{len(kept):,} tasks; {len(prompts) - len(kept):,} left out as prompts over {limit:,} tokens"
     if len(kept) < (needed := args.generation_batch_size // args.num_generations):
         raise UserError(f"one GRPO batch needs {needed:,} tasks, but there are {counts}")
@@ -63,39 +75,75 @@ def run(config: GrpoConfig, model: str | Scratch, tasks: Sequence[Task], judge: 
     if args.bf16:
         # Under autocast, float32 embeddings make the whole KV cache float32, and each step of generation casts it all.
         policy.get_input_embeddings().register_forward_hook(lambda _, __, vectors: vectors.to(torch.bfloat16))
+    group_size = args.num_generations // config.turns
     reward = JudgeReward(
-        judge,
+        scorer,
         kept,
-        config.reward,
-        group_size=args.num_generations,
+        group_size=group_size,
+        turns=config.turns,
+        discount=config.discount,
+        max_unscored=config.reward.max_unscored,
         end_tokens=policy.generation_config.eos_token_id,
         decode=lambda ids: str(tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)),
         thinking=opens_thinking(texts[0]),
         folder=folder / "rollouts" if args.should_save else None,
-        gather=gather_object,
+        ranks=ranks,
         before=loop.release_gpu,
     )
-    trainer = GRPOTrainer(
-        model=policy,
-        reward_funcs=reward,
-        args=args,
-        train_dataset=Dataset.from_list([{"prompt": prompts[task], "task": task.digest} for task in kept]),
-        processing_class=tokenizer,
-    )
+    sampler = PassRateSampler(len(kept), group_size, args.seed) if config.sampler == "pass_rate" else None
+    saved = Saved(reward, sampler)
+    os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")  # Its notice about rollout_func is ours to heed.
+    with loop.refusals():
+        trainer = GRPOTrainer(
+            model=policy,
+            reward_funcs=reward,
+            args=args,
+            train_dataset=Dataset.from_list([{"prompt": prompt, "task": task.digest} for task, prompt in kept.items()]),
+            processing_class=tokenizer,
+            callbacks=[saved, Watch()],
+            rollout_func=Rollouts(kept, reward, limit, sampler) if config.own_rollouts else None,
+        )
+    if args.report_to:
+        boards = [c for c in trainer.callback_handler.callbacks if hasattr(c, "tb_writer")]
+        trainer.add_callback(Samples(reward, boards[0] if boards else None))
     passes = args.steps_per_generation * args.num_iterations
     stride = math.lcm(passes, args.gradient_accumulation_steps) // args.gradient_accumulation_steps
-    return loop.fit(trainer, config, "GRPO", SHOWN, too_long=len(prompts) - len(kept), stride=stride)
+    too_long = len(prompts) - len(kept)
+    return loop.fit(trainer, config, "GRPO", SHOWN, too_long=too_long, stride=stride, waited=lambda: saved.waited)
 
 
-def _prompts(tasks: Sequence[Task], judge: Judge) -> dict[Task, Messages]:
+def _prompts(tasks: Sequence[Task], scorer: Scorer) -> list[Messages | None]:
+    judge, policy = scorer.judge, scorer.judge.settings.policy or "library"
     traces = track(judge.trace_many(tasks), "Tracing tasks", len(tasks))
-    prompts = {
-        task: build_prompt(task, trace, policy=judge.settings.policy or "library", target=judge.target)
+    prompts = [
+        trace and build_prompt(task, trace, policy=policy, target=judge.target, language=scorer.language)
         for task, trace in zip(tasks, traces, strict=True)
-        if trace is not None
-    }
-    if not prompts:
+    ]
+    if not any(prompts):
         raise UserError("no task could be traced: `kernelloop tasks check` says why")
-    if missing := [task.name for task in tasks if task not in prompts]:
+    if missing := [task.name for task, prompt in zip(tasks, prompts, strict=True) if not prompt]:
         say(f"GRPO: {len(missing):,} tasks cannot be traced and are left out, such as {missing[0]}")
     return prompts
+
+
+def _prompt_limit(config: GrpoConfig, args: Any, context: int) -> int:
+    """The longest prompt that leaves a whole reply room, in the model's context and in vLLM's."""
+    if args.use_vllm:
+        context = min(context, args.vllm_max_model_length or context)
+    limit = min(config.max_prompt_length or context, context - args.max_completion_length)
+    if limit < 1:
+        raise UserError(f"max_completion_length leaves no room for a prompt in the model's context of {context:,}")
+    args.vllm_max_model_length = limit + args.max_completion_length
+    return int(limit)
+
+
+def server_context(args: Any) -> int:
+    """The vLLM server's limit of tokens. It is refused for raw log-probabilities, of which TRL only warns."""
+    from trl.generation.vllm_client import VLLMClient
+
+    url = args.vllm_server_base_url or f"http://{args.vllm_server_host}:{args.vllm_server_port}"
+    with loop.refusals():
+        info = VLLMClient(base_url=url, connection_timeout=args.vllm_server_timeout).get_server_info()["model_config"]
+    if args.vllm_importance_sampling_correction and info["logprobs_mode"] != "processed_logprobs":
+        raise UserError(f"start the vLLM server at {url} with --logprobs-mode processed_logprobs")
+    return int(info["max_model_len"])

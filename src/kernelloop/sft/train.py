@@ -22,6 +22,7 @@ class SftConfig(TrainConfig):
         "dataset_kwargs": _OWN_LABELS,
         "dataset_text_field": _OWN_LABELS,
         "chat_template_path": "the model's own template is used",
+        "packing_strategy": "the others cut samples",
         "eos_token": "the chat template decides it",
     }
 
@@ -31,6 +32,7 @@ def train_sft(
 ) -> output.Summary:
     """Train `model` on the samples in `data`, and save it in `folder`. Called again, it continues."""
     check_model(model, config.lora)
+    config.check(device)
     samples = read_samples(data)
     digest = hashlib.sha256(repr(samples).encode()).hexdigest()[:16]
     settings = config.model_dump(mode="json") | {"model": output.identity(model, folder), "data": digest}

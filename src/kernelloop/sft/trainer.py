@@ -50,13 +50,11 @@ def run(config: SftConfig, model: str | Scratch, samples: list[Sample], folder: 
     if not (args.packing or args.padding_free):
         dataset, collator = dataset.with_format("numpy"), collate
         args.dataset_kwargs = {"skip_prepare_dataset": True}
-    trainer = SFTTrainer(
-        model=models.load_model(name, tokenizer, config.lora, args, init),
-        args=args,
-        train_dataset=dataset,
-        data_collator=collator,
-        processing_class=tokenizer,
-    )
+    policy = models.load_model(name, tokenizer, config.lora, args, init)
+    with loop.refusals():
+        trainer = SFTTrainer(
+            model=policy, args=args, train_dataset=dataset, data_collator=collator, processing_class=tokenizer
+        )
     return loop.fit(trainer, config, "SFT", SHOWN, too_long=len(rows) - len(kept))
 
 

@@ -1,6 +1,7 @@
 """The settings that SFT and GRPO share."""
 
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -8,7 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from kernelloop.errors import UserError
 from kernelloop.policy import LocalModel
-from kernelloop.sandbox.types import Record
+from kernelloop.sandbox.types import Device, Record
+from kernelloop.training import launch
 from kernelloop.training.options import trainer_options
 
 
@@ -64,6 +66,8 @@ class TrainConfig(BaseModel):
         "output_dir": "the run chooses it",
         "resume_from_checkpoint": "a run continues from its last whole checkpoint by itself",
         "save_only_model": "a run could not continue from such a checkpoint",
+        "ignore_data_skip": "a run that continues would begin its data again",
+        "deepspeed": "use fsdp",
     }
 
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -89,6 +93,15 @@ class TrainConfig(BaseModel):
     @property
     def options(self) -> dict[str, Any]:
         return {"seed": self.seed, **(self.model_extra or {})}
+
+    def check(self, device: Device | None) -> None:
+        """Refuse what this machine or this launch cannot do, without importing torch."""
+        launch.check_launcher()
+        for tracker in ("wandb", "tensorboard"):
+            if tracker in str(self.options.get("report_to")) and find_spec(tracker) is None:
+                raise UserError(f"report_to: {tracker} is not installed: pip install 'kernelloop[{tracker}]'")
+        if self.options.get("fsdp") and launch.ranks() == 1:
+            raise UserError("fsdp needs several processes: start the script with accelerate launch --multi_gpu")
 
 
 def check_model(model: str | Scratch, lora: Lora | None) -> None:

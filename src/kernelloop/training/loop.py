@@ -1,19 +1,23 @@
 """Running a TRL trainer from its last whole checkpoint to a saved model."""
 
 import math
+import os
 import shutil
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import datasets
 import torch
 import transformers
-from accelerate.utils import is_peft_model
+from accelerate.utils import is_peft_model, save_fsdp_model, save_fsdp_optimizer
 from transformers import AutoModelForCausalLM, PrinterCallback, ProgressCallback
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
-from kernelloop.errors import UserError
+from kernelloop.errors import JudgeOutage, UserError
 from kernelloop.files import write_atomic
+from kernelloop.progress import say
 from kernelloop.training import output
 from kernelloop.training.callbacks import Bar, Clock
 from kernelloop.training.config import TrainConfig
@@ -50,8 +54,24 @@ def arguments(kind: type, options: dict[str, Any], folder: Path, device: str | N
     return args
 
 
+@contextmanager
+def refusals() -> Iterator[None]:
+    """TRL, Accelerate and vLLM check much of their settings only when a trainer is made."""
+    try:
+        yield
+    except (ValueError, ImportError, OSError, RuntimeError) as error:
+        raise UserError(f"the trainer cannot start: {str(error).strip()[:600]}") from None
+
+
 def fit(
-    trainer: Any, config: TrainConfig, title: str, shown: dict[str, str], *, too_long: int, stride: int = 1
+    trainer: Any,
+    config: TrainConfig,
+    title: str,
+    shown: dict[str, str],
+    *,
+    too_long: int,
+    stride: int = 1,
+    waited: Callable[[], float] | None = None,
 ) -> output.Summary:
     """Train, save the model in the output folder, and clear the checkpoints away."""
     folder = Path(trainer.args.output_dir)
@@ -59,6 +79,8 @@ def fit(
     checkpoint = output.last_checkpoint(folder)
     clock = Clock(config, output.seconds_spent(checkpoint), stride)
     if config.muon:
+        if trainer.is_fsdp_enabled:
+            raise UserError("muon needs whole matrices, which fsdp splits")
         trainer.optimizer = Muon(trainer.model, trainer.args)
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)
@@ -66,7 +88,12 @@ def fit(
     with ExitStack() as stack:
         if trainer.is_world_process_zero():
             trainer.add_callback(Bar(stack, title, shown))
-        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+            if "wandb" in trainer.args.report_to:
+                stack.enter_context(_wandb_run(trainer.args, title))
+        try:
+            trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+        except JudgeOutage as error:
+            raise JudgeOutage(f"training stopped: {error}. {_save_checkpoint(trainer)}") from None
 
     history = [
         {key: _finite(value) for key, value in row.items()} for row in trainer.state.log_history if "loss" in row
@@ -76,6 +103,8 @@ def fit(
         seconds=clock.seconds,
         rows=len(trainer.train_dataset),
         too_long=too_long,
+        judge_seconds=waited and waited(),
+        judge_share=waited and waited() / clock.seconds,
         history=history,
     )
     _save(trainer, config, folder)
@@ -95,9 +124,50 @@ def release_gpu() -> None:
         torch.cuda.empty_cache()
 
 
+def _wandb_run(args: Any, title: str) -> Any:
+    """One run a stage, in its folder. Nothing leaves the machine unless WANDB_MODE says so."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    mode: Any = os.environ.get("WANDB_MODE", "offline")
+    if "WANDB_MODE" not in os.environ:
+        say("wandb is offline: set WANDB_MODE=online to upload, or run `wandb sync` later")
+    project, folder = os.environ.get("WANDB_PROJECT", "kernelloop"), os.environ.get("WANDB_DIR", args.output_dir)
+    try:
+        return wandb.init(project=project, dir=folder, name=args.run_name, job_type=title, mode=mode)
+    except wandb.Error as error:
+        raise UserError(f"wandb cannot start: {error}") from None
+
+
+def _save_checkpoint(trainer: Any) -> str:
+    """Save the last finished step from within the next, which the trainer has no public way to do, and say so."""
+    step, accelerator = trainer.state.global_step, trainer.accelerator
+    if step == 0:
+        return "No step had been made: the same command starts again"
+    folder = Path(trainer.args.output_dir) / f"checkpoint-{step}"
+    sealed = (folder / output.SEAL).exists()
+    accelerator.wait_for_everyone()  # All have looked before one seals it.
+    if not sealed:
+        trainer.save_model(str(folder))
+        if trainer.is_fsdp_enabled:
+            plugin = accelerator.state.fsdp_plugin
+            save_fsdp_model(plugin, accelerator, trainer.model, str(folder), adapter_only=True)
+            save_fsdp_optimizer(plugin, accelerator, trainer.optimizer, trainer.model, str(folder))
+        elif trainer.args.should_save:
+            torch.save(trainer.optimizer.state_dict(), folder / OPTIMIZER_NAME)
+        if trainer.args.should_save:
+            torch.save(trainer.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
+            trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))
+        trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+        accelerator.wait_for_everyone()  # The launcher ends every rank as soon as one has left.
+    return f"Step {step} is saved in {folder}: the same command continues from there"
+
+
 def _save(trainer: Any, config: TrainConfig, folder: Path) -> None:
     """The trainer gathers the weights from wherever they are, but cannot choose their type or their shards."""
     trainer.model.config.use_cache = True  # Training turned it off, and inference would be very slow without it.
+    if trainer.is_fsdp_enabled:  # Under any other type, the trainer would save nothing.
+        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
     if is_peft_model(trainer.model) or not (config.save_dtype or config.shard_megabytes):
         trainer.save_model(str(folder))
         return

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase, set_seed
 
 from kernelloop.errors import UserError
@@ -85,10 +84,13 @@ def load_model(name: str, tokenizer: PreTrainedTokenizerBase, lora: Lora | None,
         ends = model.generation_config.eos_token_id
         ends = [ends] if isinstance(ends, int) else ends or []
         model.generation_config.eos_token_id = list(dict.fromkeys([tokenizer.eos_token_id, *ends]))
-        if base != name:
-            return PeftModel.from_pretrained(model, name, is_trainable=True)
-        if lora is None:
+        if lora is None and base == name:
             return model
+
+        from peft import LoraConfig, PeftModel, get_peft_model
+
+        if lora is None:
+            return PeftModel.from_pretrained(model, name, is_trainable=True)
         adapter = LoraConfig(
             task_type="CAUSAL_LM",
             r=lora.rank,

@@ -14,6 +14,7 @@ from kernelloop.errors import UserError
 from kernelloop.files import read_text, write_atomic
 from kernelloop.journal import Journal
 from kernelloop.sandbox.types import Record
+from kernelloop.training.launch import is_main_rank
 
 SETTINGS = "settings.jsonl"
 SUMMARY = "training.json"
@@ -29,6 +30,9 @@ class Summary(Record):
     rows: int
     too_long: int
     """How many rows of the data were left out for their length."""
+    judge_seconds: float | None = None
+    judge_share: float | None = None
+    """GRPO: the share of `seconds` that went to waiting for verdicts."""
     history: list[dict[str, Any]]
 
 
@@ -62,10 +66,6 @@ def seconds_spent(checkpoint: Path | None) -> float:
 
 def has_progress(folder: Path) -> bool:
     return (folder / SUMMARY).exists() or last_checkpoint(folder) is not None
-
-
-def is_main_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 @contextmanager

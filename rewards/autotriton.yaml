@@ -1,0 +1,2 @@
+# AutoTriton: 1 if correct.
+preset: autotriton

@@ -1,0 +1,2 @@
+# Kevin: correct x (0.3 + speedup).
+preset: kevin

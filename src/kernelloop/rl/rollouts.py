@@ -1,0 +1,98 @@
+"""TRL's `rollout_func`, for what its own generation cannot do: several turns, and tasks chosen as training goes.
+
+Each turn is a sample of its own, whose prompt holds the earlier code and feedback. So the reasoning of earlier turns
+can leave the context, and only the model's own tokens are ever scored. To TRL, a task has trajectories x turns
+generations.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from trl.models import unwrap_model_for_generation
+
+from kernelloop.policy import Messages, feedback
+from kernelloop.policy.prompt import fence
+from kernelloop.rewards import JudgeReward
+from kernelloop.rewards.groups import Rollout, chunks
+from kernelloop.rl.sampler import PassRateSampler
+from kernelloop.tasks import Task
+from kernelloop.training import models
+
+NO_CODE = "(no finished code)"
+
+
+class Rollouts:
+    def __init__(
+        self, prompts: Mapping[Task, Messages], reward: JudgeReward, limit: int, sampler: PassRateSampler | None
+    ) -> None:
+        self.prompts, self.reward, self.limit, self.sampler = prompts, reward, limit, sampler
+        self.tasks, self._drawn = list(prompts), list[int]()
+        self._by_text = {prompt[-1]["content"]: task for task, prompt in prompts.items()}
+        reward.listeners.append(self._learn)
+
+    def __call__(self, prompts: Sequence[Messages], trainer: Any) -> dict[str, Any]:
+        """One row for each of `prompts`, which TRL has repeated already, whatever its documentation says."""
+        turns = self.reward.turns
+        tasks = self._choose(prompts, trainer)[::turns]
+        histories: list[Messages] = [[] for _ in tasks]
+        columns: dict[str, list[Any]] = {
+            name: [None] * len(prompts) for name in ("prompt_ids", "completion_ids", "logprobs", "rollout")
+        }
+        for turn in range(turns):
+            fitted = [self._fit(trainer, task, history) for task, history in zip(tasks, histories, strict=True)]
+            asked = columns["prompt_ids"][turn::turns] = [ids for ids, _ in fitted]
+            replies, logprobs = generate(trainer, asked)
+            columns["completion_ids"][turn::turns], columns["logprobs"][turn::turns] = replies, logprobs
+            for index, (rollout, code) in enumerate(self.reward.score([task.digest for task in tasks], replies)):
+                columns["rollout"][index * turns + turn] = rollout._replace(history=fitted[index][1] or None)
+                histories[index] = [
+                    *histories[index],
+                    {"role": "assistant", "content": fence(code) if code else NO_CODE},
+                    {"role": "user", "content": feedback(rollout.verdict)},
+                ]
+        return columns if trainer.args.use_vllm else columns | {"logprobs": None}
+
+    def _choose(self, prompts: Sequence[Messages], trainer: Any) -> list[Task]:
+        """The task of each row. The sampler chooses here, since the data loader reads ahead of the rewards."""
+        if self.sampler is None:
+            return [self._by_text[prompt[-1]["content"]] for prompt in prompts]  # TRL passes no other column.
+        rows = trainer.args.num_generations
+        self._drawn = self.sampler.draw(trainer.args.generation_batch_size // rows, trainer.state.global_step)
+        return self.reward.ranks.own([self.tasks[index] for index in self._drawn for _ in range(rows)], len(prompts))
+
+    def _learn(self, batch: list[Rollout]) -> None:
+        if self.sampler is not None:
+            for index, group in zip(self._drawn, chunks(batch, len(batch) // len(self._drawn)), strict=True):
+                self.sampler.update(index, group)
+
+    def _fit(self, trainer: Any, task: Task, history: Messages) -> tuple[list[int], Messages]:
+        """The prompt's tokens with as many of the latest turns as fit, and those turns."""
+        tokenizer, options = trainer.processing_class, trainer.args.chat_template_kwargs or {}
+        while True:
+            (ids,) = models.encode(tokenizer, models.render(tokenizer, [self.prompts[task] + history], **options))
+            if len(ids) <= self.limit or not history:
+                return ids, history
+            history = history[2:]
+
+
+def generate(trainer: Any, prompts: list[list[int]]) -> tuple[list[list[int]], list[Any]]:
+    """A reply to each prompt, sampled as TRL would sample it, and from vLLM its tokens' log-probabilities."""
+    if trainer.args.use_vllm:
+        _, replies, logprobs, *_ = trainer.vllm_generation.generate(prompts=prompts, images=None, num_generations=1)
+        return [list(ids) for ids in replies], [[choices[0] for choices in reply] for reply in logprobs]
+    width, config, device = max(map(len, prompts)), trainer.generation_config, trainer.accelerator.device
+    ids = torch.tensor([[config.pad_token_id] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
+    unwrapped = unwrap_model_for_generation(
+        trainer.model_wrapped,
+        trainer.accelerator,
+        generation_kwargs=trainer.generation_kwargs,
+        gradient_checkpointing_kwargs=trainer.args.gradient_checkpointing_kwargs,
+    )
+    with unwrapped as model, torch.no_grad():
+        rows = model.generate(input_ids=ids, attention_mask=mask, generation_config=config)[:, width:].tolist()
+    ends = [
+        next((place for place, token in enumerate(row) if token in trainer.eos_token_ids), len(row)) for row in rows
+    ]
+    return [row[: end + 1] for row, end in zip(rows, ends, strict=True)], [None] * len(rows)
