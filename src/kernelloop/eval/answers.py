@@ -9,6 +9,7 @@ from kernelloop.errors import UserError
 from kernelloop.files import read_text
 from kernelloop.progress import say
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task, kernelbench
+from kernelloop.tasks.decoder import DecoderTask
 from kernelloop.tasks.suite import python_files
 
 MAX_ANSWERS = 1_000_000
@@ -24,6 +25,9 @@ class Answers:
 def read_answers(folder: str | Path, tasks: Sequence[Task]) -> Answers:
     """The files `NAME.py`, `NAME/*.py`, either of them under `levelN/`, and those of a KernelBench run folder."""
     if folder == "reference":
+        own = {task.name: {"reference": task.spec.answer} for task in tasks if isinstance(task, DecoderTask)}
+        if own:
+            return Answers(own)
         raise UserError("this suite has no reference answers: give a folder (./reference, if that is its name)")
     root = Path(folder)
     if not root.is_dir():

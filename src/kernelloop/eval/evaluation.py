@@ -7,6 +7,7 @@ from typing import Any
 
 from kernelloop.errors import UserError
 from kernelloop.eval.answers import Answers
+from kernelloop.eval.looping import find_looped
 from kernelloop.eval.saved import generate_once, judge_once
 from kernelloop.eval.types import Evaluation, Sample
 from kernelloop.files import write_atomic
@@ -64,6 +65,9 @@ def evaluate(
         judged = judge_once(verdicts, judge, [(task, draft["answer"]) for task, draft in waiting])
         for (_, draft), verdict in zip(waiting, judged, strict=True):
             draft["verdict"] = verdict
+        loops = find_looped(verdicts, judge, [(task, draft["answer"], draft["verdict"]) for task, draft in waiting])
+        for (_, draft), looped in zip(waiting, loops, strict=True):
+            draft["looped"] = looped
         samples = {
             name: [
                 Sample(model=name, task=task.name, group=task.group, sample=index, **draft)

@@ -78,6 +78,13 @@ def fast_p(tasks: Iterable[Sequence[Sample]], p: float) -> float:
     )
 
 
+def looped_share(tasks: Sequence[Sequence[Sample]]) -> float | None:
+    """The chance that one sample of a task is looped. None if the test could say nothing of any."""
+    if all(sample.looped is None for task in tasks for sample in task):
+        return None
+    return fmean(fmean(bool(sample.looped) for sample in task) for task in tasks)
+
+
 def wilson(share: float, n: int, z: float = 1.959964) -> tuple[float, float]:
     """Wilson's 95% interval. With n as the number of tasks, it errs on the wide side for several samples a task."""
     centre = share + z * z / (2 * n)

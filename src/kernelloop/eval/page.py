@@ -51,7 +51,7 @@ def _suite(summary: Mapping[str, Any], evaluation: Evaluation) -> dict[str, Any]
     tasks = [
         {
             "task": task,
-            "best": min((sample for model in by_task.values() for sample in model[task.name]), key=_rank),
+            "best": min((sample for model in by_task.values() for sample in model[task.name]), key=rank),
             "tallies": {name: _tally(model[task.name]) for name, model in by_task.items()},
         }
         for task in evaluation.tasks[:MAX_TASKS]
@@ -63,6 +63,7 @@ def _suite(summary: Mapping[str, Any], evaluation: Evaluation) -> dict[str, Any]
     return {
         **summary,
         "ks": sorted({k for model in summary["models"].values() for k in model["pass_at"]} - {"1"}, key=int),
+        "decoder": any("looped" in model for model in summary["models"].values()),
         "groups": list(next(iter(summary["models"].values()))["groups"]),
         "reasons": {name: _reasons(samples) for name, samples in evaluation.samples.items()},
         "curves": curves,
@@ -71,11 +72,11 @@ def _suite(summary: Mapping[str, Any], evaluation: Evaluation) -> dict[str, Any]
     }
 
 
-def _rank(sample: Sample) -> tuple[bool, int, float]:
+def rank(sample: Sample) -> tuple[bool, int, float, int]:
     """The fastest correct answer first; failing that, the one that got furthest."""
     status = sample.verdict.status
     distance = _NEAREST_FIRST.index(status) if status in _NEAREST_FIRST else len(_NEAREST_FIRST)
-    return not sample.answer, distance, -(sample.verdict.speedup or 0)
+    return not sample.answer, distance, -(sample.verdict.speedup or 0), sample.verdict.launches
 
 
 def _tally(samples: Sequence[Sample]) -> dict[str, int]:

@@ -33,4 +33,6 @@ def _figures(score: Mapping[str, Any]) -> str:
         parts.append(f"fast_1 {score['fast']['1']:.1%}")
     if score["speedup"] is not None:
         parts.append(f"mean speedup {score['speedup']:.2f}x")
+    if score.get("looped") is not None:
+        parts.append(f"{score['looped']:.1%} of the looped rung looped")
     return ", ".join(parts)

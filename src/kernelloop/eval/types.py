@@ -23,6 +23,8 @@ class Sample(Record):
     answer: str | None = None
     """None if there was nothing to judge: no file, or a prompt that could not be put to the model."""
     verdict: Verdict
+    looped: bool | None = None
+    """Whether it is correct at a second depth too, with no more launches for more layers. None if that is not known."""
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from kernelloop.errors import UserError, explain
 from kernelloop.files import read_jsonl
 from kernelloop.progress import say
-from kernelloop.tasks import kernelbench
+from kernelloop.tasks import decoder, kernelbench
 from kernelloop.tasks.task import Task
 
 MAX_TASKS = 100_000
+TRAINING_TASKS = 500
 
 
 class _CuratedRow(BaseModel):
@@ -26,17 +27,42 @@ class _CuratedRow(BaseModel):
     group: str | None = None
 
 
-def load_suite(suite: str | Path, *, levels: Collection[int] = (), limit: int | None = None) -> list[Task]:
-    """The tasks of `kernelbench` (from the hub), a KernelBench checkout, a folder of tasks, a task, or a file of rows.
+def load_suite(
+    suite: str | Path,
+    *,
+    levels: Collection[int] = (),
+    limit: int | None = None,
+    size: decoder.Size | None = None,
+    model_config: str | Path | None = None,
+    gpu_memory: float | None = None,
+) -> list[Task]:
+    """The tasks of `decoder`, `decoder-train`, `kernelbench` (from the hub), a checkout, a folder, a task, or rows.
 
-    `levels` picks KernelBench levels. `limit` takes that many tasks, from each group in turn.
+    `levels` picks KernelBench levels. `limit` takes that many tasks, from each group in turn. `size` is for both
+    decoder suites. `model_config` makes `decoder` from a `config.json`, which must fit in `gpu_memory` bytes.
     """
     if limit is not None and limit < 1:
         raise UserError("the limit must be at least 1")
+    if model_config is not None and suite != "decoder":
+        raise UserError("--model-config is for --suite decoder")
+    tasks: list[Task]
+    if suite == "decoder":
+        tasks = [spec.task for spec in decoder.suite(size or "full", model_config, gpu_memory)]
+    elif suite == "decoder-train":
+        tasks = [spec.task for spec in decoder.training(limit or TRAINING_TASKS, size or "full")]
+    elif size is not None:
+        raise UserError("--size is for --suite decoder and decoder-train")
+    else:
+        tasks = _load(suite)
+    tasks = _pick_levels(tasks, levels, str(suite))
+    return tasks if limit is None else _take_in_turn(tasks, limit)
+
+
+def _load(suite: str | Path) -> list[Task]:
     path = Path(suite)
     if not path.exists():
         if str(suite).lower() not in ("kernelbench", kernelbench.HUB_NAME.lower()):
-            raise UserError(f"no suite {suite}: give 'kernelbench', or a file or folder of tasks that exists")
+            raise UserError(f"no suite {suite}: give 'kernelbench', 'decoder', or a file or folder that exists")
         path = kernelbench.download()
     tasks: list[Task] = []
     for task in _read(path):
@@ -48,8 +74,7 @@ def load_suite(suite: str | Path, *, levels: Collection[int] = (), limit: int | 
     check_names(tasks, str(suite))
     if all(map(kernelbench.problem_of, tasks)):
         tasks.sort(key=lambda task: natural(task.name))
-    tasks = _pick_levels(tasks, levels, str(suite))
-    return tasks if limit is None else _take_in_turn(tasks, limit)
+    return tasks
 
 
 def check_names(tasks: Sequence[Task], suite: str) -> None:

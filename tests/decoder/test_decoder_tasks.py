@@ -1,0 +1,133 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from kernelloop.errors import UserError
+from kernelloop.tasks import decoder
+from kernelloop.tasks.decoder.config import DENSE, read_config
+from kernelloop.tasks.decoder.spec import KINDS
+from kernelloop.tasks.suite import load_suite
+
+LLAMA = {
+    "model_type": "llama",
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 32.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+
+
+def on_meta(spec):
+    names = {}
+    exec(spec.task.source, names)
+    with torch.device("meta"):
+        return names["Model"](*names["get_init_inputs"]()), names["get_inputs"]()
+
+
+def shapes(spec):
+    model, inputs = on_meta(spec)
+    return tuple(tensor.shape for tensor in [*model.state_dict().values(), *inputs])
+
+
+@pytest.mark.parametrize("size", ["full", "tiny"])
+def test_the_suite_has_every_kind_and_no_task_twice(size):
+    specs = decoder.suite(size)
+    assert len({spec.task.name for spec in specs}) == len({spec.task.source for spec in specs}) == len(specs) == 51
+    assert {spec.kind for spec in specs} == set(KINDS)
+    assert not any(spec.task.problem() for spec in specs)
+    for kind in "attention", "layer", "stack":
+        loads = [(spec.batch, spec.context) for spec in specs if spec.kind == kind]
+        assert [len(set(column)) for column in zip(*loads, strict=True)] == [2, 2]
+
+
+def test_full_size_references_need_no_values_and_hold_the_stated_bytes():
+    """What runs on meta tensors never asks the device for a value, as a CUDA graph requires."""
+    for spec in {spec.kind: spec for spec in reversed(decoder.suite())}.values():
+        model, inputs = on_meta(spec)
+        model(*inputs)
+        held = sum(tensor.nbytes for tensor in [*model.state_dict().values(), *inputs])
+        assert held == pytest.approx(spec.nbytes, rel=0.01, abs=600_000), spec.task.name
+
+
+def test_every_tiny_task_is_admitted(judge):
+    assert [found for found in judge.admit_many(load_suite("decoder", size="tiny")) if not found.admitted] == []
+
+
+@pytest.mark.parametrize("size", ["full", "tiny"])
+def test_training_tasks_never_have_the_shapes_of_the_suite(size):
+    specs = decoder.training(102, size, seed=1)
+    assert specs == decoder.training(102, size, seed=1) != decoder.training(102, size, seed=2)
+    assert len({spec.task.source for spec in specs}) == 102
+    assert {spec.kind for spec in specs} == set(KINDS)
+    assert {*map(shapes, specs)}.isdisjoint(map(shapes, decoder.suite(size)))
+
+
+def test_configs_are_read_as_old_and_new_transformers_write_them(tmp_path):
+    (tmp_path / "Old One.json").write_text(json.dumps(LLAMA))
+    assert read_config(tmp_path / "Old One.json", 4096) == replace(DENSE[0], name="old-one")
+    transformers.AutoConfig.for_model(**json.loads(json.dumps(LLAMA))).save_pretrained(tmp_path / "new")
+    assert read_config(tmp_path / "new", 4096) == replace(DENSE[0], name="new")
+    sizes = {"num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}
+    transformers.Qwen3Config(**sizes, num_key_value_heads=8, rope_theta=1e6).save_pretrained(tmp_path / "qwen")
+    assert read_config(tmp_path / "qwen", 4096) == replace(DENSE[2], name="qwen")
+    assert len(load_suite("decoder", model_config=tmp_path / "qwen")) == 30
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
+        ({"model_type": ["llama"]}, "model_type is"),
+        ({"hidden_act": "gelu"}, "activation is 'gelu'"),
+        ({"attention_bias": True}, "biases"),
+        ({"head_dim": 96}, "head_dim is 96"),
+        ({"num_key_value_heads": 5}, "do not divide"),
+        ({"num_key_value_heads": 1}, "more than 16 heads"),
+        ({"model_type": "mistral", "sliding_window": 1024}, "sliding window of 1024"),
+        ({"rope_scaling": {"type": "yarn"}}, "RoPE scaling is 'yarn'"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "needs factor"),
+        ({"partial_rotary_factor": 0.5}, "only part of each head"),
+        ({"hidden_size": -1}, "hidden_size: Input should be greater than 0"),
+        ({"num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672}, "does not fit the card"),
+    ],
+)
+def test_a_config_is_refused_with_the_reason(tmp_path, change, reason):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | change))
+    with pytest.raises(UserError, match=reason):
+        load_suite("decoder", model_config=tmp_path)
+
+
+def test_the_card_decides_what_fits(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    assert load_suite("decoder", model_config=tmp_path, gpu_memory=24e9)
+    with pytest.raises(UserError, match=r"holds 3\.0 GB.* the card has 8 GB"):
+        load_suite("decoder", model_config=tmp_path, gpu_memory=8e9)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"), [({"size": "tiny"}, "--size is for"), ({"model_config": "x"}, "--model-config is for")]
+)
+def test_other_suites_refuse_the_decoder_options(tmp_path, options, reason):
+    with pytest.raises(UserError, match=reason):
+        load_suite(tmp_path, **options)
+
+
+def test_making_tasks_and_answers_imports_no_torch():
+    code = "from kernelloop.tasks import decoder; import sys; [(s.task, s.answer) for s in decoder.suite()]"
+    assert subprocess.check_output([sys.executable, "-c", f"{code}; print('torch' in sys.modules)"]) == b"False\n"
