@@ -1,5 +1,8 @@
 """The error that a user can mend."""
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 from pydantic import ValidationError
 
 
@@ -13,8 +16,12 @@ class JudgeOutage(UserError):
 
 def explain(error: ValidationError) -> str:
     """Pydantic's first few complaints on one line, each with its key."""
+    return explain_all(error.errors(include_url=False)[:3])
+
+
+def explain_all(problems: Iterable[Mapping[str, Any]]) -> str:
     parts = []
-    for problem in error.errors(include_url=False)[:3]:
+    for problem in problems:
         key = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
             parts.append(f"unknown key '{key}'")

@@ -2,7 +2,7 @@
 
 import typer
 
-from kernelloop.cli import curate, eval, judge, run
+from kernelloop.cli import curate, eval, judge, run, serve
 from kernelloop.cli.common import run_main
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app.command("run")(run.run)
 app.command("judge")(judge.judge)
 app.command("curate")(curate.curate)
 app.command("eval")(eval.command)
+app.command("serve")(serve.serve)
 app.add_typer(judge.tasks, name="tasks")
 
 

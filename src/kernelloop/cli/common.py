@@ -25,6 +25,9 @@ JudgeOption = Annotated[
     str | None,
     typer.Option("--judge", metavar="URL", help="A `kernelloop serve` or a Dask scheduler.", show_default="in-process"),
 ]
+OutageOption = Annotated[
+    float | None, typer.Option(help="How long to wait for a --judge that has gone away.", show_default="300")
+]
 NoJailOption = Annotated[
     bool | None, typer.Option("--unsafe-no-jail", help="Run tasks and answers with all of your rights.")
 ]

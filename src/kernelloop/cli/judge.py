@@ -29,6 +29,8 @@ def judge(
     baseline: common.BaselineOption = None,
     extra_shapes: common.ExtraShapesOption = None,
     timeout: common.TimeoutOption = None,
+    url: common.JudgeOption = None,
+    outage_seconds: common.OutageOption = None,
     unsafe_no_jail: common.NoJailOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -51,6 +53,8 @@ def judge(
         baseline=baseline,
         extra_shapes=extra_shapes,
         timeout=timeout,
+        url=url,
+        outage_seconds=outage_seconds,
         unsafe_no_jail=unsafe_no_jail,
     )
     with Judge(settings) as court:
@@ -108,13 +112,18 @@ def check(
     paths: Annotated[list[Path], typer.Argument(help="Task files, or folders of them.")],
     device: common.DeviceOption = None,
     timeout: common.TimeoutOption = None,
+    url: common.JudgeOption = None,
+    outage_seconds: common.OutageOption = None,
     unsafe_no_jail: common.NoJailOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Say which tasks can tell right answers from lazy ones. Exits 1 if any cannot."""
     found = [_read_task(file) for path in paths for file in _task_files(path)]
     refused = False
-    with Judge(common.settings(device=device, timeout=timeout, unsafe_no_jail=unsafe_no_jail)) as court:
+    settings = common.settings(
+        device=device, timeout=timeout, url=url, outage_seconds=outage_seconds, unsafe_no_jail=unsafe_no_jail
+    )
+    with Judge(settings) as court:
         for admission in court.admit_many(found):
             refused |= not admission.admitted
             words = [tidy(admission.name), "admitted" if admission.admitted else "refused", admission.reason]

@@ -1,6 +1,7 @@
 """Fitting a user's settings to this machine."""
 
 import os
+import re
 
 from kernelloop.errors import UserError
 from kernelloop.sandbox import gpus
@@ -10,6 +11,14 @@ from kernelloop.sandbox.types import Settings
 
 LIVE_TIMEOUT = 300.0
 """The default limit for the live engine, where nvcc alone takes a minute."""
+ASKABLE = frozenset({"device", "engine", "policy", "protocol", "baseline", "timeout", "extra_shapes"})
+"""What a client may choose of a judge elsewhere. The rest belongs to the machine that judges."""
+
+
+def is_model(gpu: str | None, wanted: str | None) -> bool:
+    """Whole words count, so that an A100 is no A10."""
+    have, need = (set(re.findall(r"[a-z0-9]+", (name or "").lower())) for name in (gpu, wanted))
+    return need <= have
 
 
 def resolve(settings: Settings) -> tuple[Settings, Target]:
@@ -25,9 +34,14 @@ def resolve(settings: Settings) -> tuple[Settings, Target]:
     if settings.engine == "interpret" and settings.device == "cuda":
         raise UserError("the interpret engine runs on the CPU: leave out --device cuda")
     on_gpu = bool(found) and settings.engine != "interpret"
-    chosen = settings.gpus or tuple(index for index, gpu in enumerate(found) if gpu.name == found[0].name)
+    names = [gpu.name for gpu in found if is_model(gpu.name, settings.gpu_model)]
+    chosen = settings.gpus or tuple(index for index, gpu in enumerate(found) if gpu.name in names[:1])
+    if settings.gpu_model and not (on_gpu and names):
+        raise UserError(f"gpu_model: no {settings.gpu_model} is in use here")
     if on_gpu and (not set(chosen) <= set(range(len(found))) or len({found[index].name for index in chosen}) > 1):
         raise UserError(f"gpus must be of one model, and among 0 to {len(found) - 1}")
+    if on_gpu and found[chosen[0]].name not in names:
+        raise UserError(f"gpus: GPU {chosen[0]} is no {settings.gpu_model}")
     as_kernelbench = settings.protocol == "kernelbench"
     engine = settings.engine or (("live" if as_kernelbench else "replay") if on_gpu else "interpret")
     if as_kernelbench and engine == "replay":

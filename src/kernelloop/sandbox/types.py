@@ -1,10 +1,12 @@
 """The judge's vocabulary: what a caller sets, and what comes back."""
 
+import ipaddress
 import math
 from enum import StrEnum
 from typing import Literal
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 MAX_MESSAGE = 2000
 
@@ -34,6 +36,8 @@ class Settings(Record):
     extra_shapes: int = Field(default=0, ge=0, le=8)
     jobs: int | None = Field(default=None, ge=1, le=512)
     gpus: tuple[int, ...] | None = None
+    gpu_model: str | None = Field(default=None, pattern=r"\w", max_length=100)
+    """Use only GPUs whose name has these words, such as `H100`."""
     workers_per_gpu: int = Field(default=6, ge=1, le=16)
     gpu_memory_gb: float | None = Field(default=None, gt=0)
     unsafe_no_jail: bool = False
@@ -41,6 +45,31 @@ class Settings(Record):
     """A judge elsewhere: `http(s)://` for `kernelloop serve`, `tcp://` or `tls://` for a Dask scheduler."""
     outage_seconds: float = Field(default=300.0, ge=0, le=86_400)
     """How long a judge elsewhere may stay away before `JudgeOutage` is raised."""
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url := url.strip().rstrip("/"))
+        on_dask = parts.scheme in ("tcp", "tls")
+        if not (on_dask or parts.scheme in ("http", "https")) or not parts.hostname or parts.port == 0:
+            raise ValueError("expected http://HOST:PORT for `kernelloop serve`, or tcp:// or tls:// for Dask")
+        if "@" in parts.netloc:
+            raise ValueError("a token belongs in KERNELLOOP_TOKEN, since reports and logs keep the address")
+        if parts.query or parts.fragment or (on_dask and (parts.path or not parts.port)):
+            raise ValueError(f"expected {parts.scheme}://HOST:PORT")
+        if parts.scheme == "tcp" and not is_loopback(parts.hostname):
+            raise ValueError("Dask runs any code that it is sent, so a scheduler on another machine needs tls://")
+        return parts.geturl()
+
+
+def is_loopback(host: str) -> bool:
+    """By its spelling alone: what another name resolves to can change."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 class Status(StrEnum):

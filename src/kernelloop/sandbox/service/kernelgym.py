@@ -1,0 +1,109 @@
+"""KernelGYM's requests and results, as in github.com/hkust-nlp/KernelGYM at commit 3a84417."""
+
+import keyword
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from kernelloop.sandbox.service.protocol import Refused, Row
+from kernelloop.sandbox.settings import ASKABLE
+from kernelloop.sandbox.types import Settings, Status, Verdict
+
+NO_TIME = -1.0
+_ERROR_CODES = {
+    Status.NO_CODE: "VALIDATION_ERROR",
+    Status.BAD_TASK: "VALIDATION_ERROR",
+    Status.COMPILE_ERROR: "COMPILATION_ERROR",
+    Status.RUNTIME_ERROR: "RUNTIME_ERROR",
+    Status.UNSUPPORTED: "RUNTIME_ERROR",
+    Status.TIMEOUT: "TIMEOUT_ERROR",
+    Status.WRONG: "CORRECTNESS_ERROR",
+    Status.FALLBACK: "CORRECTNESS_ERROR",
+    Status.UNCHECKED: "RESOURCE_ERROR",
+}
+_COMPILED = {Status.CORRECT, Status.WRONG, Status.FALLBACK, Status.RUNTIME_ERROR, Status.UNCHECKED}
+
+
+class Evaluation(BaseModel):
+    """Other keys tune KernelGYM's own checks and caches. The result lists them as `ignored`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    task_id: str = Field(min_length=1, max_length=100)
+    reference_code: str = Field(min_length=1)
+    kernel_code: str
+    entry_point: str = Field(default="Model", max_length=200)
+    backend: Literal["triton", "cuda"] = "triton"
+    reference_backend: Literal["", "pytorch", "eager", "torch_compile", "torch-compile", "compile"] | None = None
+    timeout: float | None = Field(default=None, gt=0, le=86_400)
+    workflow: Literal["kernelbench"] | None = None
+    toolkit: Literal["kernelbench"] = "kernelbench"
+    run_correctness: Literal[True] | None = None
+    cases: None = None
+    cases_code: None = None
+
+    @field_validator("reference_backend", "workflow", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("entry_point")
+    @classmethod
+    def _is_a_name(cls, name: str) -> str:
+        if not name.isidentifier() or keyword.iskeyword(name):
+            raise ValueError("expected the name of a class")
+        return name
+
+    def row(self) -> Row:
+        if self.entry_point == "Model":
+            return Row(task=self.reference_code, answer=self.kernel_code)
+        name = f"{self.entry_point}New"
+        return Row(
+            task=f"{self.reference_code}\n\nModel = {self.entry_point}\n",
+            answer=self.kernel_code + (f"\n\nModelNew = {name}\n" if name in self.kernel_code else ""),
+        )
+
+    def changes(self) -> dict[str, Any]:
+        """All but the timeout, which is a ceiling on the one that follows from these."""
+        changes = {"engine": "live"} if self.backend == "cuda" else {}
+        if self.reference_backend:
+            changes["baseline"] = "compile" if "compile" in self.reference_backend else "eager"
+        return changes
+
+    def result(self, verdict: Verdict, settings: Settings, seconds: float) -> dict[str, Any]:
+        if verdict.status is Status.JUDGE_ERROR:  # KernelGYM's client retries a 503, and punishes any other failure.
+            raise Refused(503, f"the judge failed: {verdict.message}")
+        metadata = {
+            "verdict": verdict.model_dump(mode="json", exclude={"stages"}),
+            "settings": settings.model_dump(include=set(ASKABLE)),
+            "ignored": [key[:40].encode(errors="replace").decode() for key in sorted(self.model_extra or ())[:32]],
+            "num_custom_kernels": verdict.launches,
+        }
+        if verdict.time_ms is not None and verdict.kernel_share is not None:
+            metadata["total_kernel_run_time_in_profiling_us"] = 1000 * verdict.time_ms
+            metadata["custom_kernel_cuda_time_in_profiling_us"] = 1000 * verdict.time_ms * verdict.kernel_share
+        compiled = verdict.status in _COMPILED
+        return {
+            "task_id": self.task_id,
+            "status": "completed" if compiled and verdict.status is not Status.UNCHECKED else "failed",
+            "compiled": compiled,
+            "correctness": verdict.correct,
+            "decoy_kernel": verdict.status is Status.FALLBACK,
+            "reference_runtime": verdict.baseline_ms or NO_TIME,
+            "kernel_runtime": verdict.time_ms or NO_TIME,
+            "speedup": verdict.speedup or 0.0,
+            "metadata": metadata,
+            "error_message": None if verdict.correct else verdict.message,
+            "error_code": _ERROR_CODES.get(verdict.status),
+            "processing_time": round(seconds, 3),
+        }
+
+
+class Batch(BaseModel):
+    batch_id: str = Field(max_length=1000)
+    tasks: list[Evaluation] = Field(min_length=1, max_length=100)
+
+    def result(self, results: list[dict[str, Any]]) -> dict[str, Any]:
+        failed = sum(result["status"] == "failed" for result in results)
+        counts = {"total_tasks": len(results), "completed_tasks": len(results) - failed, "failed_tasks": failed}
+        return {"batch_id": self.batch_id, **counts, "results": results, "batch_status": "completed"}

@@ -1,0 +1,91 @@
+"""What a client and a judge elsewhere say to each other. Dask carries the same JSON and status codes as HTTP."""
+
+import os
+import re
+from typing import Literal
+
+from pydantic import Field
+
+from kernelloop.errors import UserError
+from kernelloop.sandbox.judge import Backend
+from kernelloop.sandbox.types import Admission, Record, Settings, Trace, Verdict
+from kernelloop.tasks import Task
+
+TOKEN = "KERNELLOOP_TOKEN"
+HEARTBEAT = "x-kernelloop-heartbeat"
+"""A request with this header gets a blank line each second until its reply, so that silence means an outage."""
+MAX_ROWS = 1024
+
+
+class Refused(Exception):
+    """A request that gets no result, with the HTTP status that says why."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Problem(Record):
+    error: str
+
+
+class Request(Record):
+    settings: Settings = Settings()
+
+
+class Description(Record):
+    """The reply to a bare `Request`: how its answers would be judged."""
+
+    version: Literal[1] = 1
+    settings: Settings
+    gpu: str | None
+    target: str
+    threads: int = Field(ge=1)
+    """How many requests at a time keep the judge busy."""
+
+
+class Traced(Record):
+    trace: Trace | str
+    """Or why there is none."""
+
+
+class Row(Record):
+    task: str
+    answer: str
+
+    def run(self, backend: Backend) -> Verdict:
+        return backend.verdict(Task("task", self.task), self.answer)
+
+
+class JudgeRequest(Request, Row):
+    pass
+
+
+class BatchRequest(Request):
+    rows: list[Row] = Field(min_length=1, max_length=MAX_ROWS)
+
+
+class Verdicts(Record):
+    verdicts: list[Verdict]
+
+
+class AdmitRequest(Request):
+    task: str
+    name: str = "task"
+
+    def run(self, backend: Backend) -> Admission:
+        return backend.admit(Task(self.name, self.task))
+
+
+class TraceRequest(Request):
+    task: str
+
+    def run(self, backend: Backend) -> Traced:
+        return Traced(trace=backend.trace(Task("task", self.task)))
+
+
+def token() -> str | None:
+    value = os.environ.get(TOKEN, "").strip()
+    if not re.fullmatch(r"[!-~]*", value):
+        raise UserError(f"{TOKEN} must be printable ASCII, without spaces")
+    return value or None
