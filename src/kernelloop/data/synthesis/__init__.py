@@ -1,8 +1,8 @@
 """Tasks drawn at random, and a rule-based writer that answers them."""
 
 from kernelloop.data.synthesis.config import SynthesisConfig
-from kernelloop.data.synthesis.lowering import NoRule
 from kernelloop.data.synthesis.samples import write_samples
 from kernelloop.data.synthesis.synth import synthesise
+from kernelloop.data.synthesis.writing.lowering import NoRule
 
 __all__ = ["NoRule", "SynthesisConfig", "synthesise", "write_samples"]

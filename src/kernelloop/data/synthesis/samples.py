@@ -1,18 +1,32 @@
 """The writer's answers to a task, as rows for curation."""
 
+import contextlib
 import random
 
 from kernelloop.data.records import Sample, TaskRow
+from kernelloop.data.synthesis import decoding
 from kernelloop.data.synthesis.config import SynthesisConfig
-from kernelloop.data.synthesis.lowering import NoRule
-from kernelloop.data.synthesis.writer import Writer
+from kernelloop.data.synthesis.writing.lowering import NoRule
+from kernelloop.data.synthesis.writing.writer import Writer
 
 
 def write_samples(config: SynthesisConfig, task: TaskRow) -> list[Sample]:
     """One sample for each schedule drawn; the same every time. Raises `NoRule` if the writer cannot answer."""
+    if reply := decoding.reply(task.program):
+        reasoning, answer = reply
+        author = "the decoder's reference answers"
+        return [
+            Sample(
+                task_id=task.name, sample=0, reasoning=reasoning, answer=answer, origin="rule-generated", author=author
+            )
+        ]
     if task.trace is None:
         raise NoRule("it could not be traced")
-    writer, rng = Writer(task.trace), random.Random(f"{config.seed} {task.name}")
+    simple, rng = config.surface != "varied", random.Random(f"{config.seed} {task.name}")
+    writer = Writer(task.trace, task.source, simple=simple)
+    if config.library_share < 1 and rng.random() >= config.library_share:
+        with contextlib.suppress(NoRule):
+            writer = Writer(task.trace, task.source, simple=simple, library=False)
     return [
         Sample(
             task_id=task.name,

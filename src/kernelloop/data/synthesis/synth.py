@@ -4,18 +4,32 @@ import hashlib
 import random
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from kernelloop.data.records import Split, TaskRow
+from kernelloop.data.synthesis import decoding
 from kernelloop.data.synthesis.config import SynthesisConfig
-from kernelloop.data.synthesis.program import Program, draw, sound
-from kernelloop.data.synthesis.render import render
+from kernelloop.data.synthesis.drawing.program import draw, pairs, reserved
+from kernelloop.data.synthesis.drawing.render import render
+from kernelloop.data.synthesis.drawing.screen import sound
+from kernelloop.data.synthesis.drawing.types import Program
 from kernelloop.errors import UserError
 
 HELD_OUT_SHARE = 0.125
+NEW_PAIR = "new_pair"
 ATTEMPTS = 2000
 # Short programs are few, and would crowd out the rest: a split repeats one more often only if no other turns up.
 REPEATS: dict[Split, int] = {"test": 1, "rl": 2, "train": 6}
+# A varied program has many shapes and spellings to learn, so a large set may repeat it this share of its tasks.
+VARIED_REPEATS = 0.004
 PATIENCE = 100
+
+
+class Drawn(NamedTuple):
+    family: str
+    program: str
+    operators: int
+    source: str
 
 
 def synthesise(config: SynthesisConfig) -> Iterator[TaskRow]:
@@ -26,38 +40,56 @@ def synthesise(config: SynthesisConfig) -> Iterator[TaskRow]:
         uses: Counter[str] = Counter()
         for index in range(count):
             rng = random.Random(f"{config.seed} {split} {index}")
-            for program in _candidates(rng, config, split, uses):
-                if (source := render(program, rng, varied=config.surface == "varied")) not in sources:
-                    break
-            else:
+            new_pair = bool(config.held_out_pairs) and split == "test" and index % 2 == 1
+            candidates = _candidates(rng, config, split, uses, new_pair)
+            if (drawn := next((each for each in candidates if each.source not in sources), None)) is None:
                 raise UserError(
                     f"these settings give only {index} of the {count} {split} tasks: "
-                    "ask for fewer, or widen ops, length or constants"
+                    f"ask for fewer, or widen ops, length{', held_out_pairs' * new_pair} or constants"
                 )
-            sources.add(source)
-            uses[program.key] += 1
+            sources.add(drawn.source)
+            uses[drawn.program] += 1
             yield TaskRow(
-                name=f"{split}_{index:05d}_{program.family}",
-                source=source,
-                group=program.family,
+                name=f"{split}_{index:05d}_{drawn.family}",
+                source=drawn.source,
+                group=NEW_PAIR if new_pair else drawn.family,
                 split=split,
-                program=program.key,
-                operators=len(program.steps),
+                program=drawn.program,
+                operators=drawn.operators,
             )
 
 
-def _candidates(rng: random.Random, config: SynthesisConfig, split: Split, uses: Counter[str]) -> Iterator[Program]:
-    family = rng.choice(config.families)
+def _candidates(
+    rng: random.Random, config: SynthesisConfig, split: Split, uses: Counter[str], new_pair: bool
+) -> Iterator[Drawn]:
+    # The decoder has a suite of its own, and every kind of its tasks is trained on.
+    families = [family for family in config.families if family != "decoder" or split != "test"] or ["decoder"]
+    repeats = REPEATS[split]
+    if split == "train" and config.surface == "varied":
+        repeats = max(repeats, int(VARIED_REPEATS * config.tasks))
+    first = rng.choice(families)
     for attempt in range(ATTEMPTS):
         # Keeping to the first family keeps families even, however many of their draws are degenerate.
         patient = attempt < PATIENCE
-        program = draw(rng, config, family if patient else rng.choice(config.families))
-        if _held_out(program, config.seed) != (split == "test") or (patient and uses[program.key] >= REPEATS[split]):
-            continue
-        if not program.reserved and sound(program):
-            yield program
+        family = first if patient else rng.choice(families)
+        if family == "decoder":
+            spec = decoding.draw(rng, config.size)
+            yield Drawn(family, decoding.PREFIX + spec.kind, 1 if spec.rung == "operator" else 8, spec.task.source)
+        elif (program := draw(rng, config, family)) and _belongs(program, config, split, new_pair):
+            if (not patient or uses[program.key] < repeats) and not reserved(program) and sound(program):
+                yield Drawn(family, program.key, len(program.steps), render(program, rng, config.surface))
 
 
-def _held_out(program: Program, seed: int) -> bool:
+def _belongs(program: Program, config: SynthesisConfig, split: Split, new_pair: bool) -> bool:
     """A program's side of the split depends on nothing else, so asking for more tasks cannot leak a test."""
-    return hashlib.sha256(f"{seed} {program.key}".encode()).digest()[0] < 256 * HELD_OUT_SHARE
+    if config.held_out_pairs and any(
+        _chosen(config, f"pair {a} {b}", config.held_out_pairs) for a, b in pairs(program)
+    ):
+        return new_pair
+    # An operator that only ever stood in tests would never be learned alone.
+    alone = config.surface == "varied" and len(program.steps) == 1 and program.key == program.steps[0].op
+    return not new_pair and (not alone and _chosen(config, program.key, HELD_OUT_SHARE)) == (split == "test")
+
+
+def _chosen(config: SynthesisConfig, key: str, share: float) -> bool:
+    return hashlib.sha256(f"{config.seed} {key}".encode()).digest()[0] < 256 * share

@@ -11,6 +11,13 @@ curate:
   tasks: 5000
   test_tasks: 200
   rl_tasks: 256
+  # What 70 seconds of SFT can learn. The defaults hold far more, and need far more data.
+  surface: tidy
+  families: [pointwise, reduction, softmax, norm, linear]
+  ops: [relu, sigmoid, tanh, abs, neg, square, gelu, swish, mish, softplus, softsign, selu, hardsigmoid, hardswish, elu,
+        leaky_relu, hardtanh, clamp, add, subtract, multiply, divide, sum, mean, max, min, logsumexp, softmax,
+        log_softmax, layer_norm, rms_norm, rms_scale, l1_norm, l2_norm, linear]
+  length: [1, 4]
   schedules: [1, 1]
   split_share: 0.1
   judge_seconds: 145

@@ -1,0 +1,1 @@
+"""Drawing a task: operators, then shapes, then a screen for degenerate programs, then the text."""

@@ -1,0 +1,79 @@
+"""A synthesised task before it is text: steps, each of which fills the slots of its operator's templates."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Shape = tuple[int, ...]
+Size = Literal["tiny", "gpu"]
+Surface = Literal["plain", "tidy", "varied"]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A value that a task may write in place or pass to its constructor. `name` is a key of `words.NAMES`."""
+
+    name: str
+    value: object
+
+
+@dataclass(frozen=True)
+class Options:
+    """A layer's arguments by keyword. The first `positional` usually go without it."""
+
+    settings: dict[str, Setting]
+    positional: int = 0
+
+
+@dataclass(frozen=True)
+class Weight:
+    """`view` is how `forward` reshapes it, if at all."""
+
+    shape: Shape
+    view: Shape = ()
+
+
+@dataclass(frozen=True)
+class Input:
+    shape: Shape
+    values: Literal["float", "number", "mask", "probabilities", "signs", "classes"] = "float"
+    classes: int = 0
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The value that an earlier step was given."""
+
+    step: int
+
+
+Slot = str | Setting | Options | Weight | Input | Earlier
+
+
+@dataclass(frozen=True)
+class Step:
+    op: str
+    constants: tuple[float, ...] = ()
+    slots: dict[str, Slot] = field(default_factory=dict)
+    axes: Shape = ()
+    width: int = 0
+    """How many values make a row or a window, if the step works on such."""
+    geometry: str = ""
+    """What, beside its constants, makes this another program: a window's size, stride and so on."""
+
+    def __str__(self) -> str:
+        given = ", ".join(map(str, self.constants)) or self.geometry
+        return f"{self.op}({given})" if given else self.op
+
+
+@dataclass(frozen=True)
+class Program:
+    family: str
+    steps: tuple[Step, ...]
+    shape: Shape
+    """The first input's."""
+    signed: bool
+
+    @property
+    def key(self) -> str:
+        """The operators and constants, whatever the shapes and the spelling."""
+        return " ".join(map(str, self.steps)).replace("hardtanh", "clamp")
