@@ -3,39 +3,86 @@
 import contextlib
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from kernelloop.cli.common import DeviceOption, JsonOption, NoJailOption, TimeoutOption, settings
+from kernelloop.cli import common
 from kernelloop.config import override, read_yaml, validate
 from kernelloop.data import stages
-from kernelloop.data.config import CurateConfig
+from kernelloop.data.config import STANDALONE, CurateConfig, Rule
+from kernelloop.data.select import select_file
+from kernelloop.data.tables import Rejects
+from kernelloop.errors import UserError
 from kernelloop.files import read_text
 from kernelloop.sandbox import Judge
 
 
 def curate(
-    output: Annotated[Path, typer.Option(help="The folder for every stage's files.")],
+    output: Annotated[Path, typer.Option(help="The folder for every stage's files; for `select FILE`, a file.")],
     stage: Annotated[stages.Stage | None, typer.Argument(help="Run only this stage.", show_default="all")] = None,
+    files: Annotated[
+        list[str] | None, typer.Argument(help="For `select`, a file of judged samples. For `tasks`, what to import.")
+    ] = None,
     config: Annotated[
         Path | None, typer.Option(help="A YAML file of settings.", show_default="those that the folder began with")
     ] = None,
     overrides: Annotated[list[str] | None, typer.Option("--set", help="KEY=VALUE, over the file.")] = None,
-    device: DeviceOption = None,
-    timeout: TimeoutOption = None,
-    as_json: JsonOption = False,
-    unsafe_no_jail: NoJailOption = None,
+    imports: Annotated[
+        list[str] | None, typer.Option("--import", help="Modules or a data set: a file, a folder or a name on the hub.")
+    ] = None,
+    licence: Annotated[str | None, typer.Option("--licence", "--license", help="That of each --import.")] = None,
+    exclude: Annotated[list[str] | None, typer.Option(help="A suite whose tasks must not be trained on.")] = None,
+    teacher: Annotated[str | None, typer.Option(help="The model that answers.", show_default="rule-based")] = None,
+    teacher_url: Annotated[str | None, typer.Option(help="Its OpenAI-compatible server.", show_default="local")] = None,
+    rule: Annotated[Rule | None, typer.Option(help="Which samples to keep.", show_default="concur")] = None,
+    device: common.DeviceOption = None,
+    engine: common.EngineOption = None,
+    policy: common.PolicyOption = None,
+    timeout: common.TimeoutOption = None,
+    url: common.JudgeOption = None,
+    as_json: common.JsonOption = False,
+    unsafe_no_jail: common.NoJailOption = None,
 ) -> None:
-    """Make tasks, answer and judge them, and export the pairs worth training on. Run again, it continues."""
+    """Gather tasks, answer and judge them, and export the pairs worth training on. Run again, it continues."""
+    if files and not (stage == "tasks" or (stage == "select" and len(files) == 1)):
+        raise UserError("only `select` takes a file, and `tasks` what to import; other stages read the --output folder")
     if config is None and (output / stages.CONFIG).is_file():
         config = output / stages.CONFIG
-    values = override(read_yaml(config) if config else {}, overrides or ())
-    recipe = validate(CurateConfig, values, "settings" if overrides else str(config))
-    chosen = (stage,) if stage else stages.STAGES
-    stages.check_folder(recipe, output, chosen)
-    options = settings(device=device, timeout=timeout, unsafe_no_jail=unsafe_no_jail)
-    with Judge(options) if set(chosen) & set(stages.NEED_A_JUDGE) else contextlib.nullcontext() as judge:
-        stages.curate(recipe, judge, output, chosen)
-    if as_json and "export" in chosen:
-        print(json.dumps(json.loads(read_text(output / "funnel.json"))))
+    paths = [*(imports or ()), *(files if files and stage == "tasks" else ())]
+    if licence and not paths:
+        raise UserError("--licence is for --import")
+    values = STANDALONE | (read_yaml(config) if config else {})
+    values |= _given(imports=[{"path": path, "licence": licence} for path in paths], exclude=exclude, select=rule)
+    if teacher or teacher_url:
+        before = values.get("teacher")
+        values["teacher"] = (before if isinstance(before, dict) else {}) | _given(model=teacher, url=teacher_url)
+    source = str(config) if config and not (overrides or teacher or teacher_url) else "settings"
+    recipe = validate(CurateConfig, override(values, overrides or ()), source)
+
+    if files and stage == "select":
+        counts = _select(Path(files[0]), output, recipe)
+    else:
+        chosen = (stage,) if stage else stages.STAGES
+        stages.check_folder(recipe, output, chosen)
+        options = common.settings(
+            device=device, engine=engine, policy=policy, timeout=timeout, url=url, unsafe_no_jail=unsafe_no_jail
+        )
+        with Judge(options) if stages.needs_a_judge(recipe, chosen) else contextlib.nullcontext() as judge:
+            stages.curate(recipe, judge, output, chosen)
+        counts = json.loads(read_text(output / "funnel.json")) if "export" in chosen else {}
+    if as_json and counts:
+        print(json.dumps(counts))
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value}
+
+
+def _select(source: Path, output: Path, recipe: CurateConfig) -> dict[str, Any]:
+    if output.exists() and not output.is_file():
+        raise UserError(f"{output} is not a file: name one, such as kept.jsonl")
+    rejects = Rejects(output.with_name(f"{output.stem}.rejected.jsonl"))
+    counts = select_file(source, output, recipe.select, rejects, noise=recipe.noise, seed=recipe.seed)
+    rejects.save(append=False)
+    return counts | {"set_aside": len(rejects)}

@@ -1,14 +1,100 @@
 """What a user sets for curation. `docs/data.md` explains each key."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from kernelloop.data.synthesis.config import SynthesisConfig
+from kernelloop.data.synthesis import SynthesisConfig
+from kernelloop.policy import Sampling
+from kernelloop.policy.remote import ServerOptions
+from kernelloop.sandbox.types import Device, Record
 
 Rule = Literal["concur", "shortest", "fastest", "random", "all"]
 
+MAX_TASKS = 100_000
+NOISE = 0.02
+STANDALONE = {"dedupe": "all", "validation_share": 0.05, "plots": True}
+"""The defaults of `kernelloop curate`, which makes a data set for others. A recipe only trains on its own."""
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
+
+
+class Import(Record):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    path: str = Field(min_length=1)
+    files: str | None = None
+    licence: str | None = None
+    limit: int | None = Field(default=None, ge=1)
+    answers: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_path(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {"licence" if key == "license" else key: item for key, item in value.items()}
+        return {"path": value} if isinstance(value, str) else value
+
+
+class Teacher(ServerOptions):
+    """With a `url`, a model on that server; without, a Hugging Face model in this process."""
+
+    model: str = Field(min_length=1, coerce_numbers_to_str=True)
+    url: str | None = None
+    device: Device | None = None
+    samples: int = Field(default=5, ge=1, le=1024)
+    turns: int = Field(default=1, ge=1, le=16)
+    temperature: float | None = Field(default=None, ge=0, le=10)
+    max_new_tokens: int = Field(default=16_384, ge=1, le=1_000_000)
+    token_budget: int | None = Field(default=None, ge=1)
+    overlap: bool | None = None
+    licence: str | None = None
+
+    @model_validator(mode="after")
+    def _can_sample(self) -> Self:
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError("at temperature 0 all samples are the same: raise it, or take one sample")
+        return self
+
+    def sampling(self, seed: int) -> Sampling:
+        return Sampling(seed=seed, **self.model_dump(include={"samples", "temperature", "max_new_tokens"}))
+
 
 class CurateConfig(SynthesisConfig):
+    tasks: int = Field(default=256, ge=0, le=MAX_TASKS)
+    imports: Annotated[tuple[Import, ...], BeforeValidator(_listed)] = ()
+    test_share: float = Field(default=0.1, ge=0, lt=1)
+    exclude: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
+    dedupe: Literal["imported", "all"] = "imported"
+
+    teacher: Teacher | None = None
     judge_seconds: float | None = Field(default=None, gt=0)
+
     select: Rule = "concur"
+    noise: float = Field(default=NOISE, ge=0, le=1)
+    rl_pass_rate: tuple[float, float] | None = None
+    rl_reasoning_tokens: tuple[float, float] | None = None
+
+    format: Literal["jsonl", "parquet"] = "jsonl"
+    validation_share: float = Field(default=0.0, ge=0, lt=1)
+    plots: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _imports_replace_synthesis(cls, values: Any) -> Any:
+        return {"tasks": 0} | values if isinstance(values, dict) and values.get("imports") else values
+
+    @model_validator(mode="after")
+    def _check_curation(self) -> Self:
+        if not self.tasks and not self.imports:
+            raise ValueError("tasks: 0 leaves nothing to curate without imports")
+        for key, top in {"rl_pass_rate": 1, "rl_reasoning_tokens": 10**9}.items():
+            if (bounds := getattr(self, key)) and not 0 <= bounds[0] <= bounds[1] <= top:
+                raise ValueError(f"{key}: expected [least, most], from 0 to {top:,}")
+        return self
+
+    @property
+    def filters_rl(self) -> bool:
+        return bool(self.rl_pass_rate or self.rl_reasoning_tokens)

@@ -1,67 +1,162 @@
 """The export stage: the files that training and evaluation read, and the funnel that led to them."""
 
+import hashlib
 import json
 from collections import Counter
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
-from kernelloop.data import records
+from kernelloop.data import card, records
 from kernelloop.data.config import CurateConfig
-from kernelloop.data.records import AdmissionRow, Judged, Sample, TaskRow, TaskText, read_judged, read_rows, write_rows
+from kernelloop.data.difficulty import Outcome, Rating, rate
+from kernelloop.data.folder import Folder
+from kernelloop.data.judging import admitted
+from kernelloop.data.records import AdmissionRow, Dropped, Evaluated, Judged, Sample, TaskRow, TaskText
+from kernelloop.data.tables import Values, write_table
 from kernelloop.errors import UserError
 from kernelloop.files import write_atomic
 from kernelloop.policy import build_prompt, format_reply
 from kernelloop.progress import say
 from kernelloop.sandbox import Status
 
+SFT, VALIDATION, RL_TASKS, TEST_TASKS = "sft.jsonl", "validation.jsonl", "rl_tasks.jsonl", "test_tasks.jsonl"
 
-def export(config: CurateConfig, folder: Path) -> None:
-    tasks = {row.name: row for row in read_rows(folder / records.TASKS, TaskRow)}
-    judged = list(read_judged(folder).values())
-    selected = read_rows(folder / records.SELECTED, Judged)
-    admissions = read_rows(folder / records.ADMISSIONS, AdmissionRow)
-    admitted = {row.name for row in admissions if row.admitted}
-    solved = {row.task_id for row in judged if row.status is Status.CORRECT}
-    test = [row for row in tasks.values() if row.split == "test" and row.name in admitted]
-    rl = [row for row in tasks.values() if row.split == "rl" and row.name in admitted]
-    if config.rl_tasks is None:
-        rl = [row for row in tasks.values() if row.name in solved]
 
-    statuses = dict(Counter(row.status.value for row in judged).most_common())
-    funnel = {
-        "version": 1,
-        "tasks": dict(Counter(row.split for row in tasks.values())),
-        "untraced": sum(row.trace is None for row in tasks.values()),
-        "refused": len({row.name for row in admissions} - admitted),
-        "samples": len(read_rows(folder / records.SAMPLES, Sample)),
-        "judged": len(judged),
-        "statuses": statuses,
-        "timed": any(row.speedup for row in judged),
-        "pairs": len(selected),
+def export(config: CurateConfig, folder: Folder) -> None:
+    tasks = {row.name: row for row in folder.rows(records.TASKS, TaskRow)}
+    outcomes = [Outcome.of(row) for row in folder.rows(records.JUDGED, Judged)]
+    ratings, sound = rate(outcomes), admitted(folder)
+    pairs = _pairs(folder, tasks)
+    aside = _validation_tasks({pair.task_id for pair in pairs}, config)
+    test = [row for row in tasks.values() if row.split == "test" and row.name in sound]
+    candidates = [row for row in tasks.values() if _for_rl(row, config) and row.name in sound - aside]
+    rl = [row for row in candidates if ratings.get(row.name, Rating()).suits(config)]
+
+    funnel = _funnel(config, folder, tasks, sound, outcomes, pairs) | {
+        "validation_pairs": sum(pair.task_id in aside for pair in pairs),
+        "difficulty": dict(Counter(rating.difficulty for rating in ratings.values())),
+        "rl_filtered": len(candidates) - len(rl),
         "rl_tasks": len(rl),
         "test_tasks": len(test),
     }
     write_atomic(folder / "funnel.json", json.dumps(funnel, indent=2) + "\n")
-    counts = ", ".join(f"{count:,} {status}" for status, count in statuses.items()) or "none"
-    if not selected:
-        hint = "; tasks of this size need a GPU" if Status.UNCHECKED in statuses else ""
+    if len(rl) < len(candidates):
+        unrated = sum(row.name not in ratings for row in candidates)
+        say(
+            f"The filters leave {len(rl):,} of {len(candidates):,} RL tasks; {unrated:,} had no answers to rate them by"
+        )
+    tables = {
+        RL_TASKS: partial(_task_rows, rl, ratings),
+        TEST_TASKS: partial(_task_rows, test, ratings),
+        VALIDATION: partial(_pair_rows, [pair for pair in pairs if pair.task_id in aside], tasks, ratings),
+        SFT: partial(_pair_rows, [pair for pair in pairs if pair.task_id not in aside], tasks, ratings),
+    }
+    counts = ", ".join(f"{count:,} {status}" for status, count in funnel["statuses"].items()) or "none"
+    if outcomes and not pairs:
+        write_table(folder / RL_TASKS, tables[RL_TASKS])
+        hint = next((f"; {hint}" for status, hint in _HINTS.items() if status in funnel["statuses"]), "")
         raise UserError(f"no pair is left to train on (verdicts: {counts}){hint}")
-    if not test or not rl:
-        raise UserError(f"the judge admitted no {'RL' if test else 'test'} task: see {folder / records.ADMISSIONS}")
+    if not candidates or (config.tasks and not test):
+        raise UserError(
+            f"the judge admitted no {'test' if candidates else 'RL'} task: see {folder / records.ADMISSIONS}"
+        )
 
-    for name, rows in {"rl_tasks.jsonl": rl, "test_tasks.jsonl": test}.items():
-        write_rows(folder / name, (TaskText(name=row.name, source=row.source, group=row.group) for row in rows))
-    write_atomic(folder / "sft.jsonl", (json.dumps(_pair(row, tasks.get(row.task_id))) + "\n" for row in selected))
-    say(f"Kept {len(selected):,} pairs (verdicts: {counts}), {len(rl):,} RL tasks and {len(test):,} test tasks")
+    files = {}
+    for name, rows in tables.items():
+        write_table(folder / name, rows)
+        (packed := (folder / name).with_suffix(".parquet")).unlink(missing_ok=True)
+        if rows.args[0]:
+            files[name.partition(".")[0]] = packed.name if config.format == "parquet" else name
+            if config.format == "parquet":
+                write_table(packed, rows)
+    card.write(folder.path, config, funnel, files, outcomes)
+    say(f"Kept {len(pairs):,} pairs (verdicts: {counts}), {len(rl):,} RL tasks and {len(test):,} test tasks")
 
 
-def _pair(sample: Judged, task: TaskRow | None) -> dict[str, Any]:
-    if task is None or task.trace is None or task.split != "train":
-        raise UserError(f"{records.SELECTED} has an answer to {sample.task_id!r}, which is no traced training task")
+_HINTS = {
+    Status.CORRECT: "another rule of selection would keep some",
+    Status.UNCHECKED: "tasks of this size need a GPU",
+    Status.UNSUPPORTED: "CUDA C++ needs --engine live",
+}
+
+
+def _for_rl(row: TaskRow, config: CurateConfig) -> bool:
+    return row.split == "rl" or (row.split == "train" and (config.rl_tasks is None or not row.program))
+
+
+def _pairs(folder: Folder, tasks: Mapping[str, TaskRow]) -> list[Judged]:
+    """Answers to RL tasks only serve to rate them."""
+    pairs = {}
+    for row in folder.rows(records.SELECTED, Judged):
+        if (task := tasks.get(row.task_id)) is None or task.trace is None or task.split == "test":
+            raise UserError(f"{records.SELECTED} has an answer to {row.task_id!r}, which is no traced training task")
+        if task.split == "train" and row.status is Status.CORRECT:
+            pairs[row.key] = row
+    return [pairs[key] for key in sorted(pairs)]
+
+
+def _validation_tasks(names: set[str], config: CurateConfig) -> set[str]:
+    shuffled = sorted(names, key=lambda name: hashlib.sha256(f"{config.seed} {name}".encode()).digest())
+    return set(shuffled[: int(len(names) * config.validation_share + 1e-9)])
+
+
+def _task_rows(rows: list[TaskRow], ratings: Mapping[str, Rating]) -> Iterator[Values]:
+    for row in rows:
+        yield row.model_dump(include=set(TaskText.model_fields)) | ratings.get(row.name, Rating())._asdict()
+
+
+def _pair_rows(pairs: list[Judged], tasks: Mapping[str, TaskRow], ratings: Mapping[str, Rating]) -> Iterator[Values]:
+    for pair in pairs:
+        task = tasks[pair.task_id]
+        assert task.trace
+        yield {
+            "version": 1,
+            "prompt": build_prompt(task.task, task.trace, policy=pair.policy, target=pair.target) + pair.history,
+            "completion": [{"role": "assistant", "content": format_reply(pair.reasoning, pair.answer)}],
+            "group": task.group,
+            "difficulty": ratings.get(task.name, Rating()).difficulty,
+            **pair.model_dump(include=set(card.PAIR_COLUMNS) - {"version"}),
+        }
+
+
+def _funnel(
+    config: CurateConfig,
+    folder: Folder,
+    tasks: Mapping[str, TaskRow],
+    sound: set[str],
+    outcomes: list[Outcome],
+    pairs: list[Judged],
+) -> dict[str, Any]:
+    dropped = Counter(row.why for row in folder.rows(records.DROPPED, Dropped))
+    costs = [row.cost for row in folder.rows(records.SAMPLES, Sample)]
+    sources: dict[tuple[str, str], Counter[str]] = {}
+    for kind, rows in {"tasks": tasks.values(), "pairs": pairs}.items():
+        for row in rows:
+            sources.setdefault((row.provenance.partition(" (")[0], row.licence), Counter())[kind] += 1
+    authors = Counter((pair.origin, pair.author) for pair in pairs)
     return {
         "version": 1,
-        "prompt": build_prompt(task.task, task.trace, policy=sample.policy, target=sample.target),
-        "completion": [{"role": "assistant", "content": format_reply(sample.reasoning, sample.answer)}],
-        "group": task.group,
-        **sample.model_dump(include={"task_id", "origin", "schedule", "speedup", "gpu"}),
+        "gathered": len(tasks) + dropped.total(),
+        "dropped": dict(dropped),
+        "suites": dict(Counter(row.suite for row in folder.rows(records.EVALUATION, Evaluated))),
+        "single_operators": {row.name: row.matches for row in tasks.values() if row.matches},
+        "tasks": dict(Counter(row.split for row in tasks.values())),
+        "admitted": len(sound & set(tasks)),
+        "refused": len({row.name for row in folder.rows(records.ADMISSIONS, AdmissionRow)} - sound),
+        "samples": len(costs),
+        "teacher_tokens": sum(costs),
+        "judged": len(outcomes),
+        "cut_off": sum(outcome.finish != "stop" for outcome in outcomes),
+        "statuses": dict(sorted(Counter(o.status.value for o in outcomes).items(), key=lambda s: (-s[1], s[0]))),
+        "timed": any(outcome.speedup for outcome in outcomes),
+        "shared_gpu": sum(outcome.shared_gpu and bool(outcome.speedup) for outcome in outcomes),
+        "gpus": sorted({pair.gpu for pair in pairs if pair.gpu}),
+        "rule": config.select,
+        "pairs": len(pairs),
+        "sources": [
+            {"provenance": name, "licence": licence, "tasks": counts["tasks"], "pairs": counts["pairs"]}
+            for (name, licence), counts in sorted(sources.items())
+        ],
+        "authors": [{"origin": origin, "author": name, "pairs": n} for (origin, name), n in sorted(authors.items())],
     }

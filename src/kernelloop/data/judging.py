@@ -1,77 +1,186 @@
 """The judge stage: admits the tasks that get no answers, then judges samples until they or the time run out."""
 
-import itertools
+import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import Self
 
 from kernelloop.data import records
 from kernelloop.data.config import CurateConfig
-from kernelloop.data.records import AdmissionRow, Judged, Sample, TaskRow, read_judged, read_rows
-from kernelloop.errors import UserError
+from kernelloop.data.folder import Folder
+from kernelloop.data.records import AdmissionRow, Judged, Sample, SampleKey, TaskRow
+from kernelloop.data.tables import write_table
 from kernelloop.journal import Journal
 from kernelloop.progress import Progress, say, track
 from kernelloop.sandbox import Judge, Status, Verdict
-from kernelloop.tasks import Task
 
 IN_FLIGHT_PER_JOB = 6
+BACKLOG = 1024
+_FIGURES = {"status", "message", "engine", "launches", "speedup", "time_ms", "spread", "kernel_share", "gpu"}
 
 
-def judge_samples(config: CurateConfig, judge: Judge, folder: Path) -> None:
-    rows = read_rows(folder / records.TASKS, TaskRow)
-    tasks = {row.name: row.task for row in rows}
-    samples = read_rows(folder / records.SAMPLES, Sample)
-    if stray := next((sample.task_id for sample in samples if sample.task_id not in tasks), None):
-        raise UserError(f"{folder / records.SAMPLES} has an answer to {stray!r}, which is not in {records.TASKS}")
-    _admit([row.task for row in rows if row.split != "train" and row.trace], judge, folder)
-
-    with Journal(folder / records.JUDGED) as journal:
-        judged = read_judged(folder)
-        # These statuses say nothing about the answer, so another run may do better.
-        retry = {Status.JUDGE_ERROR, Status.UNCHECKED} if judge.gpu else {Status.JUDGE_ERROR}
-        done = {key for key, row in judged.items() if row.status not in retry}
-        todo = [sample for sample in samples if (sample.task_id, sample.sample) not in done]
-        correct = sum(row.status is Status.CORRECT for row in judged.values())
-        start = time.monotonic() - max((row.elapsed for row in judged.values()), default=0.0)
-        deadline = start + (config.judge_seconds or float("inf"))
-        with Progress("Judging", len(samples), len(samples) - len(todo)) as progress:
-            for sample, verdict in _verdicts(todo, tasks, judge, deadline):
-                row = Judged(
-                    **sample.model_dump(),
-                    **verdict.model_dump(include={"status", "message", "speedup", "time_ms", "spread", "gpu"}),
-                    policy=judge.settings.policy or "library",
-                    target=judge.target,
-                    elapsed=time.monotonic() - start,
-                )
-                journal.append(row.model_dump(mode="json"))
-                correct += verdict.correct
-                progress.advance(note=f"{correct:,} correct")
-    if progress.done < len(samples):
-        say(f"judge_seconds ran out: going on with {progress.done:,} of {len(samples):,} samples; raise it for more")
-
-
-def _admit(tasks: list[Task], judge: Judge, folder: Path) -> None:
+def judge_samples(config: CurateConfig, judge: Judge, folder: Folder) -> None:
+    tasks = {row.name: row for row in folder.rows(records.TASKS, TaskRow)}
+    admit([row for row in tasks.values() if row.split != "train"], judge, folder)
+    with Verdicts(config, judge, folder, tasks) as verdicts:
+        verdicts.catch_up()
+    # A training task was admitted or refused along with its first answer, at no further cost.
+    known = admitted(folder)
     with Journal(folder / records.ADMISSIONS) as journal:
-        # A refusal may have been the judge's own failure, so only an admission is final.
-        done = {row.name for row in read_rows(journal.path, AdmissionRow) if row.admitted}
-        todo = [task for task in tasks if task.name not in done]
-        for admission in track(judge.admit_many(todo), "Admitting", len(tasks), len(tasks) - len(todo)):
-            journal.append(AdmissionRow(**admission.model_dump()).model_dump())
+        journal.append(*(row.model_dump() for name, row in verdicts.admissions.items() if name not in known))
+    if config.rl_tasks is None and not verdicts.out_of_time:
+        admit([row for row in tasks.values() if row.split == "train" and row.name not in verdicts.seen], judge, folder)
 
 
-def _verdicts(
-    samples: list[Sample], tasks: dict[str, Task], judge: Judge, deadline: float
-) -> Iterator[tuple[Sample, Verdict]]:
-    """Verdicts as they come. Only a few are asked for ahead, so that little is left to finish at the deadline."""
-    window = IN_FLIGHT_PER_JOB * (judge.settings.jobs or 1)
-    waiting = iter(samples)
-    running: dict[Future[Verdict], Sample] = {}
-    while True:
-        if time.monotonic() < deadline:
-            for sample in itertools.islice(waiting, window - len(running)):
-                running[judge.submit(tasks[sample.task_id], sample.answer)] = sample
-        if not running:
-            return
-        for future in wait(running, return_when=FIRST_COMPLETED).done:
-            yield running.pop(future), future.result()
+def admitted(folder: Folder) -> set[str]:
+    return {row.name for row in folder.rows(records.ADMISSIONS, AdmissionRow) if row.admitted}
+
+
+def admit(rows: list[TaskRow], judge: Judge, folder: Folder) -> None:
+    # A refusal may have been the judge's own failure, so only an admission is final.
+    done = admitted(folder)
+    if todo := [row.task for row in rows if row.name not in done]:
+        with Journal(folder / records.ADMISSIONS) as journal:
+            for admission in track(judge.admit_many(todo), "Admitting", len(rows), len(rows) - len(todo)):
+                journal.append(AdmissionRow(**admission.model_dump()).model_dump())
+
+
+class Verdicts:
+    """Judges samples in the background, and saves each verdict as it comes."""
+
+    def __init__(self, config: CurateConfig, judge: Judge, folder: Folder, tasks: Mapping[str, TaskRow]) -> None:
+        self._judge, self._folder, self._tasks = judge, folder, tasks
+        self._limit = config.judge_seconds or float("inf")
+        self._window = IN_FLIGHT_PER_JOB * (judge.settings.jobs or 1)
+        self._backlog = self._window if config.judge_seconds else max(BACKLOG, self._window)
+        self._running: set[Future[Verdict]] = set()
+        self._changed = threading.Condition()
+        self._error: BaseException | None = None
+        self._closed, self._seconds, self._since = False, 0.0, 0.0
+        self._asked: set[SampleKey] = set()
+        self.seen: set[str] = set()
+        self.admissions: dict[str, AdmissionRow] = {}
+        self.judged = self.correct = 0
+        self._load()
+        self._journal = Journal(folder / records.JUDGED)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._closed, running = True, list(self._running)
+        for future in running:
+            future.cancel()
+        self._journal.close()
+
+    @property
+    def note(self) -> str:
+        return f"{self.correct:,} of {self.judged:,} judged are correct"
+
+    @property
+    def out_of_time(self) -> bool:
+        return self._elapsed() >= self._limit
+
+    def offer(self, samples: Iterable[Sample], shared_gpu: bool) -> None:
+        """Never waits or fails, so no reply is held up or lost. `catch_up` finds what was left, and raises."""
+        for sample in samples:
+            if len(self._running) < self._backlog and not self.out_of_time and not self._error:
+                self._submit(sample, shared_gpu)
+
+    def catch_up(self) -> None:
+        """Judge every saved sample that has no verdict. Few are asked for ahead, so little is left at the deadline."""
+        keys = {sample.key for sample in self._folder.rows(records.SAMPLES, Sample)}
+        if stray := sorted({key[0] for key in keys} - set(self._tasks)):
+            say(f"Passing over the answers to {len(stray):,} tasks that {records.TASKS} lacks, such as {stray[0]}")
+        todo = {key for key in keys - self._asked if key[0] in self._tasks}
+        with Progress("Judging", len(todo | self._asked), self.judged) as progress:
+            for sample in self._folder.rows(records.SAMPLES, Sample) if todo else ():
+                if sample.key in todo:
+                    self._wait_until_below(self._window)
+                    if self.out_of_time:
+                        break
+                    self._submit(sample, False)
+                    todo.remove(sample.key)
+                    progress.advance(self.judged - progress.done, f"{self.correct:,} correct")
+            for left in range(len(self._running), -1, -1):
+                self._wait_until_below(max(left, 1))
+                progress.advance(self.judged - progress.done, f"{self.correct:,} correct")
+        if todo:
+            say(
+                f"judge_seconds ran out: going on with {self.judged:,} of {progress.total:,} samples; raise it for more"
+            )
+
+    def _load(self) -> None:
+        """Verdicts that this judge may better are taken out, so that the file has one a sample."""
+        stale = False
+        for row in self._folder.rows(records.JUDGED, Judged):
+            self._seconds = max(self._seconds, row.elapsed)
+            if self._may_better(row):
+                stale = True
+            else:
+                self._count(row)
+        if stale:
+            write_table(self._folder / records.JUDGED, self._lasting)
+
+    def _lasting(self) -> Iterable[dict[str, object]]:
+        rows = self._folder.rows(records.JUDGED, Judged)
+        return (row.model_dump(mode="json") for row in rows if not self._may_better(row))
+
+    def _may_better(self, row: Judged) -> bool:
+        if row.status is Status.UNSUPPORTED:
+            return self._judge.settings.engine == "live" != row.engine
+        wants_a_gpu = row.status in (Status.UNCHECKED, Status.CORRECT) and not row.gpu
+        return row.status is Status.JUDGE_ERROR or (wants_a_gpu and bool(self._judge.gpu))
+
+    def _count(self, row: Judged) -> None:
+        self._asked.add(row.key)
+        self.seen.add(row.task_id)
+        self.judged += 1
+        self.correct += row.status is Status.CORRECT
+        if row.status is Status.CORRECT:
+            self.admissions[row.task_id] = AdmissionRow(name=row.task_id, admitted=True)
+        elif row.status is Status.BAD_TASK:
+            self.admissions.setdefault(row.task_id, AdmissionRow(name=row.task_id, admitted=False, reason=row.message))
+
+    def _elapsed(self) -> float:
+        """The clock stands still while the judge waits for a teacher."""
+        with self._changed:
+            return self._seconds + (time.monotonic() - self._since if self._running else 0)
+
+    def _submit(self, sample: Sample, shared_gpu: bool) -> None:
+        future = self._judge.submit(self._tasks[sample.task_id].task, sample.answer)
+        with self._changed:
+            self._seconds, self._since = self._elapsed(), time.monotonic()
+            self._running.add(future)
+            self._asked.add(sample.key)
+        future.add_done_callback(partial(self._save, sample, shared_gpu))
+
+    def _save(self, sample: Sample, shared_gpu: bool, future: Future[Verdict]) -> None:
+        with self._changed:
+            try:
+                if not self._closed:
+                    row = Judged(
+                        **sample.model_dump(),
+                        **future.result().model_dump(include=_FIGURES),
+                        operators=self._tasks[sample.task_id].operators,
+                        shared_gpu=shared_gpu,
+                        policy=self._judge.settings.policy or "library",
+                        target=self._judge.target,
+                        elapsed=self._elapsed(),
+                    )
+                    self._journal.append(row.model_dump(mode="json"))
+                    self._count(row)
+            except BaseException as error:  # This is the judge's thread; the caller's raises it.
+                self._error = self._error or error
+            self._seconds, self._since = self._elapsed(), time.monotonic()
+            self._running.discard(future)
+            self._changed.notify_all()
+
+    def _wait_until_below(self, count: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._error or len(self._running) < count)
+            if self._error:
+                raise self._error

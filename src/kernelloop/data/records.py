@@ -1,23 +1,26 @@
 """The rows of each stage's file."""
 
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from kernelloop.config import validate
 from kernelloop.errors import UserError
-from kernelloop.files import read_jsonl, write_atomic
-from kernelloop.journal import read_journal
+from kernelloop.files import read_jsonl
+from kernelloop.policy import Messages
 from kernelloop.sandbox import Status, Trace
-from kernelloop.sandbox.types import Policy
+from kernelloop.sandbox.types import Engine, Policy
 from kernelloop.tasks import Task
 
-TASKS, SAMPLES, ADMISSIONS, JUDGED = "tasks.jsonl", "samples.jsonl", "admissions.jsonl", "judged.jsonl"
-SELECTED = "selected.jsonl"
+TASKS, DROPPED, ADMISSIONS = "tasks.jsonl", "dropped.jsonl", "admissions.jsonl"
+SAMPLES, JUDGED, SELECTED = "samples.jsonl", "judged.jsonl", "selected.jsonl"
+EVALUATION, SINGLE_OPERATORS = "evaluation.jsonl", "single_operators.jsonl"
 
 Split = Literal["train", "rl", "test"]
+Origin = Literal["rule-generated", "model-written", "imported"]
+Why = Literal["not a task", "refused", "matches evaluation", "duplicate"]
+SampleKey = tuple[str, str, int, int]
 
 
 class Row(BaseModel):
@@ -27,10 +30,12 @@ class Row(BaseModel):
     version: int = Field(default=1, ge=1, le=1)
 
 
-R = TypeVar("R", bound=Row)
+class Credited(Row):
+    provenance: str = "kernelloop"
+    licence: str = "Apache-2.0"
 
 
-class TaskText(Row):
+class TaskText(Credited):
     name: str
     source: str
     group: str = ""
@@ -43,8 +48,25 @@ class TaskText(Row):
 class TaskRow(TaskText):
     split: Split
     program: str
+    """What the synthesiser drew. Empty for an imported task."""
     operators: int
     trace: Trace | None = None
+    matches: str = ""
+    """The evaluation task that this single operator equals."""
+
+
+class Dropped(Credited):
+    name: str
+    why: Why
+    detail: str
+
+
+class Evaluated(Row):
+    """An evaluation task, by its keys in `graph.Graph.matching`. One that could not be traced has none."""
+
+    suite: str
+    name: str
+    graphs: tuple[str, ...]
 
 
 class AdmissionRow(Row):
@@ -53,26 +75,46 @@ class AdmissionRow(Row):
     reason: str = ""
 
 
-class Sample(Row):
+class Sample(Credited):
     task_id: str
     sample: int
+    turn: int = 0
     reasoning: str
     answer: str
-    origin: str
+    origin: Origin
+    author: str = ""
+    """The teacher, or the imported data set."""
     schedule: str = ""
+    history: Messages = Field(default_factory=list)
+    """The earlier answers and what was said of them, between the prompt and this reply."""
+    finish: str = "stop"
+    unfinished: str = ""
+    """A reply that held no answer, as it came."""
+    reasoning_tokens: int | None = None
+    cost: int = 0
+
+    @property
+    def key(self) -> SampleKey:
+        return self.task_id, self.author, self.sample, self.turn
 
 
 class Judged(Sample):
+    operators: int | None = None
     status: Status
     message: str = ""
+    engine: Engine = "replay"
+    launches: int = 0
     speedup: float | None = None
     time_ms: float | None = None
     spread: float | None = None
+    kernel_share: float | None = None
     gpu: str | None = None
+    shared_gpu: bool = False
+    """Timed while a teacher may have been running on the same GPU."""
     policy: Policy
     target: str
     elapsed: float
-    """Seconds that the judge stage had used by then, over all of its runs."""
+    """Seconds that the judge had been busy with samples by then, over all runs."""
 
 
 def read_tasks(path: str | Path) -> list[Task]:
@@ -86,17 +128,3 @@ def read_tasks(path: str | Path) -> list[Task]:
     if not tasks:
         raise UserError(f"{path} holds no tasks")
     return tasks
-
-
-def read_rows(path: Path, kind: type[R]) -> list[R]:
-    """A stage's whole rows so far."""
-    return [validate(kind, values, f"{path}, row {number}") for number, values in enumerate(read_journal(path), 1)]
-
-
-def read_judged(folder: Path) -> dict[tuple[str, int], Judged]:
-    """The last verdict on each sample."""
-    return {(row.task_id, row.sample): row for row in read_rows(folder / JUDGED, Judged)}
-
-
-def write_rows(path: Path, rows: Iterable[Row]) -> None:
-    write_atomic(path, (row.model_dump_json() + "\n" for row in rows))

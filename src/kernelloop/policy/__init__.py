@@ -4,6 +4,7 @@ from kernelloop.policy.checkpoint import LocalModel
 from kernelloop.policy.feedback import feedback
 from kernelloop.policy.generation import Completion, Generator, Sampling
 from kernelloop.policy.prompt import Messages, build_prompt
+from kernelloop.policy.remote import RemoteModel, Server
 from kernelloop.policy.reply import Reply, extract, format_reply, opens_thinking
 
 __all__ = [
@@ -11,8 +12,10 @@ __all__ = [
     "Generator",
     "LocalModel",
     "Messages",
+    "RemoteModel",
     "Reply",
     "Sampling",
+    "Server",
     "build_prompt",
     "extract",
     "feedback",

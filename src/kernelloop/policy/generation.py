@@ -40,6 +40,16 @@ class Completion(Record):
     thinking: bool = False
     """The chat template ended the prompt with an opening think tag. Pass it on to `extract`."""
 
+    @property
+    def cost(self) -> int:
+        """The tokens that a server bills."""
+        return 0 if self.finish == "prompt_too_long" else self.prompt_tokens + self.tokens
+
+
+def estimate_tokens(text: str) -> int:
+    """For text that no tokenizer has counted: four characters a token."""
+    return -(-len(text) // 4)
+
 
 class Generator(Protocol):
     @property

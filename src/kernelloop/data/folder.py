@@ -1,0 +1,90 @@
+"""A curation's folder. Stages append to JSON Lines; Parquet is unpacked before they run, and packed after."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from kernelloop.data import records
+from kernelloop.data.records import Row
+from kernelloop.data.tables import Rejects, Values, missing_columns, read_table, write_table
+from kernelloop.errors import explain
+from kernelloop.files import UTF16_MARKS, read_lines, write_atomic
+from kernelloop.journal import Journal
+
+R = TypeVar("R", bound=Row)
+
+TABLES = (records.TASKS, records.DROPPED, records.ADMISSIONS, records.SAMPLES, records.JUDGED, records.SELECTED)
+
+
+def has(folder: Path, name: str) -> bool:
+    return (folder / name).exists() or (folder / name).with_suffix(".parquet").exists()
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.rejects = Rejects(path / "rejected.jsonl")
+
+    def __truediv__(self, name: str) -> Path:
+        return self.path / name
+
+    def rows(self, name: str, kind: type[R]) -> Iterator[R]:
+        """The sound rows of a stage's file so far."""
+        columns, sound = dict[str, None](), False
+        for number, values in read_table(self / name, self.rejects) if (self / name).exists() else ():
+            try:
+                row = kind.model_validate(values)
+            except ValidationError as error:
+                self.rejects.add(self / name, number, explain(error))
+                columns |= dict.fromkeys(values)
+            else:
+                sound = True
+                yield row
+        missing = [key for key, field in kind.model_fields.items() if field.is_required() and key not in columns]
+        if columns and missing and not sound:
+            raise missing_columns(self / name, ", ".join(missing), columns)
+        self.rejects.save()
+
+    def write(self, name: str, rows: Iterable[Row]) -> None:
+        write_atomic(self / name, (row.model_dump_json() + "\n" for row in rows))
+
+    def values(self, file: Path) -> Iterator[Values]:
+        """Rows as they are, users' own columns included. Parquet has a null wherever a row had no such key."""
+        for _, row in read_table(file, self.rejects):
+            yield row if file.suffix == ".jsonl" else {key: value for key, value in row.items() if value is not None}
+        self.rejects.save()
+
+
+@contextmanager
+def opened(path: Path, parquet: bool) -> Iterator[Folder]:
+    """For one run at a time. If both forms of a file exist, the JSON Lines one is the newer."""
+    with Journal(path / ".running"):
+        folder = Folder(path)
+        pairs = [(path / name, (path / name).with_suffix(".parquet")) for name in TABLES]
+        for lines, packed in pairs:
+            if lines.is_file():
+                _make_appendable(lines)
+            elif packed.exists():
+                write_table(lines, partial(_unpacked, folder, packed))
+        yield folder
+        for lines, packed in pairs:
+            if parquet and lines.exists():
+                write_table(packed, partial(folder.values, lines))
+                lines.unlink()
+
+
+def _unpacked(folder: Folder, packed: Path) -> Iterator[Values]:
+    """A missing speedup is a value of its own, which selection asks for."""
+    timed = packed.with_suffix(".jsonl").name in (records.JUDGED, records.SELECTED)
+    return ({"speedup": None} | row if timed else row for row in folder.values(packed))
+
+
+def _make_appendable(path: Path) -> None:
+    """PowerShell saves UTF-16, to which a journal cannot add."""
+    with path.open("rb") as file:
+        if file.read(2) in UTF16_MARKS:
+            write_atomic(path, (line for _, line in read_lines(path)))

@@ -1,0 +1,185 @@
+"""The tasks stage: gathers tasks, traces and admits them, and drops duplicates and copies of evaluation tasks."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from kernelloop.data import records
+from kernelloop.data.config import MAX_TASKS, CurateConfig
+from kernelloop.data.folder import Folder
+from kernelloop.data.graph import Graph, graph_of
+from kernelloop.data.importers import read_import
+from kernelloop.data.importers.sources import UNKNOWN
+from kernelloop.data.records import AdmissionRow, Dropped, Evaluated, Split, TaskRow, Why
+from kernelloop.data.synthesis import synthesise
+from kernelloop.data.tables import write_table
+from kernelloop.errors import JudgeOutage, UserError
+from kernelloop.journal import Journal
+from kernelloop.progress import say, track
+from kernelloop.sandbox import Judge
+from kernelloop.tasks import Task
+from kernelloop.tasks.suite import load_suite
+
+
+def gather_tasks(config: CurateConfig, judge: Judge, folder: Folder) -> None:
+    kept, dropped = list(folder.rows(records.TASKS, TaskRow)), list(folder.rows(records.DROPPED, Dropped))
+    done = {row.name for row in kept} | {row.name for row in dropped}
+    imported = _imported(config, folder)
+    total = config.tasks + config.test_tasks + (config.rl_tasks or 0) if config.tasks else 0
+    drawn = list(track(synthesise(config), "Synthesising", total)) if len(done - set(imported)) < total else []
+    if todo := [row for row in [*drawn, *imported.values()] if row.name not in done]:
+        screen = Screen(config, _evaluation(config, judge, folder, begun=bool(done)), kept)
+        total += len(imported)
+        with (
+            Journal(folder / records.TASKS) as keep,
+            Journal(folder / records.DROPPED) as drop,
+            Journal(folder / records.ADMISSIONS) as admissions,
+        ):
+            for found in track(_examined(todo, judge, screen), "Tracing", total, max(0, total - len(todo))):
+                if isinstance(row := found if isinstance(found, Dropped) else screen.place(found), Dropped):
+                    drop.append(row.model_dump())
+                    dropped.append(row)
+                    continue
+                if not row.program:
+                    admissions.append(AdmissionRow(name=row.name, admitted=True).model_dump())
+                keep.append(row.model_dump(mode="json"))
+                kept.append(row)
+    _report(kept, dropped, folder)
+
+
+class Screen:
+    """Decides on tasks one by one, from those before them, so that a run that continues decides alike."""
+
+    def __init__(self, config: CurateConfig, evaluation: Mapping[str, str], kept: list[TaskRow]) -> None:
+        self._config, self._evaluation = config, evaluation
+        self._first: dict[str, str] = {}
+        self._tests: dict[str, str] = {}
+        self._sides: dict[str, Split] = {}
+        for row in kept if config.imports or config.dedupe == "all" else ():
+            if row.trace:
+                self._note(row, graph_of(row.trace))
+
+    def against_suites(self, row: TaskRow) -> TaskRow | Dropped:
+        if not self._evaluation or not row.trace:
+            return row
+        graph = graph_of(row.trace)
+        match = next((self._evaluation[k] for k in (row.task.digest, *graph.matching) if k in self._evaluation), "")
+        if match and graph.operators > 1:
+            return _drop(row, "matches evaluation", match)
+        return row.model_copy(update={"matches": match})
+
+    def place(self, row: TaskRow) -> TaskRow | Dropped:
+        if not row.trace or not (self._config.imports or self._config.dedupe == "all"):
+            return row
+        graph = graph_of(row.trace)
+        if not row.program:
+            row = row.model_copy(update={"operators": graph.operators, "split": self._side(graph)})
+        if not row.program or self._config.dedupe == "all":
+            test = self._tests.get(graph.matching[0]) if row.split != "test" else None
+            if test and graph.operators > 1:
+                return _drop(row, "matches evaluation", test)
+            if (first := self._first.get(self._key(row, graph))) is not None:
+                return _drop(row, "duplicate", first)
+            row = row.model_copy(update={"matches": row.matches or test or ""})
+        self._note(row, graph)
+        return row
+
+    def _side(self, graph: Graph) -> Split:
+        """Every so many imported graphs, one is held out with all that match it."""
+        count, share = len(self._sides), self._config.test_share
+        due = int((count + 1) * share + 1e-9) > int(count * share + 1e-9)
+        return self._sides.get(graph.matching[0]) or ("test" if due and graph.exact not in self._first else "train")
+
+    def _key(self, row: TaskRow, graph: Graph) -> str:
+        """A single operator may be both tested and trained on."""
+        return f"test {graph.exact}" if row.split == "test" else graph.exact
+
+    def _note(self, row: TaskRow, graph: Graph) -> None:
+        self._first.setdefault(self._key(row, graph), row.name)
+        if row.split == "test":
+            self._tests.setdefault(graph.matching[0], row.name)
+        if not row.program:
+            self._sides.setdefault(graph.matching[0], row.split)
+
+
+def _drop(row: TaskRow, why: Why, detail: str) -> Dropped:
+    return Dropped(name=row.name, why=why, detail=detail, provenance=row.provenance, licence=row.licence)
+
+
+def _examined(rows: list[TaskRow], judge: Judge, screen: Screen) -> Iterator[TaskRow | Dropped]:
+    pool = ThreadPoolExecutor(2 * (judge.settings.jobs or 1))
+    try:
+        yield from pool.map(partial(_examine, judge=judge, screen=screen), rows)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _examine(row: TaskRow, judge: Judge, screen: Screen) -> TaskRow | Dropped:
+    """An import is admitted here, so that a bad task never displaces its sound duplicate."""
+    if not row.program and (problem := row.task.problem()):
+        return _drop(row, "not a task", problem)
+    try:
+        found = screen.against_suites(row.model_copy(update={"trace": judge.trace(row.task)}))
+    except JudgeOutage:
+        raise
+    except UserError as error:
+        return _drop(row, "refused", str(error).removeprefix(f"{row.name}: "))
+    if isinstance(found, TaskRow) and not row.program and not (admission := judge.admit(row.task)).admitted:
+        return _drop(row, "refused", admission.reason)
+    return found
+
+
+def _imported(config: CurateConfig, folder: Folder) -> dict[str, TaskRow]:
+    rows: dict[str, TaskRow] = {}
+    for spec in config.imports:
+        unknown = False
+        for found in read_import(spec, folder.rejects):
+            rows.setdefault(found.task.name, found.task)
+            unknown |= found.task.licence == UNKNOWN
+            if len(rows) > MAX_TASKS:
+                raise UserError(f"the imports hold more than the limit of {MAX_TASKS:,} tasks: give each a limit")
+        if unknown:
+            say(f"{spec.path} states no licence for some rows, which will say '{UNKNOWN}'")
+    return rows
+
+
+def _evaluation(config: CurateConfig, judge: Judge, folder: Folder, begun: bool) -> dict[str, str]:
+    """Evaluation tasks by their graphs. Once a task has been held against them, they stay as they are."""
+    rows = list(folder.rows(records.EVALUATION, Evaluated))
+    done = {(row.suite, row.name) for row in rows}
+    suites = {} if begun and rows else _suites(config)
+    if todo := [(suite, task) for suite, tasks in suites.items() for task in tasks if (suite, task.name) not in done]:
+        traces = track(judge.trace_many(task for _, task in todo), "Tracing evaluation tasks", len(todo))
+        with Journal(folder / records.EVALUATION) as journal:
+            for (suite, task), trace in zip(todo, traces, strict=True):
+                graphs = (task.digest, *(graph_of(trace).matching if trace else ()))
+                rows.append(Evaluated(suite=suite, name=task.name, graphs=graphs))
+                journal.append(rows[-1].model_dump())
+    if untraced := [row.name for row in rows if len(row.graphs) == 1]:
+        say(f"{len(untraced):,} evaluation tasks cannot be traced, so their copies go unnoticed, such as {untraced[0]}")
+    return {graph: f"{row.suite}: {row.name}" for row in reversed(rows) for graph in row.graphs}
+
+
+def _suites(config: CurateConfig) -> dict[str, list[Task]]:
+    if config.exclude is not None or not config.imports:
+        return {suite: load_suite(suite) for suite in config.exclude or ()}
+    suites = {"decoder": load_suite("decoder")}
+    try:
+        suites["kernelbench"] = load_suite("kernelbench")
+    except UserError as error:
+        say(f"warning: the imports are NOT checked against KernelBench; {error}, as --exclude FOLDER")
+    return suites
+
+
+def _report(kept: list[TaskRow], dropped: list[Dropped], folder: Folder) -> None:
+    if dropped:
+        counts = ", ".join(f"{count:,} {why}" for why, count in Counter(row.why for row in dropped).most_common())
+        say(
+            f"Dropped {len(dropped):,} of {len(kept) + len(dropped):,} tasks ({counts}): see {folder / records.DROPPED}"
+        )
+    if singles := [{"version": 1, "name": row.name, "matches": row.matches} for row in kept if row.matches]:
+        write_table(folder / records.SINGLE_OPERATORS, lambda: singles)
+        say(f"Kept {len(singles):,} single operators that evaluation has too: see {folder / records.SINGLE_OPERATORS}")
+    if not kept:
+        raise UserError(f"no task is left; {dropped[0].name} was dropped ({dropped[0].why}: {dropped[0].detail})")

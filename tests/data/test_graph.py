@@ -1,0 +1,50 @@
+import pytest
+
+from kernelloop.data.graph import graph_of
+from kernelloop.tasks import Task
+
+STACK = "self.layers = nn.Sequential(*(m for _ in range({}) for m in (nn.Linear(24, 24), nn.GELU())))"
+TWO = ((8, 24), (8, 24))
+
+
+@pytest.fixture
+def graph(judge, module):
+    return lambda *parts, **options: graph_of(judge.trace(Task("task", module(*parts, **options))))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (
+            ("return F.relu(self.fc(x)) / 24**0.5", "self.fc = nn.Linear(24, 5)"),
+            (
+                "return self.net(x.flatten(1)).div_(3.0)",
+                "self.net = nn.Sequential(nn.Linear(6, 7), nn.ReLU(True))",
+                ((4, 2, 3),),
+            ),
+        ),
+        (
+            ("a = x.tanh(); b = y.exp(); return (a + b).sum(1)", "", TWO),
+            ("b = x.exp(); a = y.tanh(); return torch.add(b, a).sum(dim=-1, keepdim=True)", "", ((3, 5), (3, 5))),
+        ),
+        (("return F.silu(x).clamp(-1, 1)",), ("return F.hardtanh(torch.multiply(torch.sigmoid(x), x))",)),
+    ],
+)
+def test_a_renamed_resized_or_respelled_copy_is_the_same(graph, first, second):
+    assert graph(*first) == graph(*second)
+
+
+def test_other_operators_or_wiring_are_not(graph):
+    bodies = ("x.tanh().exp() * y", "x.exp().tanh() * y", "x.tanh() * y.exp()", "x.tanh().exp() * x", "x.tanh() - y")
+    assert len({graph(f"return {body}", shapes=TWO).matching for body in bodies}) == len(bodies)
+
+
+def test_another_axis_matches_but_is_no_duplicate(graph):
+    rows, columns = graph("return x.softmax(1).view(-1)"), graph("return x.softmax(0)")
+    assert (rows.matching, rows.operators) == (columns.matching, 1)
+    assert rows.exact != columns.exact
+
+
+def test_a_deeper_stack_matches(graph):
+    shallow, deep = (graph("return self.layers(x)", STACK.format(depth)) for depth in (3, 7))
+    assert set(shallow.matching) & set(deep.matching)
