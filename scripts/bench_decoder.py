@@ -121,25 +121,9 @@ class Bench:
         """One layer, called in a loop: the whole stack takes minutes to compile."""
         import torch
 
-        task, model, linear = self.task, self.reference, torch.nn.functional.linear
-        names = "attention_norm", "qkv", "qk_gains", "out", "mlp_norm", "gate_up", "down"
-        stacked = {name: weight for name in names if (weight := getattr(model, name)) is not None}
-        layers = [{name: weight[i] for name, weight in stacked.items()} for i in range(self.spec.layers)]
-
-        @torch.compile(fullgraph=True, dynamic=False, options={"coordinate_descent_tuning": True})
-        def layer(x: Any, keys: Any, values: Any, position: Any, rope: Any, weights: dict[str, Any]) -> Any:
-            qkv = linear(task.rms_norm(x, weights["attention_norm"], model.eps), weights["qkv"])
-            q = task.append(qkv, keys, values, position, rope[position], weights.get("qk_gains"), model.eps)
-            x = x + linear(task.attend(q, keys, values, task.visible(position, keys.shape[-2])), weights["out"])
-            normed = task.rms_norm(x, weights["mlp_norm"], model.eps)
-            return x + task.gated_mlp(normed, weights["gate_up"], weights["down"])
-
-        def stack(x: Any, keys: Any, values: Any, position: Any) -> Any:
-            for i, weights in enumerate(layers):
-                x = layer(x, keys[i], values[i], position, model.rope, weights)
-            return x
-
-        self.report("torch.compile in a graph", stack)
+        model, options = self.reference, {"coordinate_descent_tuning": True}
+        model.layer = torch.compile(model.layer, fullgraph=True, dynamic=False, options=options)
+        self.report("torch.compile in a graph", model)
 
 
 def run(spec: Spec, parts: list[str], folder: str) -> None:

@@ -4,10 +4,12 @@ from dataclasses import replace
 import pytest
 
 from kernelloop.eval import Answers, evaluate, read_answers, summary_lines, write_report
-from kernelloop.sandbox import Judge, Settings
+from kernelloop.eval.types import Evaluation, Sample
+from kernelloop.sandbox import Judge, Settings, Verdict
+from kernelloop.sandbox.types import Baselines
 from kernelloop.tasks import decoder
 from kernelloop.tasks.decoder import Config, Spec
-from kernelloop.tasks.decoder.config import DENSE
+from kernelloop.tasks.decoder.config import DENSE, MIXTURES
 
 STACK = Spec("stack", DENSE[2]).tiny()
 MISTAKES = {
@@ -82,6 +84,32 @@ def test_only_an_answer_whose_launches_do_not_grow_is_looped(strict, tmp_path):
     assert [row["looped"] for row in rows] == [True, None, False, None]
     assert "1, looped" in (tmp_path / "report.html").read_text()
     assert "100.0% of the looped rung looped" in summary_lines(report)[1]
+
+
+def test_times_become_a_share_of_bandwidth_and_three_speedups(tmp_path):
+    task = Spec("gemv", DENSE[0]).task  # 8,192 x 2,048 weights of 2 bytes.
+    others = Baselines(eager_ms=0.08, graph_ms=0.04, compile_ms=None, copy_tb_s=2)
+    verdict = Verdict(status="correct", engine="replay", time_ms=0.02, baseline_ms=0.04, speedup=2, baselines=others)
+    samples = {"m": [Sample(model="m", task=task.name, group=task.group, sample=0, answer="", verdict=verdict)]}
+    report = write_report(tmp_path, Evaluation("decoder", [task], samples, Settings(), "a GPU", None))
+    best = report["models"]["m"]["best"][task.name]
+    assert (best["over_eager"], best["over_graph"], best["over_compile"]) == (4, 2, None)
+    assert best["bandwidth_share"] == pytest.approx(0.83886, rel=1e-4)
+    assert "83.9%" in (tmp_path / "report.html").read_text()
+
+
+def test_a_step_moves_only_the_experts_that_it_chooses():
+    mixtral = Spec("moe", MIXTURES[1])
+    assert mixtral.traffic == 2 * 3 * 14_336 * 4096 * 2
+    assert replace(mixtral, batch=2).traffic == 1.75 * mixtral.traffic
+
+
+@pytest.mark.gpu
+def test_all_baselines_are_measured():
+    spec = Spec("stack", replace(DENSE[0], layers=2))
+    with Judge(Settings(device="cuda", all_baselines=True, workers_per_gpu=1)) as judge:
+        verdict = judge.judge(spec.task, spec.answer)
+    assert verdict.baselines and all(dict(verdict.baselines).values()), verdict.message
 
 
 @pytest.mark.gpu

@@ -5,13 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelloop.eval.looping import looped_spec
-from kernelloop.eval.metrics import looped_share, score, split
-from kernelloop.eval.page import rank, render
-from kernelloop.eval.types import Evaluation, Sample
+from kernelloop.eval.decoder import decoder_scores
+from kernelloop.eval.metrics import score, split
+from kernelloop.eval.page import render
+from kernelloop.eval.types import Evaluation
 from kernelloop.files import write_atomic
-from kernelloop.tasks import Task
-from kernelloop.tasks.decoder import DecoderTask
 from kernelloop.tasks.suite import natural
 
 VERSION = 1
@@ -52,7 +50,7 @@ def _summarise(evaluation: Evaluation) -> dict[str, Any]:
                 if any(groups)
             }
         }
-        models[name] |= _decoder_scores(evaluation.tasks, samples)
+        models[name] |= decoder_scores(evaluation.tasks, samples)
     return {
         "suite": evaluation.suite,
         **evaluation.settings.model_dump(include={"protocol", "policy", "engine", "baseline", "device", "timeout"}),
@@ -60,18 +58,6 @@ def _summarise(evaluation: Evaluation) -> dict[str, Any]:
         "sampling": sampling and sampling.model_dump() | {"temperature": sampling.effective_temperature},
         "models": models,
     }
-
-
-def _decoder_scores(tasks: list[Task], samples: list[Sample]) -> dict[str, Any]:
-    """The share of looped answers, and the figures of the best answer to each decoder task, if there are any."""
-    by_task, best = split(samples, lambda sample: sample.task), {}
-    for task in tasks:
-        if isinstance(task, DecoderTask):
-            sample = min(by_task[task.name], key=rank)
-            figures = sample.verdict.model_dump(mode="json", include={"status", "launches", "time_ms", "speedup"})
-            best[task.name] = figures | {"looped": sample.looped}
-    looped = looped_share([by_task[task.name] for task in tasks if looped_spec(task)])
-    return {"looped": looped, "best": best} if best else {}
 
 
 def _finite(value: Any) -> Any:

@@ -50,6 +50,9 @@ class Case:
             return [*notes, "not timed, for want of a GPU"]
         figures |= measured.model_dump(exclude={"baseline"})
         figures |= {"baseline_ms": baseline.milliseconds, "speedup": baseline.milliseconds / measured.time_ms}
+        if self._settings.all_baselines:
+            figures["baselines"] = self._known.baselines(task)
+            notes += [] if figures["baselines"] else ["the other baselines could not be measured"]
         if measured.below_floor:
             notes.append("its time is less than reading the inputs and writing the outputs would take")
         if not baseline.graphed and self._settings.protocol != "kernelbench":

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from kernelloop.sandbox.plan import Plan
-from kernelloop.sandbox.types import Record, Refusal, Settings, Status, Trace
+from kernelloop.sandbox.types import Baselines, Record, Refusal, Settings, Status, Trace
 
 Text = Annotated[str, Field(max_length=20_000)]
 MIN_TASK_SECONDS = 60
@@ -119,6 +119,8 @@ class Job(Record):
     outline: Outline
     timed: bool = False
     wants_baseline: bool = False
+    all_baselines: bool = False
+    """Time those, and check no answer."""
     calibration: Calibration | None = None
     plan: Plan | None = None
 
@@ -139,7 +141,7 @@ class Measurement(Record):
 
 
 class Reply(Record):
-    result: Outline | Recording | Calibration | Measurement | Failure
+    result: Outline | Recording | Calibration | Measurement | Baselines | Failure
     spent: bool = False
     """The worker is ending, and must be replaced."""
     stages: dict[str, float] = Field(default_factory=dict)

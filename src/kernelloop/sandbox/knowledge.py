@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from kernelloop.sandbox.jobs import BaselineTime, Calibration, Outline
 from kernelloop.sandbox.stages import Stages, own_failures
-from kernelloop.sandbox.types import Refusal, Status
+from kernelloop.sandbox.types import Baselines, Refusal, Status
 from kernelloop.tasks import Task
 
 T = TypeVar("T")
@@ -59,6 +59,10 @@ class Knowledge:
 
     def calibration(self, task: Task) -> Calibration:
         return self._once(task, "calibration", lambda: self._stages.admit(task.source, self.outline(task)))
+
+    def baselines(self, task: Task) -> Baselines | None:
+        known = task.source, self.outline(task), self.calibration(task)
+        return self._once(task, "baselines", lambda: self._stages.baselines(*known))
 
     def start_admitting(self, task: Task) -> None:
         """So that admission overlaps with recording the first answer."""

@@ -26,7 +26,7 @@ from kernelloop.sandbox.pool import Line, Pool, WorkerLost
 from kernelloop.sandbox.process.jail import Limits
 from kernelloop.sandbox.process.nursery import ORPHANED, Child, Nursery
 from kernelloop.sandbox.process.wire import Broken, Message
-from kernelloop.sandbox.types import Refusal, Settings, Status
+from kernelloop.sandbox.types import Baselines, Refusal, Settings, Status
 from kernelloop.tasks import Task
 
 ATTEMPTS = 2
@@ -104,6 +104,14 @@ class Stages:
                     break
                 self.pool.retire(seat)
         raise refusal
+
+    def baselines(self, task: str, outline: Outline, calibration: Calibration) -> Baselines | None:
+        """None if they cannot be measured, which says nothing against the task or an answer."""
+        job = Job(task=task, outline=outline, calibration=calibration, all_baselines=True)
+        with self.pool.seat() as seat, contextlib.suppress(WorkerLost):
+            if isinstance(result := self.pool.run(seat, job).result, Baselines):
+                return result
+        return None
 
     def record(self, assignment: Assignment, stages: dict[str, float]) -> tuple[Recording, bytes]:
         """The answer's plan, once it has passed inspection."""

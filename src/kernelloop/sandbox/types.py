@@ -34,6 +34,7 @@ class Settings(Record):
     baseline: Baseline = "eager"
     timeout: float = Field(default=60.0, gt=0, le=86_400)
     extra_shapes: int = Field(default=0, ge=0, le=8)
+    all_baselines: bool = False
     jobs: int | None = Field(default=None, ge=1, le=512)
     gpus: tuple[int, ...] | None = None
     gpu_model: str | None = Field(default=None, pattern=r"\w", max_length=100)
@@ -90,6 +91,18 @@ class Status(StrEnum):
         return self not in (Status.CORRECT, Status.UNCHECKED, Status.BAD_TASK, Status.JUDGE_ERROR)
 
 
+class Baselines(Record):
+    """What else a task's answers can be held against, all measured in one go."""
+
+    eager_ms: float
+    """Outside a CUDA graph, so with its launch overhead."""
+    graph_ms: float
+    compile_ms: float | None
+    """`torch.compile` in a CUDA graph; None if it fails on this task."""
+    copy_tb_s: float
+    """Bytes read and written by a large copy."""
+
+
 class Verdict(Record):
     """What the judge found. Times are null unless they were measured on a GPU."""
 
@@ -108,6 +121,7 @@ class Verdict(Record):
     """The share of the device time that the answer's own kernels took."""
     below_floor: bool = False
     """Twice measured faster than the inputs and outputs can cross the memory bus."""
+    baselines: Baselines | None = None
     gpu: str | None = None
     stages: dict[str, float] = Field(default_factory=dict)
     """Seconds that the judge spent in each stage."""

@@ -1,29 +1,26 @@
-"""Timing the answer and the baseline."""
+"""Timing the answer."""
 
-import contextlib
 import statistics
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelloop.sandbox.check import compare, tolerance, trials
-from kernelloop.sandbox.check.admission import redrawn, secret
-from kernelloop.sandbox.check.reference import Reference
+from kernelloop.sandbox.check import compare, trials
+from kernelloop.sandbox.check.admission import redrawn
 from kernelloop.sandbox.check.turns import Turns
 from kernelloop.sandbox.check.verify import Verifier
 from kernelloop.sandbox.engines import clock
-from kernelloop.sandbox.jobs import BaselineTime, Measurement, Target, Variant
+from kernelloop.sandbox.jobs import Measurement, Target, Variant
 from kernelloop.sandbox.tensors import spec_bytes
-from kernelloop.sandbox.types import Baseline, Trace
+from kernelloop.sandbox.types import Trace
 
 MOST_CALLS, FEWEST_CALLS, ENOUGH_MS = 9, 3, 20
 KERNELBENCH_CALLS = 100
 SAMPLE = 1 << 16
 
 
-def _repeat(call: Callable[[], float], as_kernelbench: bool) -> list[float]:
+def repeat(call: Callable[[], float], as_kernelbench: bool) -> list[float]:
     """An odd number of times, so that the median is one of them. The first call only warms up."""
     call()
     times = [call()]
@@ -34,41 +31,8 @@ def _repeat(call: Callable[[], float], as_kernelbench: bool) -> list[float]:
     return times
 
 
-def _typical(times: list[float], as_kernelbench: bool) -> float:
+def typical(times: list[float], as_kernelbench: bool) -> float:
     return statistics.fmean(times) if as_kernelbench else statistics.median(times)
-
-
-def time_baseline(reference: Reference, baseline: Baseline, turns: Turns) -> BaselineTime:
-    clock.trim_memory()
-    model: Any = reference.model(0)
-    inputs = reference.inputs(Variant(seed=secret()))
-    if baseline == "compile":
-        torch.compiler.reset()
-        model = torch.compile(model, dynamic=False)
-
-    def work() -> None:
-        reference.call(model, inputs)
-
-    with tolerance.libraries(reference.outline.trace.precision, reference.as_kernelbench):
-        with turns.away() if baseline == "compile" else contextlib.nullcontext():
-            work()
-        graphed = not reference.as_kernelbench and not _waits_for_host(work)
-        clock.trim_memory()
-        call = clock.Graph(work).time if graphed else lambda: clock.wall(work)
-        with turns.alone():
-            times = _repeat(call, reference.as_kernelbench)
-    return BaselineTime(milliseconds=_typical(times, reference.as_kernelbench), graphed=graphed)
-
-
-def _waits_for_host(work: Callable[[], None]) -> bool:
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        work()
-    except Exception:
-        return True
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    return False
 
 
 def time_answer(checks: trials.Trials, turns: Turns, target: Target) -> Measurement:
@@ -94,9 +58,9 @@ def time_answer(checks: trials.Trials, turns: Turns, target: Target) -> Measurem
 
     floor = traffic_floor(trace, target)
     with turns.alone():
-        times = _repeat(call, reference.as_kernelbench)
+        times = repeat(call, reference.as_kernelbench)
         if statistics.median(times) < floor:
-            times = _repeat(call, reference.as_kernelbench)
+            times = repeat(call, reference.as_kernelbench)
         with checks.guard():
             share = checks.engine.kernel_share()
     timer.clear()  # Its buffers make room for the reference.
@@ -109,7 +73,7 @@ def time_answer(checks: trials.Trials, turns: Turns, target: Target) -> Measurem
     low, median, high = statistics.quantiles(times, method="inclusive")
     return Measurement(
         launches=checks.engine.launches,
-        time_ms=_typical(times, reference.as_kernelbench),
+        time_ms=typical(times, reference.as_kernelbench),
         spread=(high - low) / median,
         kernel_share=share,
         below_floor=median < floor,

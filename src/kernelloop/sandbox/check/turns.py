@@ -87,6 +87,10 @@ class Turns:
         finally:
             self._take(before)
 
+    @property
+    def is_alone(self) -> bool:
+        return self._mode == fcntl.LOCK_EX
+
     def alone(self) -> contextlib.AbstractContextManager[None]:
         return self._holding(fcntl.LOCK_EX)
 

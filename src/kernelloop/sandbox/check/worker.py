@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import torch
 
-from kernelloop.sandbox.check import admission, timing, tolerance
+from kernelloop.sandbox.check import admission, baselines, timing, tolerance
 from kernelloop.sandbox.check.reference import Reference
 from kernelloop.sandbox.check.trials import Trials
 from kernelloop.sandbox.check.turns import Turns, Watchdog
@@ -25,7 +25,7 @@ from kernelloop.sandbox.jobs import MIN_TASK_SECONDS, BaselineTime, Calibration,
 from kernelloop.sandbox.process.wire import Broken, Channel, Message
 from kernelloop.sandbox.record import recorder, warm
 from kernelloop.sandbox.tensors import spec_bytes
-from kernelloop.sandbox.types import Refusal, Status
+from kernelloop.sandbox.types import Baselines, Refusal, Status
 
 LARGE = 1 << 30
 """A job with more bytes of tensors than this has the GPU to itself, so that no neighbour runs out of memory."""
@@ -84,13 +84,16 @@ class Worker:
         self.stages["wait for the GPU"] = self.watchdog.waited - waited
         self._reply(Reply(result=result, spent=spent, stages=self.stages))
 
-    def _attempt(self, job: Job, message: Message, large: bool) -> Calibration | Measurement | Failure:
+    def _attempt(self, job: Job, message: Message, large: bool) -> Calibration | Measurement | Baselines | Failure:
         torch.set_default_dtype(torch.float32)
         try:
             with torch.inference_mode():
                 calibration = job.calibration or Calibration(seed=admission.secret())
                 reference = Reference(job.task, job.outline, self.device, calibration, self.as_kernelbench)
                 with tolerance.tf32(self.as_kernelbench, matmul=False):
+                    if job.all_baselines:
+                        with self._patient():
+                            return baselines.time_all(reference, self.turns)
                     return self._check(job, reference, message) if job.calibration else self._admit(job, reference)
         except Exception as error:
             if isinstance(error.__cause__ or error, torch.OutOfMemoryError):
@@ -134,7 +137,7 @@ class Worker:
 
     def _baseline(self, reference: Reference) -> BaselineTime:
         with self._stage("baseline"), self._patient(), reference.blamed():
-            return timing.time_baseline(reference, self.settings.baseline, self.turns)
+            return baselines.time_one(reference, self.settings.baseline, self.turns, graph=not self.as_kernelbench)
 
     @contextlib.contextmanager
     def _guard(self, job: Job) -> Iterator[None]:

@@ -88,6 +88,24 @@ class Spec:
         return packed.get(self.kind) or elements.get(self.kind, 0) * (2 if self.dtype == "bfloat16" else 4)
 
     @property
+    def traffic(self) -> float:
+        """The bytes that one step must move. For experts, that is the mean over the router's choices."""
+        config, item = self.config, 2 if self.dtype == "bfloat16" else 4
+        if self.kind == "moe":
+            return self.nbytes * (1 - (1 - config.top_k / config.experts) ** self.batch)
+        if self.kind == "qkv":  # It only appends to the cache.
+            return replace(self, context=1).nbytes
+        width = config.heads * config.head_dim
+        each = {
+            "rms_norm": (2 + 1 / self.batch) * config.hidden,
+            "rope": 2 * width + config.head_dim,
+            "swiglu": 3 * config.intermediate,
+            "routing": config.experts + config.top_k,
+            "recurrent": self.layers * width * config.head_dim,  # The state is written as well as read.
+        }
+        return self.nbytes + self.batch * item * each.get(self.kind, 0)
+
+    @property
     def _piece(self) -> str:
         return "stack" if self.kind == "layer" else self.kind
 

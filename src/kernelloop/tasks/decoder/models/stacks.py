@@ -25,6 +25,8 @@ from .parts import (
 class Stack(nn.Module):
     """One decode step through Llama-like layers. Appends to each layer's cache in place."""
 
+    repeated_method = "layer"
+
     def __init__(
         self, layers, hidden, intermediate, heads, kv_heads, head_dim, context, qk_norm, eps, theta, stretch, dtype
     ):
@@ -42,12 +44,15 @@ class Stack(nn.Module):
     def forward(self, x, keys, values, position):
         rotation, mask = self.rope[position], visible(position, keys.shape[-2])
         for i in range(len(self.qkv)):
-            qkv = F.linear(rms_norm(x, self.attention_norm[i], self.eps), self.qkv[i])
             qk_gains = None if self.qk_gains is None else self.qk_gains[i]
-            q = append(qkv, keys[i], values[i], position, rotation, qk_gains, self.eps)
-            x = x + F.linear(attend(q, keys[i], values[i], mask), self.out[i])
-            x = x + gated_mlp(rms_norm(x, self.mlp_norm[i], self.eps), self.gate_up[i], self.down[i])
+            weights = self.attention_norm[i], self.qkv[i], self.out[i], self.mlp_norm[i], self.gate_up[i], self.down[i]
+            x = self.layer(x, keys[i], values[i], position, rotation, mask, qk_gains, *weights)
         return x
+
+    def layer(self, x, keys, values, position, rotation, mask, qk_gains, norm, qkv, out, mlp_norm, gate_up, down):
+        q = append(F.linear(rms_norm(x, norm, self.eps), qkv), keys, values, position, rotation, qk_gains, self.eps)
+        x = x + F.linear(attend(q, keys, values, mask), out)
+        return x + gated_mlp(rms_norm(x, mlp_norm, self.eps), gate_up, down)
 
 
 def stack_inputs(layers, batch, hidden, kv_heads, head_dim, context, dtype):
@@ -82,6 +87,8 @@ def stack_head_inputs(layers, batch, hidden, kv_heads, head_dim, context, dtype)
 class Recurrent(nn.Module):
     """One decode step through layers of linear attention. Updates each head's decaying state in place."""
 
+    repeated_method = "layer"
+
     def __init__(self, layers, hidden, intermediate, heads, head_dim, eps, dtype):
         super().__init__()
         self.eps = eps
@@ -94,14 +101,18 @@ class Recurrent(nn.Module):
         self.down = branch_matrix(layers, hidden, intermediate, dtype=dtype)
 
     def forward(self, x, state):
-        layers, batch, heads, head_dim, _ = state.shape
-        for i in range(layers):
-            qkv = F.silu(F.linear(rms_norm(x, self.attention_norm[i], self.eps), self.qkv[i]))
-            q, k, v = qkv.view(batch, heads, 3, head_dim).chunk(3, -2)
-            state[i] = self.decay[i, :, None, None] * state[i] + k.mT * v
-            x = x + F.linear((q @ state[i]).flatten(1) * head_dim**-0.5, self.out[i])
-            x = x + gated_mlp(rms_norm(x, self.mlp_norm[i], self.eps), self.gate_up[i], self.down[i])
+        for i in range(len(state)):
+            weights = self.attention_norm[i], self.qkv[i], self.out[i], self.mlp_norm[i], self.gate_up[i], self.down[i]
+            x = self.layer(x, state[i], self.decay[i], *weights)
         return x
+
+    def layer(self, x, state, decay, norm, qkv, out, mlp_norm, gate_up, down):
+        batch, heads, head_dim, _ = state.shape
+        projected = F.silu(F.linear(rms_norm(x, norm, self.eps), qkv))
+        q, k, v = projected.view(batch, heads, 3, head_dim).chunk(3, -2)
+        state.copy_(decay[:, None, None] * state + k.mT * v)
+        x = x + F.linear((q @ state).flatten(1) * head_dim**-0.5, out)
+        return x + gated_mlp(rms_norm(x, mlp_norm, self.eps), gate_up, down)
 
 
 def recurrent_inputs(layers, batch, hidden, heads, head_dim, dtype):

@@ -1,0 +1,77 @@
+"""Timing the reference, in the ways that an answer is held against it."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kernelloop.sandbox.check import tolerance
+from kernelloop.sandbox.check.admission import secret
+from kernelloop.sandbox.check.reference import Reference
+from kernelloop.sandbox.check.timing import repeat, typical
+from kernelloop.sandbox.check.turns import Turns
+from kernelloop.sandbox.engines import clock
+from kernelloop.sandbox.jobs import BaselineTime, Variant
+from kernelloop.sandbox.types import Baseline, Baselines, Refusal
+
+COPIED_BYTES = 1 << 30
+
+
+def time_one(reference: Reference, baseline: Baseline, turns: Turns, graph: bool) -> BaselineTime:
+    clock.trim_memory()
+    model: Any = reference.model(0)
+    inputs = reference.inputs(Variant(seed=secret()))
+    if baseline == "compile":
+        model = compiled(model)
+
+    def work() -> None:
+        reference.call(model, inputs)
+
+    with tolerance.libraries(reference.outline.trace.precision, reference.as_kernelbench):
+        # A job that is alone is large, and would leave its tensors in the way of the next.
+        with turns.away() if baseline == "compile" and not turns.is_alone else contextlib.nullcontext():
+            work()
+        graphed = graph and not _waits_for_host(work)
+        clock.trim_memory()
+        call = clock.Graph(work).time if graphed else lambda: clock.wall(work)
+        with turns.alone():
+            times = repeat(call, reference.as_kernelbench)
+    return BaselineTime(milliseconds=typical(times, reference.as_kernelbench), graphed=graphed)
+
+
+def compiled(model: Any) -> Any:
+    """A deep model may name a method that it repeats, since compiling each call of it anew takes minutes."""
+    torch.compiler.reset()
+    name = getattr(model, "repeated_method", None)
+    if name is None:
+        return torch.compile(model, dynamic=False)
+    setattr(model, name, torch.compile(getattr(model, name), dynamic=False))
+    return model
+
+
+def _waits_for_host(work: Callable[[], None]) -> bool:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        work()
+    except Exception:
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
+def time_all(reference: Reference, turns: Turns) -> Baselines:
+    eager, graph = (time_one(reference, "eager", turns, graph).milliseconds for graph in (False, True))
+    try:
+        fused = time_one(reference, "compile", turns, graph=True).milliseconds
+    except Refusal:
+        fused = None
+    return Baselines(eager_ms=eager, graph_ms=graph, compile_ms=fused, copy_tb_s=_copy_rate(turns))
+
+
+def _copy_rate(turns: Turns) -> float:
+    source, target = torch.rand(2, COPIED_BYTES // 4, device="cuda")
+    call = clock.Graph(lambda: target.copy_(source)).time
+    with turns.alone():
+        return 2 * COPIED_BYTES / typical(repeat(call, False), False) / 1e9
