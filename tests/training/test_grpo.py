@@ -1,18 +1,29 @@
 import json
+import shutil
 import statistics
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import GRPOTrainer
 
 from kernelloop import Task, UserError
+from kernelloop.cli.train import grpo
+from kernelloop.files import read_jsonl
 from kernelloop.rl import GrpoConfig, train_grpo
+from kernelloop.sandbox.service import running
 from kernelloop.sft import SftConfig, train_sft
 from kernelloop.sft.samples import read_samples
 from kernelloop.sft.trainer import IGNORED, collate, tokenize
-from kernelloop.training.output import last_checkpoint
+from kernelloop.training.output import last_checkpoint, read_summary
 
+ROOT = Path(__file__).parents[2]
 SMALL = {"per_device_train_batch_size": 16, "num_generations": 16, "max_completion_length": 100, "temperature": 0.6}
 
 
@@ -51,22 +62,78 @@ def test_grpo_goes_on_with_the_adapter_of_sft(undecided, samples, double, judge,
         train_grpo(GrpoConfig(lora={}), str(sft), [double.task], judge, tmp_path / "other")
 
 
-def test_an_interrupted_run_continues_at_its_step(undecided, double, judge, tmp_path, monkeypatch):
-    config, submit = GrpoConfig(**SMALL, max_steps=3, save_seconds=1e-6), judge.submit
+@pytest.fixture(scope="module")
+def sampled(double, undecided, judge, tmp_path_factory):
+    """A run on three tasks, of which the model has the answer to one, and the folder of an unbroken one."""
+    others = [Task(f"times {n}", double.task.source.replace("2.0", f"{n}.0")) for n in (5, 7)]
+    sizes = SMALL | {"per_device_train_batch_size": 4, "num_generations": 4, "max_steps": 6, "learning_rate": 1e-4}
+    folder = tmp_path_factory.mktemp("sampled")
+    rows = [{"name": task.name, "source": task.source} for task in (double.task, *others)]
+    (folder / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    values = sizes | {"sampler": "pass_rate", "save_steps": 1, "model": str(undecided), "judge": {"device": "cpu"}}
+    (folder / "rl.yaml").write_text(json.dumps(values | {"data": str(folder / "tasks.jsonl")}))
+    with running(judge, warm_up=False) as url:
 
-    def interrupt(task, answer):
-        if last_checkpoint(tmp_path):
-            raise KeyboardInterrupt
-        return submit(task, answer)
+        def flags(name, *more):
+            return [f"--config={folder}/rl.yaml", f"--output_dir={folder / name}", f"--judge={url}", *more]
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(judge, "submit", interrupt)
-        train_grpo(config, str(undecided), [double.task], judge, tmp_path)
-    first = (tmp_path / "rollouts/step-000000.jsonl").stat().st_ino
+        grpo(flags("unbroken"))
+        yield folder, flags
 
-    summary = train_grpo(config, str(undecided), [double.task], judge, tmp_path)
-    assert [row["step"] for row in summary.history] == [1, 2, 3]
-    assert (tmp_path / "rollouts/step-000000.jsonl").stat().st_ino == first
+
+def test_a_killed_run_ends_with_the_tasks_and_weights_of_an_unbroken_one(sampled, capsys):
+    folder, flags = sampled
+    with subprocess.Popen([sys.executable, ROOT / "rl/grpo.py", *flags("killed")]) as process:
+        while not (folder / "killed/checkpoint-4").exists():  # It is being written.
+            assert process.poll() is None
+            time.sleep(0.002)
+        process.kill()
+    whole = last_checkpoint(folder / "killed")
+    assert any(json.loads((whole / "rollouts.json").read_text())["sampler"])
+    first = (folder / "killed/rollouts/step-000000.jsonl").stat().st_ino
+
+    grpo(flags("killed"))
+
+    assert f"continuing from step {whole.name.removeprefix('checkpoint-')}\n" in capsys.readouterr().err
+    assert (folder / "killed/rollouts/step-000000.jsonl").stat().st_ino == first
+    killed, unbroken = (
+        [
+            (row["task"], row["completion"])
+            for path in sorted(run.glob("rollouts/*.jsonl"))
+            for _, row in read_jsonl(path)
+        ]
+        for run in (folder / "killed", folder / "unbroken")
+    )
+    assert killed == unbroken
+    torch.testing.assert_close(*(load_file(folder / name / "model.safetensors") for name in ("killed", "unbroken")))
+
+
+def test_a_judge_that_goes_away_stops_training_with_a_checkpoint(sampled, judge, capsys, monkeypatch):
+    folder, flags = sampled
+    more, step = ["--save_steps=100", "--max_steps=3", "--sampler=uniform"], GRPOTrainer.training_step
+    with ExitStack() as service, monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+        url = service.enter_context(running(judge, warm_up=False))
+
+        def step_then_close(trainer, *inputs):
+            if trainer.state.global_step == 2:
+                service.close()
+            return step(trainer, *inputs)
+
+        patch.setattr(GRPOTrainer, "training_step", step_then_close)
+        grpo(flags("outage", *more, f"--judge={url}", "--judge.outage_seconds=3"))
+
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert stop.value.code == 2 and line.startswith("error: training stopped: ") and url in line
+    assert line.endswith(f"Step 2 is saved in {folder}/outage/checkpoint-2: the same command continues from there")
+    assert not (folder / "outage/rollouts/step-000002.jsonl").exists()
+    shutil.copytree(folder / "outage", folder / "damaged")
+    (folder / "damaged/checkpoint-2/trainer_state.json").unlink()
+    with pytest.raises(SystemExit):
+        grpo(flags("damaged", *more))
+    assert "checkpoint-2 has lost its step" in capsys.readouterr().err
+
+    grpo(flags("outage", *more))
+    assert [row["step"] for row in read_summary(folder / "outage").history] == [1, 2, 3]
 
 
 def test_too_few_tasks_for_a_batch_are_refused(undecided, double, judge, tmp_path):

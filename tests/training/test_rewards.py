@@ -1,7 +1,6 @@
 import json
 import math
 import random
-from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,15 +8,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelloop import Status, Task, UserError, Verdict
+from kernelloop import Settings, Status, Task, UserError, Verdict
 from kernelloop.cli.train import score
+from kernelloop.eval.decoder import against_baselines
 from kernelloop.policy import format_reply
 from kernelloop.rewards import PRESETS, Attempt, JudgeReward, RewardConfig, Scorer, reward
 from kernelloop.rewards.groups import Rollout, advantages, metrics, tied
 from kernelloop.rl import GrpoConfig
+from kernelloop.sandbox.types import Baselines
 from kernelloop.tasks import decoder
 
 END = 1
+OTHERS = Baselines(eager_ms=2.0, graph_ms=1.0, compile_ms=0.68, copy_tb_s=6.0)
 ROOT = Path(__file__).parents[2]
 speedups = st.floats(1e-9, 1e9)
 
@@ -70,7 +72,7 @@ def timed(speedup, **fields):
 def test_published_rewards_against_their_formulas(preset, expected):
     verdicts = [verdict(Status.WRONG, speedup=9.0), verdict(), *(timed(s, kernel_share=0.25) for s in (0.5, 1.5, 5))]
     config = RewardConfig.model_validate(str(ROOT / f"rewards/{preset}.yaml"))
-    assert [reward(Attempt(v, compile_ms=0.68), config) for v in verdicts] == pytest.approx(expected)
+    assert [reward(v.model_copy(update={"baselines": OTHERS}), config) for v in verdicts] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -82,12 +84,20 @@ def test_under_every_preset_a_failure_of_the_judge_is_unscored_and_all_others_ti
     assert failed < correct
 
 
+def test_cuda_agents_reward_has_the_judge_time_torch_compile():
+    assert GrpoConfig(reward="cuda_agent").judge_settings(Settings(device="cpu")).all_baselines
+    assert not GrpoConfig().judge_settings(Settings(device="cpu")).all_baselines
+
+
 def test_a_decoder_task_also_pays_for_its_share_of_bandwidth():
     spec = next(spec for spec in decoder.suite() if spec.kind == "stack")
-    half = 2 * spec.nbytes / 3e9  # Milliseconds at half of 3 TB/s.
+    half = 2 * spec.traffic / 3e9  # Milliseconds at half of 3 TB/s.
     at_half = verdict(speedup=1.0, baseline_ms=half, time_ms=half)
     assert reward(Attempt(at_half, spec.task)) == pytest.approx(1 + 0.5 * 0.5)
     assert reward(Attempt(at_half, Task("plain", spec.task.source))) == 1.0
+    measured = at_half.model_copy(update={"baselines": OTHERS})
+    share = against_baselines(spec, measured)["bandwidth_share"]
+    assert (share, reward(Attempt(measured, spec.task))) == pytest.approx((0.25, 1 + 0.5 * 0.25))
     noisy = verdict(speedup=1.03, baseline_ms=half, time_ms=half / 1.03)
     assert reward(Attempt(noisy, spec.task)) == reward(Attempt(at_half, spec.task))
 
@@ -143,23 +153,6 @@ def test_an_unscored_turn_is_worth_the_average_and_never_zero():
 def test_each_turns_advantages_sum_to_zero_so_trl_leaves_them_as_they_are(rewards, discount):
     for turn in zip(*advantages(rewards, discount), strict=True):
         assert sum(value or 0 for value in turn) == pytest.approx(0, abs=1e-9)
-
-
-def test_the_compiled_baseline_is_asked_for_once_a_task_and_only_when_eager_is_beaten(double):
-    def stand_in(verdict_of):  # Times need a GPU.
-        def submit(task, code):
-            asked.append(code)
-            (future := Future()).set_result(verdict_of(code))
-            return future
-
-        asked = []
-        return SimpleNamespace(submit=submit, asked=asked)
-
-    eager, compiled = stand_in(lambda code: timed(float(code))), stand_in(lambda _: verdict(baseline_ms=0.5))
-    score = Scorer(eager, RewardConfig(preset="cuda_agent"), compiled=compiled)
-    batches = [["1.0"], ["1.0", "1.5"], ["1.5", "3.0"]]
-    earned = [[sum(parts.values()) for _, parts in score([(double.task, c) for c in batch])] for batch in batches]
-    assert (earned, compiled.asked) == ([[1], [1, 2], [2, 3]], ["1.5"])
 
 
 def test_triton_earns_nothing_where_cuda_was_asked_for(judge, double):

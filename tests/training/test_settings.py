@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import trl
 
-from kernelloop import UserError
+from kernelloop import Settings, UserError
 from kernelloop.cli.train import load
 from kernelloop.config import load_config
 from kernelloop.pipeline import built_in, load_recipe
-from kernelloop.rewards import RewardConfig
+from kernelloop.rewards import RewardConfig, Scorer
 from kernelloop.rl import GrpoConfig
 from kernelloop.rl import trainer as grpo
 from kernelloop.sft import SftConfig
@@ -24,10 +24,34 @@ SFT, RL = ROOT / "sft/smoke.yaml", ROOT / "rl/smoke.yaml"
 @pytest.mark.parametrize(("folder", "kind", "stage"), [("sft", SftConfig, sft), ("rl", GrpoConfig, grpo)])
 def test_trl_accepts_every_shipped_file(folder, kind, stage, tmp_path):
     paths = list((ROOT / folder).glob("*.yaml"))
-    assert len(paths) >= 2
+    assert len(paths) >= 4
     for path in paths:
         _, config = load(kind, path)
         assert stage.arguments(config, tmp_path, "cpu").learning_rate == config.options["learning_rate"]
+
+
+def test_the_launchers_fit_their_recipes(tmp_path):
+    for script in ROOT.glob("scripts/*.sh"):
+        subprocess.run(["bash", "-n", script], check=True)
+    _, config = load(GrpoConfig, ROOT / "rl/qwen3-8b.yaml")
+    args, text = grpo.arguments(config, tmp_path, "cpu"), (ROOT / "scripts/qwen3-8b-node.sh").read_text()
+    assert (args.num_generations, 4 * args.generation_batch_size) == (16 * 3, 16 * 16 * 3)
+    assert f"--max-model-len {config.max_prompt_length + args.max_completion_length} " in text
+    assert f"--port {args.vllm_server_port} " in text and "--num_processes 4 " in text
+
+
+def test_one_setting_asks_for_cuda_and_takes_the_engine_that_can_build_it(double, judge):
+    job, config = load(GrpoConfig, RL, ["--language", "cuda", "--device", "cpu"])
+    assert config.judge_settings(job.judge).engine == "live"
+    ((asked,),) = grpo._prompts([double.task], Scorer(judge, language=config.language))
+    assert "CUDA C++" in asked["content"] and "load_inline" in asked["content"] and "Triton" not in asked["content"]
+    with pytest.raises(UserError, match="needs the live engine"):
+        config.judge_settings(Settings(engine="replay"))
+
+
+def test_data_may_be_a_suite_whose_decoder_tasks_keep_their_sizes():
+    job, _ = load(GrpoConfig, RL, ["--data", "decoder-train", "--device", "cpu"])
+    assert {task.spec.dtype for task in job.tasks(None)} == {"float32"}
 
 
 @pytest.mark.parametrize("name", ["smoke", "quickstart", "mini"])
@@ -51,6 +75,7 @@ def test_the_keys_read_from_trls_source_are_its_fields(name, kind):
 
 def test_flags_override_the_file():
     flags = ["--learning_rate", "1e-4", "--max-steps=7", "--lora.rank", "4", "--bf16", "--device", "cpu"]
+    assert load(GrpoConfig, RL, ["--judge", "http://a:1"])[0].judge.url == "http://a:1"
     job, config = load(SftConfig, SFT, [*flags, "--output_dir", "2024: it's #1", "--model", "a/b"])
     assert (job.output_dir, job.model, job.judge.device, config.lora.rank) == ("2024: it's #1", "a/b", "cpu", 4)
     assert config.options.items() >= {"learning_rate": 1e-4, "max_steps": 7, "bf16": True}.items()
@@ -68,6 +93,13 @@ def test_flags_override_the_file():
         ("grpo.num_generations=1", "grpo.num_generations: .* 2"),
         ("sft.save_total_limit=1", "sft.save_total_limit: .* 2"),
         ("grpo.use_transformers_continuous_batching=true", "casts the weights"),
+        ("grpo.reward=kelvin", "no preset 'kelvin': give ours, autotriton, kevin"),
+        ("grpo.turns=0", "grpo.turns: .* 1"),
+        ("grpo={turns: 2, scale_rewards: group}", "leave-one-out"),
+        ("grpo={sampler: pass_rate, log_completions: true}", "wrong prompts"),
+        ("grpo.max_completion_length=null", "must be a number"),
+        ("grpo.ignore_data_skip=true", "begin its data again"),
+        ("sft.packing_strategy=wrapped", "cut samples"),
         ("model.heads=5", "multiple of twice"),
         ("model=[1]", "expected a name"),
     ],
@@ -91,15 +123,17 @@ def test_what_only_trl_can_refuse_is_one_line_too(tmp_path):
         ([ROOT / "sft/train.py", "--config", SFT, "--epochs", "1"], "unknown key 'epochs'"),
         ([ROOT / "sft/train.py", "--config", SFT, "--data", "empty.jsonl"], "holds no samples"),
         ([ROOT / "rl/grpo.py", "--config", RL, "--data", "empty.jsonl"], "holds no tasks"),
+        ([ROOT / "rl/grpo.py", "--config", RL, "--data", "modelless.py"], "does not define Model"),
         ([ROOT / "rl/grpo.py", "--config", "missing.yaml"], "cannot read missing.yaml"),
     ],
 )
 def test_bad_input_gets_one_line_before_torch_is_imported(command, message, tmp_path):
     (tmp_path / "empty.jsonl").write_text("\n")
+    (tmp_path / "modelless.py").write_text("def get_inputs(): ...\ndef get_init_inputs(): ...")
     done = subprocess.run([sys.executable, "-X", "importtime", *command], cwd=tmp_path, capture_output=True, text=True)
     imported = {line.split()[-1] for line in done.stderr.splitlines() if line.startswith("import time:")}
     (line,) = (line for line in done.stderr.splitlines() if not line.startswith("import time:"))
     assert (done.returncode, done.stdout) == (2, "")
     assert message in line
     assert "kernelloop" in imported and "torch" not in imported
-    assert [path.name for path in tmp_path.iterdir()] == ["empty.jsonl"]
+    assert {path.name for path in tmp_path.iterdir()} == {"empty.jsonl", "modelless.py"}

@@ -2,7 +2,7 @@
 
 import typer
 
-from kernelloop.cli import curate, eval, judge, run, serve
+from kernelloop.cli import curate, doctor, eval, judge, run, serve
 from kernelloop.cli.common import run_main
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app.command("judge")(judge.judge)
 app.command("curate")(curate.curate)
 app.command("eval")(eval.command)
 app.command("serve")(serve.serve)
+app.command("doctor")(doctor.doctor)
 app.add_typer(judge.tasks, name="tasks")
 
 

@@ -13,19 +13,31 @@ from kernelloop.errors import UserError
 from kernelloop.eval import Answers, Sampling, evaluate, read_answers, summary_lines, write_report
 from kernelloop.policy import LocalModel
 from kernelloop.progress import say
-from kernelloop.sandbox import Judge
+from kernelloop.sandbox import Judge, gpus
+from kernelloop.tasks.decoder import Size
 from kernelloop.tasks.suite import load_suite
 
 
 def command(
     suite: Annotated[
-        str, typer.Option(help="'kernelbench', a checkout of it, a folder of tasks, a task, or JSONL or Parquet rows.")
+        str,
+        typer.Option(
+            help="'decoder', 'decoder-train', 'kernelbench' or a checkout of it, a folder of tasks, a task, or rows."
+        ),
     ],
     output: Annotated[Path, typer.Option(help="The folder for the reports. Give it again to continue.")],
     model: Annotated[
         list[str] | None, typer.Option(help="A model or adapter: a folder or a hub name. Repeat it to compare.")
     ] = None,
-    answers: Annotated[list[str] | None, typer.Option(help="A folder of ready answers. Repeat it to compare.")] = None,
+    answers: Annotated[
+        list[str] | None, typer.Option(help="A folder of ready answers, or 'reference'. Repeat it to compare.")
+    ] = None,
+    size: Annotated[
+        Size | None, typer.Option(help="Of decoder tasks: tiny runs on a CPU.", show_default="full")
+    ] = None,
+    model_config: Annotated[
+        Path | None, typer.Option(help="Make the decoder suite from this Llama-like config.json.")
+    ] = None,
     levels: Annotated[str, typer.Option(help="KernelBench levels, such as 1,2.", show_default="1,2,3")] = "",
     limit: Annotated[int | None, typer.Option(help="Take this many tasks, from each group in turn.")] = None,
     samples: Annotated[int | None, typer.Option(help="Replies for each task.", show_default="1")] = None,
@@ -38,6 +50,8 @@ def command(
     protocol: common.ProtocolOption = None,
     engine: common.EngineOption = None,
     baseline: common.BaselineOption = None,
+    url: common.JudgeOption = None,
+    outage_seconds: common.OutageOption = None,
     unsafe_no_jail: common.NoJailOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -58,9 +72,14 @@ def command(
         protocol=protocol,
         engine=engine,
         baseline=baseline,
+        url=url,
+        outage_seconds=outage_seconds,
         unsafe_no_jail=unsafe_no_jail,
     )
-    tasks = load_suite(suite, levels=_levels(levels), limit=limit)
+    memory = min((gpu.memory for gpu in gpus.find()), default=None) if model_config and device != "cpu" else None
+    tasks = load_suite(
+        suite, levels=_levels(levels), limit=limit, size=size, model_config=model_config, gpu_memory=memory
+    )
     sources: dict[str, LocalModel | Answers] = {name: LocalModel(name, device) for name in model or ()}
     sources |= {folder: read_answers(folder, tasks) for folder in answers or ()}
 

@@ -9,7 +9,15 @@ from typing import Annotated
 import typer
 
 from kernelloop import pipeline
-from kernelloop.cli.common import DeviceOption, JsonOption, JudgeOption, NoJailOption, TimeoutOption, settings
+from kernelloop.cli.common import (
+    DeviceOption,
+    JsonOption,
+    JudgeOption,
+    NoJailOption,
+    OutageOption,
+    TimeoutOption,
+    settings,
+)
 from kernelloop.eval import summary_lines
 
 
@@ -23,12 +31,20 @@ def run(
     device: DeviceOption = None,
     timeout: TimeoutOption = None,
     url: JudgeOption = None,
+    outage_seconds: OutageOption = None,
     as_json: JsonOption = False,
     unsafe_no_jail: NoJailOption = None,
 ) -> None:
     """Curate, fine-tune, train with GRPO, and score each model on unseen tasks. Run again, it continues."""
     loaded = pipeline.load_recipe(recipe, overrides or ())
-    judge = settings(loaded.judge, device=device, timeout=timeout, url=url, unsafe_no_jail=unsafe_no_jail)
+    judge = settings(
+        loaded.judge,
+        device=device,
+        timeout=timeout,
+        url=url,
+        outage_seconds=outage_seconds,
+        unsafe_no_jail=unsafe_no_jail,
+    )
     with redirect_stdout(sys.stderr):  # Whatever a library prints.
         report = pipeline.run(loaded.model_copy(update={"judge": judge}), output, until)
     if as_json:

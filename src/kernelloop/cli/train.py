@@ -30,7 +30,9 @@ from kernelloop.training.output import Summary
 Config = TypeVar("Config", bound=TrainConfig)
 
 # The flags that all commands that judge have.
-_JUDGE_FLAGS = {name: f"judge.{name}" for name in ("device", "timeout", "unsafe_no_jail")} | {"judge": "judge.url"}
+_JUDGE_FLAGS = {name: f"judge.{name}" for name in ("device", "timeout", "outage_seconds", "unsafe_no_jail")} | {
+    "judge": "judge.url"
+}
 
 
 class Job(Record):

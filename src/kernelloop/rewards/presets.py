@@ -32,11 +32,9 @@ class RewardConfig(Record):
     """Speedups are rounded to powers of 1 + step, so that most timing noise changes nothing."""
     bandwidth_weight: float = Field(default=0.5, ge=0, le=100)
     bandwidth_tb_s: float = Field(default=3.0, gt=0, le=1000)
-    """The rate at which the judge's GPU copies memory: an H100's by default."""
+    """The rate at which the judge's GPU copies memory, for verdicts that lack it. An H100's by default."""
     tie: float = Field(default=0.0, ge=0, le=1)
     """Answers to a task in one batch whose times are this close count as equally fast, under any preset."""
-    compile_url: str | None = None
-    """For `cuda_agent` with a judge elsewhere: a second one, whose baseline is `torch.compile`."""
     max_unscored: float = Field(default=0.2, ge=0, le=1)
     """Training stops when a larger share of the recent answers has no reward."""
     batch_seconds: float = Field(default=1500.0, gt=0, le=86_400)
@@ -62,8 +60,6 @@ class Attempt(NamedTuple):
     verdict: Verdict
     task: Task | None = None
     code: str = ""
-    compile_ms: float | None = None
-    """The reference's time under `torch.compile`. Only `cuda_agent` has it measured."""
 
     @property
     def speedup(self) -> float:
@@ -78,9 +74,8 @@ def ours(attempt: Attempt, config: RewardConfig) -> Parts:
     parts = {"correct": 1.0, "speed": config.speed_weight * max(-1.0, min(1.0, gain / math.log(config.max_speedup)))}
     if isinstance(task, DecoderTask) and trusted_speedup(verdict) and verdict.baseline_ms:
         seconds = verdict.baseline_ms / math.exp(gain) / 1000  # Rounded as the speedup is, so both step together.
-        parts["bandwidth"] = config.bandwidth_weight * min(
-            1.0, task.spec.nbytes / seconds / config.bandwidth_tb_s / 1e12
-        )
+        copy_rate = 1e12 * (verdict.baselines.copy_tb_s if verdict.baselines else config.bandwidth_tb_s)
+        parts["bandwidth"] = config.bandwidth_weight * min(1.0, task.spec.traffic / seconds / copy_rate)
     return parts if verdict.correct else {"correct": 0.0}
 
 
@@ -102,11 +97,10 @@ def drkernel(attempt: Attempt, _: RewardConfig) -> Parts:
 
 def cuda_agent(attempt: Attempt, _: RewardConfig) -> Parts:
     """-1 unless correct; 1; 2 if it beats eager by 5%; 3 if it beats `torch.compile` by 5% too."""
-    if not attempt.verdict.correct:
-        return {"correct": -1.0}
-    eager = attempt.speedup > MARGIN
-    compiled = eager and (attempt.compile_ms or 0.0) > MARGIN * (attempt.verdict.time_ms or math.inf)
-    return {"correct": 1.0, "speed": float(eager + compiled)}
+    verdict, beats_eager = attempt.verdict, attempt.speedup > MARGIN
+    compile_ms = verdict.baselines and verdict.baselines.compile_ms
+    beats_both = beats_eager and (compile_ms or 0.0) > MARGIN * (verdict.time_ms or math.inf)
+    return {"correct": 1.0, "speed": float(beats_eager + beats_both)} if verdict.correct else {"correct": -1.0}
 
 
 PRESETS = {preset.__name__: preset for preset in (ours, autotriton, kevin, drkernel, cuda_agent)}

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -20,7 +19,7 @@ from kernelloop.training import launch, output
 from kernelloop.training.config import Scratch, TrainConfig, check_model
 
 _CASTS = "continuous batching casts the weights that are being trained"
-LIMITS: Any = {"reward": {"max_unscored", "batch_seconds", "compile_url"}} | dict.fromkeys(
+LIMITS: Any = {"reward": {"max_unscored", "batch_seconds"}} | dict.fromkeys(
     ["ddp_timeout", "vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout"], True
 )
 """These say only where things are and when to give up, so they may change while a run lasts."""
@@ -79,11 +78,13 @@ class GrpoConfig(TrainConfig):
             reward(Attempt(Verdict.model_validate({"status": status, "engine": "replay"} | timed), task), self.reward)
 
     def judge_settings(self, settings: Settings) -> Settings:
-        """`settings` with the engine that the language needs, and on GPUs that the trainer leaves free."""
+        """`settings` with what the language and the reward need, on GPUs that the trainer leaves free."""
         if self.language == "cuda":
             if settings.engine not in (None, "live"):
                 raise UserError(f"language: cuda needs the live engine, and judge.engine is {settings.engine}")
             settings = settings.model_copy(update={"engine": "live"})
+        if self.reward.preset == "cuda_agent":
+            settings = settings.model_copy(update={"all_baselines": True})
         return launch.spare_gpus(settings)
 
 
@@ -106,20 +107,17 @@ def train_grpo(
         raise UserError("GRPO has no tasks to train on")
     digest = hashlib.sha256("".join(task.digest for task in tasks).encode()).hexdigest()[:16]
     settings = config.model_dump(mode="json", exclude=LIMITS)
-    with (
-        output.claim(folder, settings | {"model": output.identity(model, folder), "data": digest}),
-        ExitStack() as stack,
-    ):
+    with output.claim(folder, settings | {"model": output.identity(model, folder), "data": digest}):
         if finished := output.read_summary(folder):
             return finished
-        scorer = judge and _scorer(config, judge, stack)
+        scorer = judge and _scorer(config, judge)
         from kernelloop.rl.trainer import run
 
         return run(config, model, tasks, scorer, folder, device)
 
 
-def _scorer(config: GrpoConfig, judge: Judge, stack: ExitStack) -> Scorer:
-    settings, compiled = judge.settings, None
+def _scorer(config: GrpoConfig, judge: Judge) -> Scorer:
+    settings = judge.settings
     if shared := launch.shared_gpus(settings):
         say(
             f"warning: the judge shares GPU {', '.join(map(str, shared))} with the trainer, which spoils times and can "
@@ -129,10 +127,6 @@ def _scorer(config: GrpoConfig, judge: Judge, stack: ExitStack) -> Scorer:
         raise UserError(f"language: cuda needs the live engine, and the judge's is {settings.engine}")
     if config.language == "cuda" and judge.gpu is None:
         say("warning: the judge has no GPU, so CUDA kernels compile, stay unchecked, and earn nothing")
-    if config.reward.preset == "cuda_agent" and judge.gpu is not None:
-        if settings.baseline != "eager" or (settings.url and not config.reward.compile_url):
-            raise UserError("cuda_agent needs the eager baseline and, with a judge elsewhere, reward.compile_url")
-        local = settings.model_copy(update={"baseline": "compile", "workers_per_gpu": 2})
-        url = config.reward.compile_url
-        compiled = stack.enter_context(Judge(Settings(url=url, baseline="compile") if url else local))
-    return Scorer(judge, config.reward, config.language, compiled)
+    if config.reward.preset == "cuda_agent" and (settings.baseline != "eager" or not settings.all_baselines):
+        raise UserError("the reward cuda_agent needs a judge with the eager baseline and all_baselines")
+    return Scorer(judge, config.reward, config.language)

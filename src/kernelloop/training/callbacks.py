@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from kernelloop.errors import UserError
 from kernelloop.progress import Progress, say
 from kernelloop.training.config import TrainConfig
-from kernelloop.training.output import last_checkpoint, seal
+from kernelloop.training.output import seal
 
 
 class Clock(TrainerCallback):
@@ -25,8 +25,6 @@ class Clock(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._origin = time.monotonic() - self.seconds
-        if (checkpoint := last_checkpoint(Path(args.output_dir))) and not state.global_step:
-            raise UserError(f"{checkpoint} has lost its step, and training would start again: delete it")
         if self.budget is None:
             return
         scheduler = getattr(parts["lr_scheduler"], "scheduler", parts["lr_scheduler"])

@@ -1,5 +1,6 @@
 """The settings that SFT and GRPO share."""
 
+from copy import deepcopy
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -92,7 +93,7 @@ class TrainConfig(BaseModel):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"seed": self.seed, **(self.model_extra or {})}
+        return {"seed": self.seed, **deepcopy(self.model_extra or {})}  # TRL writes into the sections that it gets.
 
     def check(self, device: Device | None) -> None:
         """Refuse what this machine or this launch cannot do, without importing torch."""

@@ -11,7 +11,7 @@ from typing import Any
 import datasets
 import torch
 import transformers
-from accelerate.utils import is_peft_model, save_fsdp_model, save_fsdp_optimizer
+from accelerate.utils import DistributedType, is_peft_model, save_fsdp_model, save_fsdp_optimizer
 from transformers import AutoModelForCausalLM, PrinterCallback, ProgressCallback
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
@@ -22,6 +22,9 @@ from kernelloop.training import output
 from kernelloop.training.callbacks import Bar, Clock
 from kernelloop.training.config import TrainConfig
 from kernelloop.training.muon import Muon
+
+# Ranks on a CPU load their optimiser to the device "cpu:0", which PyTorch does not know, and so could never continue.
+torch.serialization.register_package(19, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None)
 
 
 def arguments(kind: type, options: dict[str, Any], folder: Path, device: str | None) -> Any:
@@ -49,6 +52,9 @@ def arguments(kind: type, options: dict[str, Any], folder: Path, device: str | N
         args = kind(**defaults | options, output_dir=str(folder))
     except (ValueError, TypeError, ImportError, RuntimeError) as error:
         raise UserError(f"{kind.__name__}: {error}") from None
+    if args.fsdp and not gpu:
+        # Accelerate would fall back to DDP without a word. PyTorch shards on a CPU too, which lets a launch be tried.
+        args.distributed_state.distributed_type = DistributedType.MULTI_GPU
     # TRL refuses one process that sees several GPUs, and has no option to choose one. The judge may need the others.
     args._n_gpu = min(args.n_gpu, 1)
     return args
@@ -77,6 +83,8 @@ def fit(
     folder = Path(trainer.args.output_dir)
     trainer.accelerator.wait_for_everyone()
     checkpoint = output.last_checkpoint(folder)
+    if checkpoint and not (checkpoint / TRAINER_STATE_NAME).exists():
+        raise UserError(f"{checkpoint} has lost its step, so training cannot continue from it: delete it")
     clock = Clock(config, output.seconds_spent(checkpoint), stride)
     if config.muon:
         if trainer.is_fsdp_enabled:

@@ -46,6 +46,7 @@ def trainer_options(trainer: str) -> type[BaseModel]:
         for statement in node.body
         if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name)
     }
+    annotations["fsdp"] = "bool | None"  # It is declared as the text that it once was.
     fields: dict[str, Any] = {
         name: (_type(text), Field(None, **_BOUNDS.get(name, {})))
         for name, text in annotations.items()

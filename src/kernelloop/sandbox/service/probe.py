@@ -37,3 +37,5 @@ class ModelNew(torch.nn.Module):
         kernel[(triton.cdiv(x.numel(), 1024),)](x, out, x.numel(), BLOCK=1024)
         return out
 """
+
+WRONG = ANSWER.replace("tl.maximum(x, 0)", "x")

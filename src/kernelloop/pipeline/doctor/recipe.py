@@ -1,0 +1,141 @@
+"""The checks of one training stage, made with the trainers' own functions. No weights are loaded."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from kernelloop.errors import UserError
+from kernelloop.pipeline.doctor.types import Finding, Training
+from kernelloop.policy import Messages, build_prompt, format_reply, opens_thinking
+from kernelloop.rl import GrpoConfig
+from kernelloop.rl import trainer as grpo
+from kernelloop.sandbox import Judge, gpus
+from kernelloop.sandbox.service import probe
+from kernelloop.sandbox.types import Device
+from kernelloop.sft import trainer as sft
+from kernelloop.sft.samples import Sample, read_samples
+from kernelloop.tasks.suite import load_suite
+from kernelloop.training import models, scratch
+from kernelloop.training.config import Scratch, check_model
+from kernelloop.training.inputs import RL_TASKS, SFT_SAMPLES
+
+MEASURED_SAMPLES, MEASURED_TASKS = 1000, 32
+REASONING = "One pass over x is enough."
+EXAMPLE = Sample([{"role": "user", "content": probe.TASK.source}], format_reply(REASONING, probe.ANSWER))
+
+
+def examine(training: Training, judge: Judge | None, device: Device | None) -> Iterator[Finding]:
+    stage = _Stage(training, judge, device)
+    checks: list[tuple[str, Callable[[], tuple[str, str]], str]] = [
+        ("settings", stage.settings, "change the key, or install what it needs"),
+        ("model", stage.model, "check the key `model`; an earlier stage may have to write it first"),
+        ("chat template", stage.template, "give the model a chat_template.jinja that keeps each message"),
+        ("end token", stage.end_token, "end the template's assistant turn with the tokenizer's eos_token"),
+        ("lengths", stage.lengths, "change max_length, max_prompt_length or max_completion_length, or the data"),
+    ]
+    for index, (name, check, mend) in enumerate(checks):
+        try:
+            status, detail = ("skipped", "no model") if index > 1 and stage.tokenizer is None else check()
+        except Exception as error:  # A chat template is a program of the model's, and may raise anything.
+            status, detail = "fail", str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        found = {"check": f"{training.config.trainer} {name}", "status": status, "detail": detail}
+        yield Finding.model_validate(found | {"mend": mend if status in ("warn", "fail") else ""})
+
+
+class _Stage:
+    def __init__(self, training: Training, judge: Judge | None, device: Device | None) -> None:
+        self._config, self._model, self._data = training
+        self._judge, self._device, self._trust = judge, device, bool(self._config.options.get("trust_remote_code"))
+        self._args: Any = None
+        self._context = 0
+        self.tokenizer: Any = None
+
+    def settings(self) -> tuple[str, str]:
+        """As one process, and on the CPU if there is no GPU, which is a finding of its own."""
+        alone = type(self._config).model_validate(self._config.model_dump(exclude={"fsdp", "fsdp_config"}))
+        with tempfile.TemporaryDirectory() as folder:
+            trainer: Any = grpo if isinstance(alone, GrpoConfig) else sft
+            self._args = trainer.arguments(alone, Path(folder), self._device if gpus.find() else "cpu")
+        alone.check(self._device)
+        return "ok", "TRL accepts them" + (", fsdp apart" if self._config.options.get("fsdp") else "")
+
+    def model(self) -> tuple[str, str]:
+        check_model(self._model, self._config.lora)
+        if isinstance(self._model, Scratch):
+            self._context = self._model.context
+            self.tokenizer = scratch.train_tokenizer([probe.TASK.source + EXAMPLE.reply], self._model)
+        else:
+            self._context = models.context_length(self._model, self._trust)
+            self.tokenizer = models.load_tokenizer(self._model, self._trust)
+        name = self._model if isinstance(self._model, str) else "from scratch"
+        return "ok", f"{name}, with a context of {self._context:,} tokens"
+
+    def template(self) -> tuple[str, str]:
+        [prompt] = self._render([EXAMPLE.prompt])
+        if probe.TASK.source.strip() not in prompt:
+            return "fail", "the user's message does not come through it whole"
+        labels = [int(token) for token in sft.tokenize(self.tokenizer, [EXAMPLE])[0]["labels"] if token != sft.IGNORED]
+        learnt = self.tokenizer.decode(labels, clean_up_tokenization_spaces=False)
+        if REASONING not in learnt or probe.ANSWER.strip() not in learnt:
+            return "fail", "reasoning and code do not come back from the tokenizer as they went in"
+        notes = ["the labels hold reasoning and code"]
+        notes += ["the prompt opens the reasoning"] * opens_thinking(prompt)
+        notes += ["the model has none, so a plain one is used"] * (
+            self.tokenizer.chat_template == models.PLAIN_TEMPLATE
+        )
+        return "ok", "; ".join(notes)
+
+    def end_token(self) -> tuple[str, str]:
+        end, chat = self.tokenizer.eos_token, [*EXAMPLE.prompt, {"role": "assistant", "content": REASONING}]
+        after = self.tokenizer.apply_chat_template(chat, tokenize=False).rpartition(REASONING)[2]
+        if after.strip().startswith(end):
+            return "ok", f"{end} ends a reply in the template, in training and in generation"
+        return "warn", f"training stops at {end}, but the template ends a reply with {after[:40]!r}"
+
+    def lengths(self) -> tuple[str, str]:
+        if self._args is None:
+            return "skipped", "TRL refuses the settings"
+        if isinstance(self._config, GrpoConfig):
+            limit, kind = grpo._prompt_limit(self._config, self._args, self._context), "prompts"
+        else:
+            limit, kind = min(self._args.max_length or self._context, self._context), "samples"
+        allowed = f"{kind} may have {limit:,} tokens"
+        if isinstance(self._model, Scratch):
+            return "ok", f"{allowed}; the tokenizer that would count them is made from the data"
+        if kind == "prompts" and self._judge is None:
+            return "skipped", f"{allowed}; making them needs the judge"
+        if self._data and not self._data.exists() and kind == "samples":
+            return "warn", f"{allowed}; {self._data} does not exist yet"
+        lengths = self._prompts() if kind == "prompts" else self._samples()
+        over = sum(length > limit for length in lengths)
+        if self._data is None or not self._data.exists():
+            found = f"the data is not at hand, and a very small example has {lengths[0]:,}"
+        else:
+            found = f"of the first {len(lengths):,}, the longest has {max(lengths):,}, and {over:,} would be left out"
+        return "fail" if over == len(lengths) else "warn" if over else "ok", f"{allowed}; {found}"
+
+    def _file(self, name: str) -> Path | None:
+        if self._data is None or not self._data.exists():
+            return None
+        return self._data / name if (self._data / name).exists() else self._data
+
+    def _samples(self) -> list[int]:
+        samples = read_samples(file)[:MEASURED_SAMPLES] if (file := self._file(SFT_SAMPLES)) else [EXAMPLE]
+        return [len(row["input_ids"]) for row in sft.tokenize(self.tokenizer, samples)]
+
+    def _prompts(self) -> list[int]:
+        assert self._judge and isinstance(self._config, GrpoConfig)
+        tasks = load_suite(file)[:MEASURED_TASKS] if (file := self._file(RL_TASKS)) else [probe.TASK]
+        policy, language = self._judge.settings.policy or "library", self._config.language
+        prompts = [
+            build_prompt(task, trace, policy=policy, target=self._judge.target, language=language)
+            for task, trace in zip(tasks, self._judge.trace_many(tasks), strict=True)
+            if trace
+        ]
+        if not prompts:
+            raise UserError("no task could be traced: `kernelloop tasks check` says why")
+        return list(map(len, models.encode(self.tokenizer, self._render(prompts))))
+
+    def _render(self, prompts: list[Messages]) -> list[str]:
+        return models.render(self.tokenizer, prompts, **self._config.options.get("chat_template_kwargs") or {})

@@ -1,0 +1,24 @@
+"""What the doctor is given, and what it finds."""
+
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from kernelloop.rl import GrpoConfig
+from kernelloop.sandbox.types import Record
+from kernelloop.sft import SftConfig
+from kernelloop.training.config import Scratch
+
+
+class Finding(Record):
+    version: Literal[1] = 1
+    check: str
+    status: Literal["ok", "warn", "fail", "skipped"]
+    detail: str
+    mend: str = ""
+
+
+class Training(NamedTuple):
+    config: SftConfig | GrpoConfig
+    model: str | Scratch
+    data: Path | None = None
+    """None if the run makes its own."""
