@@ -48,6 +48,8 @@ def test_admitted(each_judge, caveat):
     [
         task("x * self.scale", init="self.scale = torch.linspace(1, 2, 3)[1].item()"),
         task("x * x.max().item()"),
+        task("x.t().masked_fill(m, 0.0)", "torch.randn(4, 9), torch.rand(9, 4) > 0.5", arguments="x, m"),
+        task("x.t() * n", "torch.randn(4, 9), torch.randint(1, 9, (9, 4))", arguments="x, n"),
         task("x[x.sum(1).argmax()] * 2", "torch.randn(37, 101, device='cuda')"),
         task("F.dropout(x, 0.5, self.training).exp()"),
         task("x * y", "torch.randn(9), FIXED", arguments="x, y"),

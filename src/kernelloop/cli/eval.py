@@ -12,6 +12,8 @@ from kernelloop.config import validate
 from kernelloop.errors import UserError
 from kernelloop.eval import Answers, Sampling, evaluate, read_answers, summary_lines, write_report
 from kernelloop.policy import LocalModel
+from kernelloop.policy.prompt import Language
+from kernelloop.policy.vllm import VllmModel
 from kernelloop.progress import say
 from kernelloop.sandbox import Judge, gpus
 from kernelloop.tasks.decoder import Size
@@ -44,6 +46,12 @@ def command(
     temperature: Annotated[float | None, typer.Option(show_default="0 for one sample, else 0.8")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(help="The longest reply.", show_default="8192")] = None,
     seed: Annotated[int | None, typer.Option(show_default="0")] = None,
+    vllm: Annotated[bool, typer.Option("--vllm", help="Generate with vLLM, on one GPU.")] = False,
+    language: Annotated[Language, typer.Option(help="What to ask for. cuda uses the live engine.")] = "triton",
+    all_baselines: Annotated[
+        bool | None,
+        typer.Option(help="Also time eager, torch.compile and a copy.", show_default="for --suite decoder"),
+    ] = None,
     device: common.DeviceOption = None,
     timeout: common.TimeoutOption = None,
     policy: common.PolicyOption = None,
@@ -60,8 +68,12 @@ def command(
         raise UserError("give either --model or --answers")
     options = {"samples": samples, "temperature": temperature, "max_new_tokens": max_new_tokens, "seed": seed}
     given = {name: value for name, value in options.items() if value is not None}
-    if answers and given:
-        raise UserError(f"--{next(iter(given)).replace('_', '-')} is for --model: every ready answer is scored")
+    if answers and (given or vllm):
+        raise UserError(f"--{next(iter(given), 'vllm').replace('_', '-')} is for --model: every ready answer is scored")
+    if language == "cuda" and engine not in (None, "live"):
+        raise UserError(f"--language cuda needs the live engine, not {engine}")
+    if all_baselines is None and suite == "decoder":
+        all_baselines = True
     if output.exists() and not output.is_dir():
         raise UserError(f"{output} is a file: --output takes a folder")
     sampling = validate(Sampling, given, "sampling")
@@ -70,8 +82,9 @@ def command(
         timeout=timeout,
         policy=policy,
         protocol=protocol,
-        engine=engine,
+        engine="live" if language == "cuda" else engine,
         baseline=baseline,
+        all_baselines=all_baselines,
         url=url,
         outage_seconds=outage_seconds,
         unsafe_no_jail=unsafe_no_jail,
@@ -80,11 +93,12 @@ def command(
     tasks = load_suite(
         suite, levels=_levels(levels), limit=limit, size=size, model_config=model_config, gpu_memory=memory
     )
-    sources: dict[str, LocalModel | Answers] = {name: LocalModel(name, device) for name in model or ()}
+    generator = VllmModel if vllm else LocalModel
+    sources: dict[str, LocalModel | Answers] = {name: generator(name, device) for name in model or ()}
     sources |= {folder: read_answers(folder, tasks) for folder in answers or ()}
 
     with Judge(settings) as judge:
-        evaluation = evaluate(tasks, sources, judge, output, sampling=sampling, suite=suite)
+        evaluation = evaluate(tasks, sources, judge, output, sampling=sampling, suite=suite, language=language)
     _print(write_report(output, evaluation), as_json)
     say(f"Wrote {output / 'report.html'}, report.json and samples.jsonl")
 

@@ -126,8 +126,8 @@ def _plots(folder: Path, outcomes: list[Outcome]) -> dict[str, str]:
             label = f"{origin} ({sum(map(len, bins)):,} first attempts)"
             passed.plot([median(o.tokens for o in part) for part in bins], shares, "o-", label=label, **style)
         if timed := [(o.tokens, o.speedup) for o in telling if o.origin == origin and o.speedup]:
-            points = timed[:: -(-len(timed) // MAX_POINTS)]
-            speed.scatter(*zip(*points, strict=True), s=10, alpha=0.4, label=f"{origin} ({len(timed):,})", **style)
+            lengths, speedups = zip(*timed[:: -(-len(timed) // MAX_POINTS)], strict=True)
+            speed.scatter(lengths, speedups, s=10, alpha=0.4, label=f"{origin} ({len(timed):,})", **style)
     passed.set(ylabel="correct (%)", ylim=(-4, 104))
     passed.legend()
     if speed.collections:

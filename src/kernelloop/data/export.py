@@ -33,7 +33,7 @@ def export(config: CurateConfig, folder: Folder) -> None:
     candidates = [row for row in tasks.values() if _for_rl(row, config) and row.name in sound - aside]
     rl = [row for row in candidates if ratings.get(row.name, Rating()).suits(config)]
 
-    funnel = _funnel(config, folder, tasks, sound, outcomes, pairs) | {
+    funnel: dict[str, Any] = _funnel(config, folder, tasks, sound, outcomes, pairs) | {
         "validation_pairs": sum(pair.task_id in aside for pair in pairs),
         "difficulty": dict(Counter(rating.difficulty for rating in ratings.values())),
         "rl_filtered": len(candidates) - len(rl),

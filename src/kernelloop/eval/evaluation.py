@@ -13,6 +13,7 @@ from kernelloop.eval.types import Evaluation, Sample
 from kernelloop.files import write_atomic
 from kernelloop.journal import Journal
 from kernelloop.policy import Completion, Generator, LocalModel, Messages, Sampling, build_prompt, extract
+from kernelloop.policy.prompt import Language
 from kernelloop.progress import track
 from kernelloop.sandbox import Judge, Status, Verdict
 from kernelloop.sandbox.types import MAX_MESSAGE
@@ -33,6 +34,7 @@ def evaluate(
     *,
     sampling: Sampling | None = None,
     suite: str = "tasks",
+    language: Language = "triton",
 ) -> Evaluation:
     """Score each named model (a folder, a hub name or a `Generator`) or set of ready answers on `tasks`.
 
@@ -46,13 +48,13 @@ def evaluate(
         raise UserError(f"that would be more than the limit of {MAX_SAMPLES:,} samples in one evaluation")
     check_names(tasks, suite)
     sources = {
-        name: LocalModel(model, judge.settings.device) if isinstance(model, str | Path) else model
+        name: LocalModel(model, judge.model_device) if isinstance(model, str | Path) else model
         for name, model in models.items()
     }
     generates = not all(isinstance(source, Answers) for source in sources.values())
 
     with Journal(output / "replies.jsonl") as replies, Journal(output / "verdicts.jsonl") as verdicts:
-        prompts = dict(_prompts(tasks, judge)) if generates else {}
+        prompts = dict(_prompts(tasks, judge, language)) if generates else {}
         # All generation ends before any judging starts: other work on the GPU would spoil the judge's times.
         drafts = {
             name: _ready(tasks, source, judge)
@@ -81,12 +83,13 @@ def evaluate(
     return Evaluation(suite, list(tasks), samples, judge.settings, judge.gpu, sampling if generates else None)
 
 
-def _prompts(tasks: Sequence[Task], judge: Judge) -> Iterator[tuple[str, Messages | Verdict]]:
+def _prompts(tasks: Sequence[Task], judge: Judge, language: Language) -> Iterator[tuple[str, Messages | Verdict]]:
     """Each task's prompt, or the verdict that says why it has none."""
     policy = judge.settings.policy or "library"
     for task, trace in zip(tasks, track(judge.trace_many(tasks), "Tracing tasks", len(tasks)), strict=True):
         try:  # Tracing a failed task once more gives the reason.
-            yield task.name, build_prompt(task, trace or judge.trace(task), policy=policy, target=judge.target)
+            trace = trace or judge.trace(task)
+            yield task.name, build_prompt(task, trace, policy=policy, target=judge.target, language=language)
         except UserError as error:
             yield task.name, _verdict(judge, Status.BAD_TASK, str(error))
 

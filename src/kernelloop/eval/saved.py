@@ -65,7 +65,7 @@ def judge_once(journal: Journal, judge: Judge, pairs: list[tuple[Task, str]]) ->
 
 def _identify(judge: Judge) -> str:
     """All that decides a verdict: the settings, the GPU, the libraries, and the judge's own code."""
-    settings = judge.settings.model_dump(exclude={"jobs", "gpus", "workers_per_gpu"})
+    settings = judge.settings.model_dump(exclude={"jobs", "gpus", "workers_per_gpu", "url", "outage_seconds"})
     code = [path.read_text("utf-8") for path in sorted(Path(sandbox.__file__).parent.rglob("*.py"))]
     libraries = [sorted({found.version for found in distributions(name=name)}) for name in ("torch", "triton")]
     return _key(settings, judge.gpu, libraries, code)

@@ -93,6 +93,7 @@ def run(
     sampler = PassRateSampler(len(kept), group_size, args.seed) if config.sampler == "pass_rate" else None
     saved = Saved(reward, sampler)
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")  # Its notice about rollout_func is ours to heed.
+    rollouts: Any = Rollouts(kept, reward, limit, sampler) if config.own_rollouts else None
     with loop.refusals():
         trainer = GRPOTrainer(
             model=policy,
@@ -101,7 +102,7 @@ def run(
             train_dataset=Dataset.from_list([{"prompt": prompt, "task": task.digest} for task, prompt in kept.items()]),
             processing_class=tokenizer,
             callbacks=[saved, Watch()],
-            rollout_func=Rollouts(kept, reward, limit, sampler) if config.own_rollouts else None,
+            rollout_func=rollouts,
         )
     if args.report_to:
         boards = [c for c in trainer.callback_handler.callbacks if hasattr(c, "tb_writer")]
@@ -116,7 +117,7 @@ def _prompts(tasks: Sequence[Task], scorer: Scorer) -> list[Messages | None]:
     judge, policy = scorer.judge, scorer.judge.settings.policy or "library"
     traces = track(judge.trace_many(tasks), "Tracing tasks", len(tasks))
     prompts = [
-        trace and build_prompt(task, trace, policy=policy, target=judge.target, language=scorer.language)
+        build_prompt(task, trace, policy=policy, target=judge.target, language=scorer.language) if trace else None
         for task, trace in zip(tasks, traces, strict=True)
     ]
     if not any(prompts):

@@ -105,6 +105,11 @@ class Pool:
                 if fresh:
                     raise WorkerLost("a new worker did not take its job") from None
 
+    def close(self) -> None:
+        """Ends each worker once it is free."""
+        for _ in range(self.size):
+            self.retire(self._free.get())
+
     def retire(self, seat: Seat) -> None:
         child, seat.child = seat.child, None
         if child is not None:

@@ -48,17 +48,18 @@ def own_failures() -> Iterator[None]:
 
 
 class Stages:
-    def __init__(self, settings: Settings, target: Target) -> None:
+    def __init__(self, settings: Settings, target: Target, base: "Stages | None" = None) -> None:
+        """With `base`, it shares that one's cores and its nursery, whose locks keep each timing alone on a GPU."""
         assert settings.jobs
         self.settings = settings
-        self.nursery = Nursery(target, enforce=not settings.unsafe_no_jail)
+        self.nursery: Nursery = base.nursery if base else Nursery(target, enforce=not settings.unsafe_no_jail)
         gpus = (
             [*(settings.gpus or ())] * settings.workers_per_gpu
             if settings.device == "cuda"
             else [None] * min(settings.jobs, CPU_WORKERS)
         )
         self.pool = Pool(self.nursery, Shift(settings=settings, target=target), gpus)
-        self._cores = Line(range(settings.jobs))
+        self._cores: Line[int] = base._cores if base else Line(range(settings.jobs))
 
     @contextlib.contextmanager
     def _child(self, role: str, limits: Limits) -> Iterator[Child]:

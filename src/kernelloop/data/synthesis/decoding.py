@@ -11,7 +11,7 @@ PREFIX = "decoder:"
 PLANS = {
     "operator": "It is one operator of a decode step, and memory bounds it: read each tensor once.",
     "block": "It is one block of a decode step: read each weight once, and fuse the small ops into the products.",
-    "layer": "It is a whole decoder layer: read each weight and the cache once, and fuse the small ops into the products.",
+    "layer": "It is a decoder layer: read each weight and the cache once, and fuse the small ops into the products.",
     "looped": "It is a stack of layers with stacked weights: loop over the layers, and read each weight once.",
 }
 

@@ -76,7 +76,8 @@ def _candidates(
             spec = decoding.draw(rng, config.size)
             yield Drawn(family, decoding.PREFIX + spec.kind, 1 if spec.rung == "operator" else 8, spec.task.source)
         elif (program := draw(rng, config, family)) and _belongs(program, config, split, new_pair):
-            if (not patient or uses[program.key] < repeats) and not reserved(program) and sound(program):
+            worn = patient and uses[program.key] >= repeats
+            if not worn and not reserved(program) and sound(program):
                 yield Drawn(family, program.key, len(program.steps), render(program, rng, config.surface))
 
 

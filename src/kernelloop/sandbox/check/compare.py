@@ -32,7 +32,8 @@ def errors(got: Tensor, expected: Tensor, scale: float) -> Tensor:
     if not (expected.is_floating_point() or expected.is_complex()):
         return torch.where(got == expected, 0.0, math.inf)
     if expected.element_size() < 4:
-        got, expected = got.float(), expected.float()
+        expected = expected.float()
+    got = got.to(torch.promote_types(got.dtype, expected.dtype))  # Admission tries any input here, a mask too.
     return (got - expected).abs().div_(expected.abs().add_(scale)).nan_to_num_(math.inf, math.inf)
 
 

@@ -143,7 +143,7 @@ def environment() -> dict[str, str]:
         tools.append(f"{cuda}/bin")
     return env | {
         "PATH": os.pathsep.join(tools),
-        "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in imports),
+        "PYTHONPATH": os.pathsep.join(str(Path(str(entry)).resolve()) for entry in imports),
         "LANG": "C.UTF-8",
         "USER": "kernelloop",
         # A child that is forked after threaded work hangs.

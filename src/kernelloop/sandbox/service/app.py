@@ -15,7 +15,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from kernelloop.errors import explain_all
-from kernelloop.sandbox.judge import Backend
+from kernelloop.sandbox.backend import Backend
 from kernelloop.sandbox.service import kernelgym, protocol
 from kernelloop.sandbox.service.guard import refusal
 from kernelloop.sandbox.service.host import Host, Work

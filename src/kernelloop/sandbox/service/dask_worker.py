@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from kernelloop.config import validate
 from kernelloop.errors import UserError, explain
-from kernelloop.sandbox.judge import Local
+from kernelloop.sandbox.backend import Local
 from kernelloop.sandbox.service import protocol
 from kernelloop.sandbox.service.host import Host
 from kernelloop.sandbox.service.protocol import Problem, Refused

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from kernelloop.errors import JudgeOutage, UserError
-from kernelloop.sandbox.judge import Backend
+from kernelloop.sandbox.backend import Backend
 from kernelloop.sandbox.service.protocol import Description, Refused
 from kernelloop.sandbox.settings import ASKABLE, is_model
 from kernelloop.sandbox.types import Settings

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from kernelloop.errors import UserError
-from kernelloop.sandbox.judge import Backend
+from kernelloop.sandbox.backend import Backend
 from kernelloop.sandbox.types import Admission, Record, Settings, Trace, Verdict
 from kernelloop.tasks import Task
 

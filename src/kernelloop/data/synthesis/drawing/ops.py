@@ -52,7 +52,7 @@ def _global_pool(name: str, probe: Callable[..., Any], often: int) -> Op:
 
 
 def _loss(*calls: str, module: str = "", place: placing.Placer | None = None, **rest: Any) -> Op:
-    rest = {"applied": "self.{name}(x, {y})", "ranks": (1, 2, 2, 2, 3, 4), "last": True} | rest
+    rest = {"applied": "self.{name}(x, {y})", "ranks": (1, 2, 2, 2, 3, 4), "last": True, **rest}
     return Op("loss", lambda x, *_: x - probes.other(x), calls, module, place=place or placing.loss(), **rest)
 
 

@@ -205,7 +205,7 @@ def pool(dilated: bool) -> Placer:
     def place(draft: Draft) -> Placed:
         # A matrix is pooled along its rows, as one channel.
         shape = draft.shape if len(draft.shape) > 2 else (draft.shape[0], 1, draft.shape[1])
-        pools = {"kernel_size": (2, 2, 2, 3, 3, 4, 5) + {3: (8, 16), 4: (7, 11)}.get(len(shape), ())}
+        pools = {"kernel_size": (2, 2, 2, 3, 3, 4, 5, *{3: (8, 16), 4: (7, 11)}.get(len(shape), ()))}
         busy = 0.6 if draft.first else 0.25
         pools |= {"stride": (1, 2, 2, 3)} if draft.chance(busy) else {}
         pools |= {"padding": (0, 1, 1, 2)} if draft.chance(busy) else {}
@@ -274,7 +274,7 @@ def matmul(layout: str) -> Placer:
 def conv(transposed: bool, depthwise: bool = False) -> Placer:
     def place(draft: Draft) -> Placed:
         shape, rng = draft.shape, draft.rng
-        pools = {"kernel_size": (3, 3, 3, 3, 1, 2, 4, 5, 5, 7)}
+        pools: dict[str, tuple[int, ...]] = {"kernel_size": (3, 3, 3, 3, 1, 2, 4, 5, 5, 7)}
         pools |= {"stride": (1, 2, 2, 2, 3)} if draft.chance(0.55 if transposed else 0.35) else {}
         pools |= {"padding": (0, 1, 1, 1, 2, 3)} if draft.chance(0.55) else {}
         pools |= {"output_padding": (0, 1, 1)} if transposed and "stride" in pools and draft.chance(0.5) else {}

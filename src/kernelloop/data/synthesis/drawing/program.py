@@ -107,8 +107,8 @@ def _names(rng: random.Random, config: SynthesisConfig, family: Kind, core: str,
             fitting = [name for name in config.of_kind(kind) if allowed and rank in OPS[name].ranks]
             names[index] = rng.choice(fitting or [names[index]])
     elif family == "linear" and (along := config.of_kind("reduction") + config.of_kind("softmax")):
-        if rng.random() < 0.25:
-            names[rng.randrange(len(names))] = rng.choice(along)
+        place = rng.randrange(len(names))
+        names[place] = rng.choice(along) if rng.random() < 0.25 else names[place]
     if family in LAYERS:
         # Now and then a layer is not the first step.
         early = config.surface == "varied" and family != "matmul" and length > 2 and rng.random() < 0.05

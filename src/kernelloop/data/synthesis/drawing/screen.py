@@ -1,4 +1,4 @@
-"""Screening out degenerate programs, by running them in NumPy on a few rows. The judge's admission has the last word."""
+"""Screens out degenerate programs by running them in NumPy on a few rows. The judge's admission has the last word."""
 
 import functools
 from typing import Any, NamedTuple

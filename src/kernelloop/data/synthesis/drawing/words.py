@@ -87,12 +87,14 @@ SUMMARIES = (
     "Reference implementation of {}.",
     "Fusable sequence ({}) for a benchmark.",
 )
-PROSE = """the a of to with and for in on by each this that is are be will then after before over along across input output
-tensor tensors shape size number value values layer model module operation result batch channel feature dimension matrix
-vector kernel weight bias term factor constant element-wise learnable optional default larger smaller square first last
-given same applied performs applies computes returns scales adds reduces normalizes followed convolution activation
-pooling normalization multiplication scaling sum average maximum minimum loss random simple example test 2D 3D 1 2 (N,
-C) ReLU Softmax Sigmoid""".split()  # noqa: SIM905
+PROSE = """
+the a of to with and for in on by each this that is are be will then after before over along across input output
+tensor tensors shape size number value values layer model module operation result batch channel feature dimension
+matrix vector kernel weight bias term factor constant element-wise learnable optional default larger smaller square
+first last given same applied performs applies computes returns scales adds reduces normalizes followed convolution
+activation pooling normalization multiplication scaling sum average maximum minimum loss random simple example test
+2D 3D 1 2 (N, C) ReLU Softmax Sigmoid
+""".split()  # noqa: SIM905
 PARTS = "first second main inner outer pre post head tail stem block stage base extra final my new top low res".split()  # noqa: SIM905
 
 

@@ -106,9 +106,9 @@ def _joins(graph: Graph, group: Group, node: Node) -> bool | None:
         fits = not lead or (node.span is not None and node.span == lead.span)
         fits = fits and graph.shapes[node.args["x"]] == group.shape and node.args["x"] not in folded
         return node.work in FOLDS if fits and all(_spreads(graph, group, name) for name in folded) else None
-    if folded and folded == set(node.reads) & (group.results | {group.source}) and node.op != "expand_as":
-        if all(graph.shapes[name] == shape for name in folded):
-            return True
+    only_folded = folded and folded == set(node.reads) & (group.results | {group.source})
+    if only_folded and node.op != "expand_as" and all(graph.shapes[name] == shape for name in folded):
+        return True
     return False if shape == group.shape and all(_spreads(graph, group, name) for name in folded) else None
 
 
@@ -126,9 +126,9 @@ def _complete(graph: Graph, group: Group, left: list[Node]) -> bool:
         return False
     for node in group.nodes:
         outside = (name for name in node.reads if name not in group.results and math.prod(graph.shapes[name]) > 1)
-        if node.work == "point" and node.result in group.folded and (any(outside) or node.op in ("triu", "tril")):
-            if graph.shapes[node.result] != graph.shapes[group.result]:
-                return False
+        indexed = node.work == "point" and node.result in group.folded and (any(outside) or node.op in ("triu", "tril"))
+        if indexed and graph.shapes[node.result] != graph.shapes[group.result]:
+            return False
     return True
 
 

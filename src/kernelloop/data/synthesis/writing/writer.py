@@ -94,7 +94,7 @@ class Writer:
     def answer(self, schedule: Schedule) -> str:
         plan, made = self._plans[schedule.split], self._constructor
         names = ["kernel", *(f"kernel{number}" for number in range(2, len(plan.kernels) + 1))]
-        launches = (kernel.launch(*rest) for kernel, *rest in zip(plan.kernels, names, schedule.launches, strict=True))
+        launches = map(Kernel.launch, plan.kernels, names, schedule.launches)
         forward = [line for part in plan.forward for line in ([part] if isinstance(part, str) else next(launches))]
         inputs = ["x", *list(self._trace.inputs)[1:], *["*args"] * (made.inputs > len(self._trace.inputs))]
         module = (
