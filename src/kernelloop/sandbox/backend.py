@@ -1,0 +1,88 @@
+"""What does a judge's work, and the back end that does it on this machine."""
+
+import weakref
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+from kernelloop.errors import UserError
+from kernelloop.sandbox.case import Case
+from kernelloop.sandbox.jobs import Target
+from kernelloop.sandbox.knowledge import Knowledge
+from kernelloop.sandbox.messages import tidy
+from kernelloop.sandbox.settings import resolve
+from kernelloop.sandbox.stages import Stages
+from kernelloop.sandbox.types import Admission, Refusal, Settings, Trace, Verdict
+from kernelloop.tasks import Task
+
+
+class Backend(Protocol):
+    """What stands behind a `Judge`. Its methods block, and `threads` calls at a time keep it busy."""
+
+    settings: Settings
+    gpu: str | None
+    target: str
+    threads: int
+
+    def verdict(self, task: Task, answer: str) -> Verdict: ...
+
+    def admit(self, task: Task) -> Admission: ...
+
+    def trace(self, task: Task) -> Trace | str:
+        """Or why there is none."""
+
+    def fit(self, changes: Mapping[str, Any]) -> Settings:
+        """The settings that it would have, had it been started with these changes."""
+
+    def variant(self, settings: Settings) -> "Backend":
+        """A back end with settings from `fit`, on the same hardware."""
+
+    def close(self) -> None: ...
+
+
+class Local:
+    """The back end that judges on this machine."""
+
+    def __init__(self, settings: Settings, base: "Local | None" = None) -> None:
+        self._given = settings
+        self.settings, found = resolve(settings)
+        self._target: Target = base._target if base else found
+        self.gpu = self._target.name if self.settings.device == "cuda" else None
+        self.target = "sm_{}{} with {} SMs".format(*self._target.capability, self._target.multiprocessors)
+        stages = Stages(self.settings, self._target, base._stages if base else None)
+        self._stages: Stages = stages
+        self.threads = 2 * (self.settings.jobs or 1) + stages.pool.size
+        self._admissions = ThreadPoolExecutor(self.threads)
+        self._known = Knowledge(stages, self._admissions)
+        self._end = stages.pool.close if base else weakref.finalize(self, stages.nursery.close)
+
+    def close(self) -> None:
+        self._end()
+        self._admissions.shutdown(wait=False)
+
+    def verdict(self, task: Task, answer: str) -> Verdict:
+        return Case(self._stages, self._known, self.gpu).verdict(task, answer)
+
+    def admit(self, task: Task) -> Admission:
+        try:
+            calibration = self._known.calibration(task)
+        except Refusal as refusal:
+            return Admission(name=task.name, admitted=False, reason=tidy(refusal.message))
+        return Admission(name=task.name, admitted=True, reason=calibration.note)
+
+    def trace(self, task: Task) -> Trace | str:
+        try:
+            return self._known.outline(task).trace
+        except Refusal as refusal:
+            return tidy(refusal.message)
+
+    def fit(self, changes: Mapping[str, Any]) -> Settings:
+        if self.gpu is None and (changes.get("device") == "cuda" or changes.get("engine") == "replay"):
+            raise UserError(f"{'device' if changes.get('device') == 'cuda' else 'engine'}: this judge has no GPU")
+        # With a GPU, the device follows from the engine, and the other way round.
+        left_out = {"device", "engine"} if changes.get("device") == "cpu" else {"device"}
+        given = self._given.model_dump(exclude_unset=True, exclude=left_out if self.gpu else None)
+        return resolve(Settings.model_validate(given | ({} if self.gpu else {"device": "cpu"}) | dict(changes)))[0]
+
+    def variant(self, settings: Settings) -> "Local":
+        return Local(settings, base=self)
