@@ -4,7 +4,6 @@ model: runs/qwen3-8b-lora/sft
 data: runs/qwen3-8b-lora/data
 output_dir: runs/qwen3-8b-lora/grpo
 
-reward: {tie: 0.04}
 sampler: pass_rate
 
 max_steps: 300

@@ -4,7 +4,6 @@ model: runs/qwen3-8b/sft
 data: runs/qwen3-8b/data
 output_dir: runs/qwen3-8b/grpo
 
-reward: {tie: 0.04}
 sampler: pass_rate
 turns: 3
 discount: 0.4

@@ -17,7 +17,7 @@ from kernelloop.training.output import read_summary
 
 VERDICTS = Path(__file__).parents[1] / "tests" / "verdicts"
 ROWS = (512, 1024, 2048, 4096, 8192, 16384)
-TIES = (0.0, 0.02, 0.03, 0.04, 0.06)
+CONFIGS = {"default": RewardConfig(), "no ties": RewardConfig(tie=0, tie_us=0)}
 PHASES = 10
 app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -36,10 +36,15 @@ def cases() -> list[tuple[Task, str]]:
     ]
 
 
-def same_reward(attempts: list[Attempt], config: RewardConfig) -> float:
-    """The share of pairs that earn the same, when each pair is a group of its own."""
-    pairs = itertools.combinations(attempts, 2)
-    return statistics.fmean(len({reward(one, config) for one in tied(pair, config.tie)}) == 1 for pair in pairs)
+def same_reward(attempts: list[Attempt], config: RewardConfig, slower: float = 1) -> float:
+    """The share of pairs that earn the same, when each pair is a group of its own, and its second is made `slower`."""
+    pairs = ((a, slowed(b, slower)) for a, b in itertools.combinations(attempts, 2))
+    return statistics.fmean(len({reward(one, config) for one in tied(pair, config)}) == 1 for pair in pairs)
+
+
+def slowed(attempt: Attempt, factor: float) -> Attempt:
+    times = {"time_ms": (attempt.verdict.time_ms or 0) * factor, "speedup": attempt.speedup / factor}
+    return attempt._replace(verdict=attempt.verdict.model_copy(update=times))
 
 
 def shifted(attempts: list[Attempt], phase: int) -> list[Attempt]:
@@ -71,12 +76,13 @@ def report(groups: list[list[Attempt]]) -> None:
         figures = {"ms": group[0].verdict.time_ms, "speedup": round(group[0].speedup, 3), "noise": round(noise, 4)}
         print(json.dumps({"task": group[0].task.name} | figures))
     moved = [shifted(group, phase) for group in groups for phase in range(PHASES)]
-    for tie in TIES:
+    for ties, config in CONFIGS.items():
         shares = {
-            name: round(statistics.fmean(same_reward(group, RewardConfig(tie=tie)) for group in these), 4)
+            name: round(statistics.fmean(same_reward(group, config) for group in these), 4)
             for name, these in {"as_measured": groups, "at_any_speedup": moved}.items()
         }
-        print(json.dumps({"tie": tie, **shares, "gpu": groups[0][0].verdict.gpu}))
+        shares["when_20_percent_slower"] = round(statistics.fmean(same_reward(g, config, 1.2) for g in moved), 4)
+        print(json.dumps({"config": ties, **shares, "gpu": groups[0][0].verdict.gpu}))
 
 
 @app.command()

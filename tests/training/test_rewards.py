@@ -124,16 +124,33 @@ def test_a_broken_reward_is_refused_before_training(source, message, tmp_path):
         GrpoConfig(reward=f"{tmp_path}/mine.py:pay").check("cpu")
 
 
+def taking(micros, task):
+    return Attempt(verdict(time_ms=micros / 1000, baseline_ms=0.01, speedup=10 / micros), task)
+
+
 def test_noise_on_the_edge_of_a_step_splits_rewards_unless_they_are_tied(double):
     rng, edge = random.Random(0), 1.1**0.5
-    pairs = [[Attempt(timed(edge * rng.gauss(1, 0.01)), double.task) for _ in range(2)] for _ in range(400)]
-    rounded, with_ties = ([len({reward(a) for a in tied(pair, tie)}) == 1 for pair in pairs] for tie in (0, 0.04))
+    pairs = [[taking(10 / edge + rng.gauss(0, 0.15), double.task) for _ in range(2)] for _ in range(400)]
+    configs = RewardConfig(tie=0, tie_us=0), RewardConfig()
+    rounded, with_ties = ([len({reward(a) for a in tied(pair, each)}) == 1 for pair in pairs] for each in configs)
     assert sum(rounded) < 240 and sum(with_ties) >= 380
 
 
 def test_ties_join_only_close_answers_to_one_task(double):
-    attempts = [Attempt(timed(s), double.task) for s in (2.0, 1.02, 1.0, 1.04)] + [Attempt(timed(1.01), Task("b", ""))]
-    assert [attempt.speedup for attempt in tied(attempts, 0.03)] == [2.0, 1.02, 1.02, 1.02, 1.01]
+    attempts = [taking(micros, double.task) for micros in (6, 5.4, 5, 5.2, 100, 102, 105)] + [taking(5, Task("b", ""))]
+    found = [1000 * attempt.verdict.time_ms for attempt in tied(attempts)]
+    assert found == pytest.approx([6, 5.2, 5.2, 5.2, 100, 100, 105, 5])
+
+
+def test_a_later_batch_is_judged_only_where_it_is_new_or_may_have_failed_by_chance(judge, double):
+    asked = []
+    scorer = Scorer(SimpleNamespace(submit=lambda task, answer: asked.append(answer) or judge.submit(task, answer)))
+    crash = double.right.replace("return y", "raise MemoryError")
+    other = Task("other", double.task.source.replace("2.0", "7.0"))
+    first = scorer([(double.task, code) for code in (double.right, double.wrong, crash)])
+    second = scorer([(double.task, code) for code in (double.right, double.wrong, crash)] + [(other, double.right)])
+    assert asked == [double.right, double.wrong, crash, crash, double.right]
+    assert second[:2] == first[:2] and second[3][0].status == "wrong"
 
 
 def test_advantages_worked_out_on_paper():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kernelloop.policy import Messages
-from kernelloop.rewards.presets import Attempt, Parts, trusted_speedup
+from kernelloop.rewards.presets import DEFAULT, Attempt, Parts, RewardConfig, trusted_speedup
 from kernelloop.sandbox import Status, Verdict
 
 Table = list[list[float | None]]
@@ -29,19 +29,20 @@ class Rollout(NamedTuple):
     """In a later turn: the messages that followed the task's prompt."""
 
 
-def tied(attempts: Sequence[Attempt], tie: float) -> list[Attempt]:
-    """Each run of answers to one task whose neighbours in speed are within `tie` takes the times of its median.
+def tied(attempts: Sequence[Attempt], config: RewardConfig = DEFAULT) -> list[Attempt]:
+    """Each run of answers to one task whose neighbours in time are within the noise takes the times of its median.
 
     Rounding alone cannot do this: however wide its steps, some speeds lie on an edge, where noise decides.
     """
     result, by_task = list(attempts), defaultdict(list)
+    micros = [1000 * (attempt.verdict.time_ms or 0) for attempt in attempts]
     for index, attempt in enumerate(attempts):
-        if tie and trusted_speedup(attempt.verdict):
+        if micros[index] and trusted_speedup(attempt.verdict):
             by_task[attempt.task].append(index)
     for indices in by_task.values():
         runs: list[list[int]] = []
-        for index in sorted(indices, key=lambda index: attempts[index].speedup):
-            if not runs or attempts[index].speedup > attempts[runs[-1][-1]].speedup * (1 + tie):
+        for index in sorted(indices, key=micros.__getitem__):
+            if not runs or micros[index] >= micros[runs[-1][-1]] * (1 + config.tie) + config.tie_us:
                 runs.append([])
             runs[-1].append(index)
         for run in runs:

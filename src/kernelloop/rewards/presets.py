@@ -33,8 +33,9 @@ class RewardConfig(Record):
     bandwidth_weight: float = Field(default=0.5, ge=0, le=100)
     bandwidth_tb_s: float = Field(default=3.0, gt=0, le=1000)
     """The rate at which the judge's GPU copies memory, for verdicts that lack it. An H100's by default."""
-    tie: float = Field(default=0.0, ge=0, le=1)
-    """Answers to a task in one batch whose times are this close count as equally fast, under any preset."""
+    tie: float = Field(default=0.02, ge=0, le=1)
+    tie_us: float = Field(default=0.4, ge=0, le=1e6)
+    """Answers to a task in one batch count as equally fast within the share `tie` of their time plus this."""
     max_unscored: float = Field(default=0.2, ge=0, le=1)
     """Training stops when a larger share of the recent answers has no reward."""
     batch_seconds: float = Field(default=1500.0, gt=0, le=86_400)

@@ -1,6 +1,8 @@
 """From a batch of code to verdicts and rewards, on the one rank that holds the judge."""
 
+import hashlib
 import re
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import wait
 
@@ -13,23 +15,37 @@ from kernelloop.tasks import Task
 
 Pair = tuple[Task, str]
 _IMPORTS_TRITON = re.compile(r"^\s*(import|from)\s+triton\b", re.MULTILINE)
+REMEMBERED = 20_000
+LASTING = (Status.CORRECT, Status.WRONG, Status.FALLBACK, Status.COMPILE_ERROR)
+"""Any other status may be down to the machine's load at the time, so its answer is judged again."""
 
 
 class Scorer:
     def __init__(self, judge: Judge, config: RewardConfig = DEFAULT, language: Language = "triton") -> None:
         self.judge, self.config, self.language = judge, config, language
+        self._earlier: OrderedDict[bytes, Verdict] = OrderedDict()
 
     def __call__(self, pairs: Sequence[Pair]) -> list[tuple[Verdict, Parts | None]]:
-        """Each answer's verdict, and the parts of its reward. Equal answers are judged once."""
+        """Each answer's verdict, and the parts of its reward. Equal answers are judged once, across batches too."""
         cuda = self.language == "cuda"
         verdicts = {pair: self._not_cuda() for pair in pairs if cuda and _IMPORTS_TRITON.search(pair[1])}
-        verdicts |= self._ask(pair for pair in pairs if pair not in verdicts)
-        attempts = tied([Attempt(verdict, *pair) for pair, verdict in verdicts.items()], self.config.tie)
+        keys = {pair: _key(*pair) for pair in pairs}
+        verdicts |= {pair: self._earlier[key] for pair, key in keys.items() if key in self._earlier}
+        verdicts |= self._ask(pair for pair in keys if pair not in verdicts)
+        self._remember((keys[pair], verdict) for pair, verdict in verdicts.items() if verdict.status in LASTING)
+        attempts = tied([Attempt(verdict, *pair) for pair, verdict in verdicts.items()], self.config)
         earned = {pair: parts(attempt, self.config) for pair, attempt in zip(verdicts, attempts, strict=True)}
         return [(verdicts[pair], earned[pair]) for pair in pairs]
 
+    def _remember(self, verdicts: Iterable[tuple[bytes, Verdict]]) -> None:
+        for key, verdict in verdicts:
+            self._earlier[key] = verdict
+            self._earlier.move_to_end(key)
+        while len(self._earlier) > REMEMBERED:
+            self._earlier.popitem(last=False)
+
     def _ask(self, pairs: Iterable[Pair]) -> dict[Pair, Verdict]:
-        futures = {pair: self.judge.submit(*pair) for pair in dict.fromkeys(pairs)}
+        futures = {pair: self.judge.submit(*pair) for pair in pairs}
         late = wait(futures.values(), self.config.batch_seconds, return_when="FIRST_EXCEPTION").not_done
         for future in late:
             future.cancel()
@@ -44,3 +60,7 @@ class Scorer:
     def _not_cuda(self) -> Verdict:
         message = "the answer imports Triton, and CUDA C++ was asked for"
         return Verdict(status=Status.UNSUPPORTED, message=message, engine=self.judge.settings.engine or "live")
+
+
+def _key(task: Task, code: str) -> bytes:
+    return hashlib.sha256(f"{task.digest} {code}".encode(errors="surrogatepass")).digest()
