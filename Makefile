@@ -10,7 +10,7 @@ run: setup
 	$(BIN)/kernelloop run $(RECIPE) --output $(OUTPUT)
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

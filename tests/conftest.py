@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 from kernelloop.sandbox import Judge, Settings, gpus
+
+# On a busy machine, threads that wait for each other make tiny models ten times slower.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_collection_modifyitems(items):

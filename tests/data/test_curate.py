@@ -71,9 +71,9 @@ def test_the_time_budget_counts_earlier_runs(folder, judge, capsys, rows):
 
 def test_only_accepted_answers_and_admitted_tasks_are_exported(folder, rows):
     judged, admissions = rows(folder / "judged.jsonl"), rows(folder / "admissions.jsonl")
-    (folder / "admissions.jsonl").write_text(
-        f"{json.dumps(admissions[0] | {'admitted': False})}\n{json.dumps(admissions[1])}"
-    )
+    admissions.sort(key=lambda row: row["name"])  # The test tasks come first.
+    admissions[0]["admitted"] = False
+    (folder / "admissions.jsonl").write_text("\n".join(map(json.dumps, admissions)))
     (folder / "judged.jsonl").write_text(f"{json.dumps(judged[0] | {'status': 'wrong'})}\n{json.dumps(judged[1])}")
     curate(CONFIG, None, folder, ("select", "export"))
     assert [row["schedule"] for row in rows(folder / "sft.jsonl")] == [judged[1]["schedule"]]

@@ -185,7 +185,9 @@ def test_a_second_run_adds_nothing(folder, judge):
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
     (folder / "tasks.jsonl").write_bytes(before["tasks.jsonl"][:-9])
     curate(load_config(CurateConfig, folder / "curate.yaml"), judge, folder)
-    assert {path.name for path in folder.iterdir() if path.read_bytes() != before[path.name]} <= {"admissions.jsonl"}
+    changed = {path.name for path in folder.iterdir() if path.read_bytes() != before[path.name]}
+    assert changed <= {"admissions.jsonl", "rejected.jsonl"}
+    assert (folder / "rejected.jsonl").read_bytes().removeprefix(before["rejected.jsonl"]).count(b"\n") == 1
 
 
 @pytest.mark.parametrize("name", ["Scale", "Model"])

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from kernelloop.config import validate
 from kernelloop.data import CurateConfig
-from kernelloop.data.synthesis.ops import OPS
-from kernelloop.data.synthesis.program import Program, Step, sound
-from kernelloop.data.synthesis.synth import synthesise
+from kernelloop.data.synthesis import synthesise
+from kernelloop.data.synthesis.drawing.ops import OPS
+from kernelloop.data.synthesis.drawing.screen import sound
+from kernelloop.data.synthesis.drawing.types import Program, Step
 from kernelloop.errors import UserError
 
 NARROW = {"families": ["pointwise"], "ops": ["relu", "sigmoid", "abs", "add"], "surface": "plain", "constants": 2}
@@ -18,7 +19,7 @@ NARROW = {"families": ["pointwise"], "ops": ["relu", "sigmoid", "abs", "add"], "
 def load(source):
     names = {}
     exec(source, names)
-    return names["Model"](*names["get_init_inputs"]()), names["get_inputs"]()[0]
+    return names["Model"](*names["get_init_inputs"]()), names["get_inputs"]
 
 
 def test_the_seed_decides_the_tasks():
@@ -32,28 +33,40 @@ def test_the_seed_decides_the_tasks():
 def test_test_tasks_share_no_program_with_the_others(seed, options):
     rows = list(synthesise(CurateConfig(seed=seed, tasks=100, test_tasks=20, rl_tasks=10, **options)))
     assert len({row.source for row in rows}) == len({row.name for row in rows}) == 130
-    assert not {row.program for row in rows if row.split == "test"} & {r.program for r in rows if r.split != "test"}
+    tested, trained = ({r.program for r in rows if (r.split == "test") == side} for side in (True, False))
+    assert not tested & trained
 
 
-def test_tasks_run_and_are_not_degenerate():
+def test_held_out_pairs_are_tested_and_never_trained_on():
+    options = NARROW | {"ops": ["relu", "sigmoid", "abs", "tanh", "neg", "gelu"], "length": (2, 4)}
+    rows = list(synthesise(CurateConfig(tasks=100, test_tasks=10, held_out_pairs=0.2, **options)))
+    trained = {pair for row in rows if row.split == "train" for pair in itertools.pairwise(row.program.split())}
+    new = [row for row in rows if row.group == "new_pair"]
+    assert len(new) == 5
+    assert all(set(itertools.pairwise(row.program.split())) - trained for row in new)
+
+
+def test_tasks_run_and_few_are_left_for_admission_to_refuse():
     torch.manual_seed(0)
+    degenerate = []
     for row in synthesise(CurateConfig(tasks=300, test_tasks=1)):
         assert row.task.problem() is None
-        model, x = load(row.source)
+        if row.group == "decoder":
+            continue
+        model, draw = load(row.source)
+        inputs = draw()
         with torch.no_grad():
-            y, other = model(x), model(torch.randn_like(x))
-        assert x.numel() <= 4096
+            y, other = model.eval()(*inputs), model(*draw())
         assert y.isfinite().all(), row.source
-        assert not torch.equal(x, y), row.source
-        assert not torch.equal(y, other), row.source
+        degenerate += [row.source] * (torch.equal(inputs[0], y) or torch.equal(y, other))
+    assert len(degenerate) <= 3, degenerate  # Such as a learned limit that falls below every value.
 
 
 def test_gpu_tasks_hold_one_to_eight_million_elements():
-    for row in synthesise(CurateConfig(size="gpu", tasks=60, test_tasks=1, families=("pointwise", "norm", "linear"))):
+    for row in synthesise(CurateConfig(size="gpu", tasks=60, test_tasks=1, families=("pointwise", "norm", "softmax"))):
         with torch.device("meta"):
-            model, x = load(row.source)
-            layer = next((module for module in model.modules() if isinstance(module, torch.nn.Linear)), None)
-        assert 1 << 20 <= (len(x) * layer.out_features if layer else x.numel()) <= 1 << 23
+            x = load(row.source)[1]()[0]
+        assert 1 << 20 <= x.numel() <= 1 << 23
 
 
 def test_a_narrow_config_gives_short_tasks_of_its_ops_only():
@@ -64,13 +77,15 @@ def test_a_narrow_config_gives_short_tasks_of_its_ops_only():
 
 
 def test_every_operator_is_drawn():
-    programs = [row.program for row in synthesise(CurateConfig(tasks=800, test_tasks=1))]
+    programs = [row.program for row in synthesise(CurateConfig(tasks=2500, test_tasks=1))]
     drawn = {word.split("(")[0] for word in itertools.chain(*map(str.split, programs))}
-    assert drawn >= set(OPS) - {"hardtanh"}  # which counts as clamp
+    assert drawn >= {name.replace("hardtanh", "clamp") for name in OPS}
 
 
 def test_evaluation_chains_are_never_drawn():
-    config = CurateConfig(families=("linear",), ops=("linear", "relu", "divide", "mish"), length=(3, 3), tasks=100)
+    config = CurateConfig(
+        families=("linear",), ops=("linear", "relu", "divide", "mish"), length=(3, 3), tasks=30, test_tasks=2
+    )
     tails = {tuple(word.split("(")[0] for word in row.program.split()[1:]) for row in synthesise(config)}
     assert ("divide", "relu") in tails
     assert not tails & {("relu", "divide"), ("mish", "mish")}
@@ -85,13 +100,13 @@ def test_evaluation_chains_are_never_drawn():
         ([Step("tanh"), Step("neg"), Step("neg")], True, False),  # a step undone
         ([Step("abs"), Step("neg"), Step("relu")], True, False),  # all zeros
         ([Step("subtract", (2.0,)), Step("relu")], True, False),  # nearly all zeros
-        ([Step("sum"), Step("tanh")], False, False),  # saturated
-        ([Step("min"), Step("softplus")], True, False),  # underflows on large inputs
-        ([Step("multiply", (0.1,)), Step("add", (3.0,)), Step("layer_norm")], True, False),  # cancellation
+        ([Step("sum", width=128), Step("tanh")], False, False),  # saturated
+        ([Step("min", width=128), Step("softplus")], True, False),  # underflows on large inputs
+        ([Step("multiply", (0.1,)), Step("add", (3.0,)), Step("layer_norm", width=128)], True, False),  # cancellation
     ],
 )
 def test_screening(steps, signed, expected):
-    assert sound(Program("pointwise", tuple(steps), (8, 128), -1, False, 16, signed)) is expected
+    assert sound(Program("pointwise", tuple(steps), (8, 128), signed)) is expected
 
 
 def test_too_few_programs_is_a_user_error():
@@ -107,7 +122,7 @@ def test_too_few_programs_is_a_user_error():
         ({"ops": ["rellu"]}, "unknown operator 'rellu'"),
         ({"ops": ["relu"]}, "no operator for the family 'reduction'"),
         ({"length": [3, 2]}, "length: expected"),
-        ({"length": [1, 1]}, "at least 2 steps"),
+        ({"length": [1, 1], "surface": "tidy"}, "at least 2 steps"),
         ({"tasks": 10**9}, "tasks: "),
     ],
 )

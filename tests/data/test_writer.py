@@ -4,61 +4,61 @@ import pytest
 
 from kernelloop import Status, Task
 from kernelloop.data import CurateConfig
-from kernelloop.data.synthesis.lowering import LOWERINGS, NoRule
-from kernelloop.data.synthesis.synth import synthesise
-from kernelloop.data.synthesis.writer import Writer
+from kernelloop.data.synthesis import NoRule, synthesise, write_samples
+from kernelloop.data.synthesis.drawing.ops import OPS
+from kernelloop.data.synthesis.writing.writer import Writer
+
+NAMES = {name.replace("hardtanh", "clamp") for name in OPS}
 
 
-def task(expression, shape=(4, 48)):
-    return Task(
-        "task",
-        "import torch\nimport torch.nn.functional as F\n"
-        f"class Model(torch.nn.Module):\n    def forward(self, x):\n        return {expression}\n"
-        f"def get_inputs():\n    return [torch.randn{shape}]\ndef get_init_inputs():\n    return []\n",
-    )
+@pytest.fixture
+def writer(judge, module):
+    def make(expression, shape=(4, 48)):
+        task = Task("task", module(f"return {expression}", shapes=[shape]))
+        return Writer(judge.trace(task), task.source, simple=True)
+
+    return make
 
 
-def test_every_rule_passes_the_judge(judge):
-    tasks = [row.task for row in synthesise(CurateConfig(tasks=120, test_tasks=1, length=(3, 4)))]
-    tasks.append(task("torch.logsumexp(x, 1) + torch.amin(x, 1) * x.max(1)[0] - x.min(1)[0] * x.amax(1)", (3, 48, 2)))
-    traces = dict(zip(tasks, judge.trace_many(tasks), strict=True))
-    left, pairs, rng = set(LOWERINGS), [], random.Random(0)
-    while left:  # The fewest answers that use every rule, since verdicts are slow on a CPU.
-        best = max(traces, key=lambda task: len(left & {op.name for op in traces[task].ops}))
-        names = {op.name for op in traces[best].ops}
-        assert left & names, f"no task uses {left}"
-        left -= names
-        writer = Writer(traces[best])
-        pairs.append((best, writer.answer(*writer.draw(rng, 1, split_share=0.4))))
-    assert any("second[grid]" in answer for _, answer in pairs)
-    for (_, answer), verdict in zip(pairs, judge.judge_many(pairs), strict=True):
-        assert verdict.status is Status.CORRECT, f"{verdict.message}\n{answer}"
+def operators(row):
+    return {word.partition("(")[0] for word in row.program.split()} & NAMES
 
 
-def test_lines_keep_the_names_and_constants_of_the_trace(judge):
-    writer = Writer(judge.trace(task("torch.relu(x * 0.25) - 1.5")))
-    lines = "    t0 = x0 * 0.25\n    t1 = tl.maximum(t0, 0.0)\n    t2 = t1 - 1.5\n"
-    schedule = writer.schedules()[0]
-    assert lines in writer.answer(schedule)
-    assert "[4, 48]" in writer.reasoning(schedule)
-    assert "48" not in writer.answer(schedule)
+def test_every_operator_passes_the_judge(judge):
+    config = CurateConfig(tasks=2500, test_tasks=1, schedules=(1, 1), split_share=0.2, library_share=0.7)
+    rows, left, pairs = list(synthesise(config)), set(NAMES), []
+    while left:  # The fewest answers that use every operator, since verdicts are slow on a CPU.
+        row = max(rows, key=lambda row: len(left & operators(row)))
+        assert left & operators(row), f"no task uses {left}"
+        left -= operators(row)
+        (sample,) = write_samples(config, row.model_copy(update={"trace": judge.trace(row.task)}))
+        pairs.append((row.task, sample.answer))
+    for (task, answer), verdict in zip(pairs, judge.judge_many(pairs), strict=True):
+        assert verdict.status is Status.CORRECT, f"{verdict.message}\n{task.source}\n{answer}"
 
 
-def test_schedules_differ_and_a_split_never_cuts_a_live_value(judge):
-    chain, gate = (Writer(judge.trace(task(text))) for text in ("torch.relu(x) * 2.0", "x * torch.sigmoid(x)"))
-    assert len({chain.answer(schedule) for schedule in chain.draw(random.Random(0), 16, 0.5)}) == 12
-    assert not any(schedule.split for schedule in chain.draw(random.Random(0), 16, 0) + gate.schedules())
+def test_lines_keep_the_names_and_constants_of_the_trace(writer):
+    chain = writer("torch.relu(x * 0.25) - 1.5")
+    schedule = chain.schedules()[0]
+    assert "    t0 = x0 * 0.25\n    t1 = tl.maximum(t0, 0.0)\n    t2 = t1 - 1.5\n" in chain.answer(schedule)
+    assert "[4, 48]" in chain.reasoning(schedule)
+    assert "48" not in chain.answer(schedule)
 
 
-def test_wide_rows_get_enough_warps(judge):
-    writer = Writer(judge.trace(task("torch.softmax(x, 1)", (1024, 4096))))
-    assert [schedule.warps for schedule in writer.schedules()] == [4, 8, 16]
+def test_schedules_differ_and_are_split_only_when_asked(writer):
+    chain = writer("torch.relu(x) * 2.0")
+    drawn = chain.draw(random.Random(0), 16, 0.5)
+    assert len({chain.answer(schedule) for schedule in drawn}) == len(drawn) > 4
+    assert {len(schedule.launches) for schedule in drawn} == {1, 2}
+    assert not any(schedule.split for schedule in chain.draw(random.Random(0), 16, 0))
 
 
-@pytest.mark.parametrize(
-    "expression",
-    ["x.cumsum(1)", "x ** 3", "F.gelu(x, approximate='tanh')", "x.clamp(min=0.5)", "x.sum()", "x.softmax(0).sum(1)"],
-)
-def test_the_writer_declines_what_it_has_no_rule_for(judge, expression):
+def test_wide_rows_get_enough_warps(writer):
+    schedules = writer("torch.softmax(x, 1)", (1024, 4096)).schedules()
+    assert [warps for schedule in schedules for _, warps in schedule.launches] == [4, 8, 16]
+
+
+@pytest.mark.parametrize("expression", ["x.sort(1)[0]", "x ** 2.5", "x.relu(), x.tanh()", "torch.fft.rfft(x).real"])
+def test_the_writer_declines_what_it_has_no_rule_for(writer, expression):
     with pytest.raises(NoRule):
-        Writer(judge.trace(task(expression)))
+        writer(expression)

@@ -2,7 +2,6 @@ import json
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from kernelloop import Task
 from kernelloop.policy import build_prompt, format_reply
@@ -40,17 +39,6 @@ class ModelNew(torch.nn.Module):
         kernel[(1,)](x, y)
         return y
 """
-
-
-@pytest.fixture(scope="session", autouse=True)
-def one_thread():
-    """On a busy machine, threads that wait for each other make these tiny models ten times slower."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
-        yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

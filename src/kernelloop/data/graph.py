@@ -58,7 +58,7 @@ class Graph(NamedTuple):
 def graph_of(trace: Trace) -> Graph:
     nodes, local = _hashes(trace, exact=False)
     moves = [] if nodes else [op.name for op in trace.ops]
-    matching = [_hash(len(trace.inputs), sorted(nodes), moves)]
+    matching = [_hash(sorted(nodes), moves)]
     if len(nodes) >= REPEATED * len(set(local)) > 0:
         matching.append(_hash(sorted(set(local))))
     exact = _hash(matching[0], sorted(_hashes(trace, exact=True)[0]))
@@ -71,12 +71,15 @@ class _Value(NamedTuple):
     last: str
     """The operator that made it."""
     identity: str
+    inputs: frozenset[str] = frozenset()
+    """Those that it depends on."""
 
 
 def _hashes(trace: Trace, exact: bool) -> tuple[list[str], list[str]]:
     """For each operator, a hash of all that led to it, and one of only it and its operands' operators."""
     values = {name: _Value("weight", "weight", name) for name in trace.weights}
-    values |= {name: _Value(spec.dtype if exact else "input", "input", name) for name, spec in trace.inputs.items()}
+    for name, spec in trace.inputs.items():
+        values[name] = _Value(spec.dtype if exact else "input", "input", name, frozenset([name]))
     ranks = {name: len(spec.shape) for name, spec in (trace.inputs | trace.weights).items()}
     nodes, local = [], []
 
@@ -84,9 +87,10 @@ def _hashes(trace: Trace, exact: bool) -> tuple[list[str], list[str]]:
         operands = [value for value in given if value.last != "weight"]
         operands = sorted(operands) if name in _COMMUTES else operands
         shape = name, len(operands) < len(given), len({value.identity for value in operands})
-        nodes.append(_hash(shape, [value.whole for value in operands], details))
+        inputs = frozenset[str]().union(*(value.inputs for value in operands))
+        nodes.append(_hash(shape, len(inputs), [value.whole for value in operands], details))
         local.append(_hash(shape, sorted(value.last for value in operands)))
-        return _Value(nodes[-1], name, str(len(nodes)))
+        return _Value(nodes[-1], name, str(len(nodes)), inputs)
 
     for op in trace.ops:
         given = [values[token] for argument in op.args for token in _TOKEN.findall(argument) if token in values]

@@ -162,13 +162,14 @@ def _evaluation(config: CurateConfig, judge: Judge, folder: Folder, begun: bool)
 
 
 def _suites(config: CurateConfig) -> dict[str, list[Task]]:
-    if config.exclude is not None or not config.imports:
+    if config.exclude is not None or not (config.imports or config.dedupe == "all"):
         return {suite: load_suite(suite) for suite in config.exclude or ()}
-    suites = {"decoder": load_suite("decoder")}
+    # The synthesiser's decoder tasks are the suite's graphs by design, on other configurations.
+    suites = {"decoder": load_suite("decoder")} if config.imports else {}
     try:
         suites["kernelbench"] = load_suite("kernelbench")
     except UserError as error:
-        say(f"warning: the imports are NOT checked against KernelBench; {error}, as --exclude FOLDER")
+        say(f"warning: the tasks are NOT checked against KernelBench; {error}, as --exclude FOLDER")
     return suites
 
 
