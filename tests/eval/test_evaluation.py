@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelloop.eval import Answers, Sampling, evaluate, score
+from kernelloop.eval import Answers, Sampling, evaluate, read_answers, score, write_report
 from kernelloop.journal import read_journal
 from kernelloop.policy import Completion, format_reply
 from kernelloop.tasks import Task
@@ -179,3 +179,35 @@ def test_bad_input_gets_one_line_and_writes_nothing(folder, monkeypatch, capsys,
 def test_the_command_starts_without_torch():
     code = "import sys, kernelloop.cli.eval; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_kernelbench_run_folder_gets_its_results_and_keeps_any_of_its_own(judge, tmp_path):
+    tasks = [Task(f"level1/{n}_scale", TASK.format(n), "level1") for n in (2, 3, 10)]
+    for problem, sample, factor in (2, 0, 9), (2, 7, 2), (3, 0, "tl.missing"):
+        (tmp_path / f"level_1_problem_{problem}_sample_{sample}_kernel.py").write_text(ANSWER.format(factor))
+    results, models = tmp_path / "eval_results.json", {"run": read_answers(tmp_path, tasks)}
+
+    evaluate(tasks, models, judge, tmp_path)
+
+    keys, found = ("sample_id", "compiled", "correctness", "runtime"), json.loads(results.read_text())
+    assert {problem: [tuple(map(row.get, keys)) for row in rows] for problem, rows in found.items()} == {
+        "2": [(0, True, False, -1), (7, True, True, -1)],
+        "3": [(0, False, False, -1)],
+        "10": [(0, False, False, -1)],
+    }
+    results.write_text("{}")
+    evaluate(tasks, models, judge, tmp_path)
+    assert results.read_text() == "{}"
+    assert json.loads((tmp_path / "kernelbench/1_run_level1/eval_results.json").read_text()) == found
+
+
+def test_tasks_are_scored_by_family_and_difficulty(judge, tmp_path):
+    tasks = [DOUBLE, Task("product", TASK.format("x.softmax(1) @ x.T")), Task("rows", TASK.format("x.sum(1, True)"))]
+    report = write_report(tmp_path, evaluate(tasks, {"m": Doubler()}, judge, tmp_path))["models"]["m"]
+    assert {name: part["correct"] for name, part in report["families"].items()} == {
+        "matmul": 0,
+        "pointwise": 1,
+        "reduction": 0,
+    }
+    assert {name: part["tasks"] for name, part in report["difficulties"].items()} == {"1 op": 1, "2 to 4 ops": 2}
+    assert "by family" in (tmp_path / "report.html").read_text()

@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 import pytest
 
 from kernelloop.eval import Evaluation, Sample, Sampling, pass_at_k, score, summary_lines, write_report
+from kernelloop.eval.gains import gain
 from kernelloop.eval.metrics import wilson
 from kernelloop.sandbox import Settings, Verdict
 from kernelloop.tasks import Task
@@ -107,3 +108,14 @@ def test_text_stays_text_and_the_page_stands_alone(tmp_path):
     assert not tags & {"script", "img", "link"} and not attributes & {"src", "href", "onerror"}
     assert text.replace("\ud800", "?") in shown
     assert all(line.isprintable() for line in summary_lines(report))
+
+
+def test_a_gain_is_paired_by_task():
+    # Tasks differ a thousandfold, and each gains just 10%. One is won and one is lost.
+    old = samples(**{f"t{n}": [2.0**n] for n in range(11)}, won=["wrong"], lost=[9.0])
+    new = samples(**{f"t{n}": [1.1 * 2.0**n] for n in range(11)}, won=[9.0], lost=["wrong"])
+    found = gain(old, new)
+    assert (found["correct"], found["timed_tasks"]) == (0, 11)
+    assert found["correct_interval"][0] < 0 < found["correct_interval"][1]
+    assert [found["speedup"], *found["speedup_interval"]] == pytest.approx([1.1] * 3)
+    assert gain(old[:3], new[:3])["speedup_interval"] is None

@@ -11,6 +11,7 @@ from trl import GRPOTrainer
 from kernelloop import Judge, Settings, Task
 from kernelloop.cli.train import sft
 from kernelloop.errors import JudgeOutage
+from kernelloop.rewards import scoring
 from kernelloop.rl import GrpoConfig, train_grpo
 
 model, samples, task, out = sys.argv[1:5]
@@ -42,6 +43,7 @@ def away_after_one_step(*pair):
 
 
 GRPOTrainer.train = watched
+scoring.REMEMBERED = 0  # This model has two answers, and its second batch must need the judge.
 with Judge(Settings(device="cpu")) if rank == 0 else nullcontext() as judge:
     for name in sys.argv[5:] or RUNS:
         config, folder = GrpoConfig(**SIZES | RUNS[name], max_steps=2, learning_rate=1e-4), Path(out) / name

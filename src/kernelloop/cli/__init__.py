@@ -2,7 +2,7 @@
 
 import typer
 
-from kernelloop.cli import curate, doctor, eval, judge, run, serve
+from kernelloop.cli import curate, doctor, eval, judge, run, serve, write
 from kernelloop.cli.common import run_main
 
 app = typer.Typer(
@@ -15,6 +15,8 @@ app.command("run")(run.run)
 app.command("judge")(judge.judge)
 app.command("curate")(curate.curate)
 app.command("eval")(eval.command)
+app.command("write")(write.write)
+app.command("export")(write.export)
 app.command("serve")(serve.serve)
 app.command("doctor")(doctor.doctor)
 app.add_typer(judge.tasks, name="tasks")

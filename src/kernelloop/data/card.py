@@ -1,6 +1,5 @@
 """The data set's card, from which `datasets` also learns its files and columns."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, median
@@ -11,6 +10,7 @@ import yaml
 from kernelloop.data.config import CurateConfig
 from kernelloop.data.difficulty import Outcome
 from kernelloop.files import replacing, write_atomic
+from kernelloop.markdown import plain, table
 from kernelloop.progress import say
 from kernelloop.sandbox import Status
 
@@ -36,8 +36,8 @@ def write(
     folder: Path, config: CurateConfig, funnel: Mapping[str, Any], files: Mapping[str, str], outcomes: list[Outcome]
 ) -> None:
     statuses = ", ".join(f"{count:,} {status}" for status, count in funnel["statuses"].items()) or "none"
-    suites = ", ".join(f"{_text(Path(name).name)} ({count:,} tasks)" for name, count in funnel["suites"].items())
-    times = f"Speedups were measured on {_text(', '.join(funnel['gpus']))}."
+    suites = ", ".join(f"{plain(Path(name).name)} ({count:,} tasks)" for name, count in funnel["suites"].items())
+    times = f"Speedups were measured on {plain(', '.join(funnel['gpus']))}."
     if not funnel["timed"]:
         fallback = ", so each task's shortest correct sample was kept" if config.select in ("concur", "fastest") else ""
         times = f"There are no GPU times{fallback}."
@@ -98,14 +98,9 @@ def _steps(funnel: Mapping[str, Any]) -> Iterable[tuple[str, int]]:
 
 
 def _table(head: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
-    lines = [[f"{cell:,}" if isinstance(cell, int) else _text(str(cell)) for cell in row] for row in rows]
+    lines = list(rows)
     more = f"\n\n{len(lines) - MAX_LISTED:,} more are in `funnel.json`." if len(lines) > MAX_LISTED else ""
-    return "\n".join(f"| {' | '.join(line)} |" for line in [head, ["---"] * len(head), *lines[:MAX_LISTED]]) + more
-
-
-def _text(text: str) -> str:
-    """Names come from strangers' data, and must not become markup."""
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    return table(head, lines[:MAX_LISTED]) + more
 
 
 def _plots(folder: Path, outcomes: list[Outcome]) -> dict[str, str]:

@@ -12,12 +12,12 @@ from kernelloop.data import records
 from kernelloop.data.config import CurateConfig, Teacher
 from kernelloop.data.folder import Folder
 from kernelloop.data.importers import read_import
-from kernelloop.data.importers.formats import exchange, split_reply
+from kernelloop.data.importers.formats import split_reply
 from kernelloop.data.judging import Verdicts, admit, admitted
 from kernelloop.data.records import Judged, Sample, SampleKey, TaskRow
 from kernelloop.data.synthesis import NoRule, write_samples
 from kernelloop.journal import Journal
-from kernelloop.policy import Completion, LocalModel, Messages, RemoteModel, Server, build_prompt, feedback
+from kernelloop.policy import Completion, LocalModel, Messages, RemoteModel, Server, build_prompt, exchange, feedback
 from kernelloop.policy.remote import Unanswered
 from kernelloop.progress import Progress, say, track
 from kernelloop.sandbox import Judge, Verdict

@@ -7,6 +7,8 @@ from typing import Any
 
 from kernelloop.errors import UserError
 from kernelloop.eval.answers import Answers
+from kernelloop.eval.facets import facets
+from kernelloop.eval.kernelbench import write_results
 from kernelloop.eval.looping import find_looped
 from kernelloop.eval.saved import generate_once, judge_once
 from kernelloop.eval.types import Evaluation, Sample
@@ -15,7 +17,7 @@ from kernelloop.journal import Journal
 from kernelloop.policy import Completion, Generator, LocalModel, Messages, Sampling, build_prompt, extract
 from kernelloop.policy.prompt import Language
 from kernelloop.progress import track
-from kernelloop.sandbox import Judge, Status, Verdict
+from kernelloop.sandbox import Judge, Status, Trace, Verdict
 from kernelloop.sandbox.types import MAX_MESSAGE
 from kernelloop.tasks import Task
 from kernelloop.tasks.suite import check_names
@@ -54,7 +56,8 @@ def evaluate(
     generates = not all(isinstance(source, Answers) for source in sources.values())
 
     with Journal(output / "replies.jsonl") as replies, Journal(output / "verdicts.jsonl") as verdicts:
-        prompts = dict(_prompts(tasks, judge, language)) if generates else {}
+        traces = dict(zip(tasks, track(judge.trace_many(tasks), "Tracing tasks", len(tasks)), strict=True))
+        prompts = dict(_prompts(traces, judge, language)) if generates else {}
         # All generation ends before any judging starts: other work on the GPU would spoil the judge's times.
         drafts = {
             name: _ready(tasks, source, judge)
@@ -72,7 +75,7 @@ def evaluate(
             draft["looped"] = looped
         samples = {
             name: [
-                Sample(model=name, task=task.name, group=task.group, sample=index, **draft)
+                Sample(model=name, task=task.name, group=task.group, sample=index, **facets(traces[task]), **draft)
                 for task in tasks
                 for index, draft in enumerate(drafts[name][task.name])
             ]
@@ -80,13 +83,16 @@ def evaluate(
         }
         rows = (json.dumps(sample.model_dump()) + "\n" for group in samples.values() for sample in group)
         write_atomic(output / "samples.jsonl", rows)
+        write_results(output, tasks, samples)
     return Evaluation(suite, list(tasks), samples, judge.settings, judge.gpu, sampling if generates else None)
 
 
-def _prompts(tasks: Sequence[Task], judge: Judge, language: Language) -> Iterator[tuple[str, Messages | Verdict]]:
+def _prompts(
+    traces: Mapping[Task, Trace | None], judge: Judge, language: Language
+) -> Iterator[tuple[str, Messages | Verdict]]:
     """Each task's prompt, or the verdict that says why it has none."""
     policy = judge.settings.policy or "library"
-    for task, trace in zip(tasks, track(judge.trace_many(tasks), "Tracing tasks", len(tasks)), strict=True):
+    for task, trace in traces.items():
         try:  # Tracing a failed task once more gives the reason.
             trace = trace or judge.trace(task)
             yield task.name, build_prompt(task, trace, policy=policy, target=judge.target, language=language)

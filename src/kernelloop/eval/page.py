@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from kernelloop.eval.facets import FACETS
 from kernelloop.eval.metrics import GAPS, fast_p, split
 from kernelloop.eval.types import Evaluation, Sample
 from kernelloop.sandbox import Status
@@ -17,14 +18,13 @@ MAX_REASONS = 8
 MAX_POINTS = 400
 CURVE_END = 4
 
-_NEAREST_FIRST = (Status.CORRECT, Status.UNCHECKED, Status.WRONG, Status.FALLBACK, Status.RUNTIME_ERROR)
-
 
 def render(report: Mapping[str, Any], evaluations: Sequence[Evaluation]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"percent": percent, "times": times, "clip": _clip, "plain": _plain}
+    environment.filters["points"] = lambda share: f"{100 * share:+.1f}"
     template = environment.from_string(files(__package__).joinpath("report.html.j2").read_text("utf-8"))
     names = list(dict.fromkeys(name for evaluation in evaluations for name in evaluation.samples))
     suites = [_suite(*pair) for pair in zip([report, *report["further"]], evaluations, strict=True)]
@@ -33,6 +33,7 @@ def render(report: Mapping[str, Any], evaluations: Sequence[Evaluation]) -> str:
         training={stage: _stage(summary) for stage, summary in report["training"].items()},
         colours={name: f"m{index % 6}" for index, name in enumerate(names)},
         gaps=GAPS,
+        facet_names=FACETS,
         curve_end=CURVE_END,
     )
     return page.encode(errors="replace").decode()
@@ -64,7 +65,7 @@ def _suite(summary: Mapping[str, Any], evaluation: Evaluation) -> dict[str, Any]
         **summary,
         "ks": sorted({k for model in summary["models"].values() for k in model["pass_at"]} - {"1"}, key=int),
         "decoder": any("looped" in model for model in summary["models"].values()),
-        "groups": list(next(iter(summary["models"].values()))["groups"]),
+        "facets": {key: list(next(iter(summary["models"].values()))[key]) for key in FACETS},
         "reasons": {name: _reasons(samples) for name, samples in evaluation.samples.items()},
         "curves": curves,
         "tasks": tasks,
@@ -73,10 +74,7 @@ def _suite(summary: Mapping[str, Any], evaluation: Evaluation) -> dict[str, Any]
 
 
 def rank(sample: Sample) -> tuple[bool, int, float, int]:
-    """The fastest correct answer first; failing that, the one that got furthest."""
-    status = sample.verdict.status
-    distance = _NEAREST_FIRST.index(status) if status in _NEAREST_FIRST else len(_NEAREST_FIRST)
-    return not sample.answer, distance, -(sample.verdict.speedup or 0), sample.verdict.launches
+    return not sample.answer, *sample.verdict.rank
 
 
 def _tally(samples: Sequence[Sample]) -> dict[str, int]:

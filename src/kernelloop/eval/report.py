@@ -2,10 +2,14 @@
 
 import json
 from collections.abc import Mapping
+from itertools import pairwise
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from kernelloop.eval.decoder import decoder_scores
+from kernelloop.eval.facets import FACETS
+from kernelloop.eval.gains import gain
 from kernelloop.eval.metrics import score, split
 from kernelloop.eval.page import render
 from kernelloop.eval.types import Evaluation
@@ -42,14 +46,14 @@ def _summarise(evaluation: Evaluation) -> dict[str, Any]:
     timed, sampling = evaluation.gpu is not None, evaluation.sampling
     models = {}
     for name, samples in evaluation.samples.items():
-        groups = split(samples, lambda sample: sample.group)
-        models[name] = score(samples, timed=timed).model_dump(mode="json") | {
-            "groups": {
-                group: score(groups[group], timed=timed).model_dump(mode="json")
-                for group in sorted(groups, key=natural)
-                if any(groups)
+        models[name] = score(samples, timed=timed).model_dump(mode="json")
+        for key, field in FACETS.items():
+            parts = split(samples, attrgetter(field))
+            models[name][key] = {
+                part: score(parts[part], timed=timed).model_dump(mode="json")
+                for part in sorted(parts, key=natural)
+                if any(parts)
             }
-        }
         models[name] |= decoder_scores(evaluation.tasks, samples)
     return {
         "suite": evaluation.suite,
@@ -57,6 +61,10 @@ def _summarise(evaluation: Evaluation) -> dict[str, Any]:
         "gpu": evaluation.gpu,
         "sampling": sampling and sampling.model_dump() | {"temperature": sampling.effective_temperature},
         "models": models,
+        "gains": [
+            {"model": new, "over": old} | gain(evaluation.samples[old], evaluation.samples[new])
+            for old, new in pairwise(evaluation.samples)
+        ],
     }
 
 

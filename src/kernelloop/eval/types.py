@@ -15,6 +15,8 @@ class Sample(Record):
     model: str
     task: str
     group: str
+    family: str = ""
+    difficulty: str = ""
     sample: int
     prompt: Messages | None = None
     reply: Completion | None = None

@@ -1,7 +1,7 @@
 """What a model is asked, how it is run, and how its reply is read. Importing this does not import torch."""
 
 from kernelloop.policy.checkpoint import LocalModel
-from kernelloop.policy.feedback import feedback
+from kernelloop.policy.feedback import exchange, feedback
 from kernelloop.policy.generation import Completion, Generator, Sampling
 from kernelloop.policy.prompt import Messages, build_prompt
 from kernelloop.policy.remote import RemoteModel, Server
@@ -17,6 +17,7 @@ __all__ = [
     "Sampling",
     "Server",
     "build_prompt",
+    "exchange",
     "extract",
     "feedback",
     "format_reply",

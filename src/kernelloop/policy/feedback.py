@@ -1,6 +1,7 @@
 """What a model is told about its last answer, in curation, GRPO and inference alike."""
 
-from kernelloop.sandbox.types import Status, Verdict
+from kernelloop.policy.prompt import Messages, fence
+from kernelloop.sandbox.types import Status, StepProfile, Verdict
 
 _AGAIN = "Write ModelNew again in full, in one Python block."
 
@@ -18,4 +19,18 @@ def feedback(verdict: Verdict) -> str:
         facts.append(f"{verdict.time_ms:.3g} ms, {verdict.speedup:.2f}x the baseline's speed")
     if verdict.kernel_share is not None and verdict.kernel_share < 0.995:
         facts.append(f"{1 - verdict.kernel_share:.0%} of the time in PyTorch")
-    return f"Verdict: correct{''.join(f', {fact}' for fact in facts)}.\nMake it faster. {_AGAIN}"
+    head = f"Verdict: correct{''.join(f', {fact}' for fact in facts)}."
+    return "\n".join([head, *map(_step, verdict.profile), f"Make it faster. {_AGAIN}"])
+
+
+def exchange(code: str, response: str) -> Messages:
+    """What a later turn sees of an earlier one. Its reasoning is left out, as chat templates do."""
+    said = fence(code) if code else "(no finished code)"
+    return [{"role": "assistant", "content": said}, {"role": "user", "content": response}]
+
+
+def _step(step: StepProfile) -> str:
+    facts = [f"{step.time_ms:.3g} ms", f"{step.nbytes / max(step.time_ms, 1e-6) / 1e6:,.0f} GB/s over its tensors"]
+    if step.registers is not None:
+        facts += [f"{step.registers} registers", f"{step.spilled_bytes} bytes spilled a thread"]
+    return f"line {step.line}, {step.name}: {', '.join(facts)}"

@@ -11,15 +11,12 @@ from typing import Any
 import torch
 from trl.models import unwrap_model_for_generation
 
-from kernelloop.policy import Messages, feedback
-from kernelloop.policy.prompt import fence
+from kernelloop.policy import Messages, exchange, feedback
 from kernelloop.rewards import JudgeReward
 from kernelloop.rewards.groups import Rollout, chunks
 from kernelloop.rl.sampler import PassRateSampler
 from kernelloop.tasks import Task
 from kernelloop.training import models
-
-NO_CODE = "(no finished code)"
 
 
 class Rollouts:
@@ -46,11 +43,7 @@ class Rollouts:
             columns["completion_ids"][turn::turns], columns["logprobs"][turn::turns] = replies, logprobs
             for index, (rollout, code) in enumerate(self.reward.score([task.digest for task in tasks], replies)):
                 columns["rollout"][index * turns + turn] = rollout._replace(history=fitted[index][1] or None)
-                histories[index] = [
-                    *histories[index],
-                    {"role": "assistant", "content": fence(code) if code else NO_CODE},
-                    {"role": "user", "content": feedback(rollout.verdict)},
-                ]
+                histories[index] = histories[index] + exchange(code, feedback(rollout.verdict))
         return columns if trainer.args.use_vllm else columns | {"logprobs": None}
 
     def _choose(self, prompts: Sequence[Messages], trainer: Any) -> list[Task]:

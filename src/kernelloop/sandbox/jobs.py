@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from kernelloop.sandbox.plan import Plan
-from kernelloop.sandbox.types import Baselines, Record, Refusal, Settings, Status, Trace
+from kernelloop.sandbox.types import Baselines, Record, Refusal, Settings, Status, StepProfile, Trace
 
 Text = Annotated[str, Field(max_length=20_000)]
 MIN_TASK_SECONDS = 60
@@ -138,6 +138,7 @@ class Measurement(Record):
     spread: float | None = None
     kernel_share: float | None = None
     below_floor: bool = False
+    profile: tuple[StepProfile, ...] = ()
 
 
 class Reply(Record):

@@ -1,17 +1,18 @@
 """Pairing the answer's weights with the reference's, and loading them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
 from kernelloop.sandbox.jobs import Matching, Outline
 from kernelloop.sandbox.tensors import Weight, spec_of
+from kernelloop.sandbox.types import TensorSpec
 
 
 def match(outline: Outline, own: dict[str, Weight], by_order: bool) -> tuple[dict[str, str], Matching]:
     """Map the answer's names to the reference's: by name, then the rest by order and size."""
-    named, ordered = _pair(outline, own, use_names=True), _pair(outline, own, use_names=False)
+    named, ordered = (pair(outline.trace.weights, outline.kinds, own, use_names) for use_names in (True, False))
     pairs = ordered if by_order else named
     theirs = [name for name, kind in outline.kinds.items() if kind != "attribute"]
     ours = [name for name, weight in own.items() if weight.kind != "attribute"]
@@ -24,9 +25,9 @@ def match(outline: Outline, own: dict[str, Weight], by_order: bool) -> tuple[dic
     return pairs, Matching(note=note, ambiguous=named != ordered)
 
 
-def _pair(outline: Outline, own: dict[str, Weight], use_names: bool) -> dict[str, str]:
-    specs, kinds = outline.trace.weights, outline.kinds
-
+def pair(
+    specs: Mapping[str, TensorSpec], kinds: Mapping[str, str], own: dict[str, Weight], use_names: bool
+) -> dict[str, str]:
     def same_shape(ours: str, theirs: str) -> bool:
         return tuple(own[ours].tensor.shape) == specs[theirs].shape
 

@@ -11,7 +11,9 @@ from kernelloop.sandbox.types import Settings
 
 LIVE_TIMEOUT = 300.0
 """The default limit for the live engine, where nvcc alone takes a minute."""
-ASKABLE = frozenset({"device", "engine", "policy", "protocol", "baseline", "all_baselines", "timeout", "extra_shapes"})
+ASKABLE = frozenset(
+    {"device", "engine", "policy", "protocol", "baseline", "all_baselines", "profile", "timeout", "extra_shapes"}
+)
 """What a client may choose of a judge elsewhere. The rest belongs to the machine that judges."""
 
 

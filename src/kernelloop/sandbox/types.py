@@ -35,6 +35,7 @@ class Settings(Record):
     timeout: float = Field(default=60.0, gt=0, le=86_400)
     extra_shapes: int = Field(default=0, ge=0, le=8)
     all_baselines: bool = False
+    profile: bool = False
     jobs: int | None = Field(default=None, ge=1, le=512)
     gpus: tuple[int, ...] | None = None
     gpu_model: str | None = Field(default=None, pattern=r"\w", max_length=100)
@@ -90,6 +91,14 @@ class Status(StrEnum):
     def answers_fault(self) -> bool:
         return self not in (Status.CORRECT, Status.UNCHECKED, Status.BAD_TASK, Status.JUDGE_ERROR)
 
+    @property
+    def compiled(self) -> bool:
+        """As other harnesses report it: the answer got as far as running."""
+        return self in _NEAREST_FIRST
+
+
+_NEAREST_FIRST = (Status.CORRECT, Status.UNCHECKED, Status.WRONG, Status.FALLBACK, Status.RUNTIME_ERROR)
+
 
 class Baselines(Record):
     """What else a task's answers can be held against, all measured in one go."""
@@ -101,6 +110,19 @@ class Baselines(Record):
     """`torch.compile` in a CUDA graph; None if it fails on this task."""
     copy_tb_s: float
     """Bytes read and written by a large copy."""
+
+
+class StepProfile(Record):
+    """One launch or PyTorch op of an answer, timed alone on a cold L2."""
+
+    name: str
+    line: int
+    time_ms: float
+    nbytes: int
+    """Of the tensors that it is given and makes, each once."""
+    registers: int | None = None
+    spilled_bytes: int | None = None
+    """Both are for each thread, and None for PyTorch's own kernels."""
 
 
 class Verdict(Record):
@@ -122,6 +144,8 @@ class Verdict(Record):
     below_floor: bool = False
     """Twice measured faster than the inputs and outputs can cross the memory bus."""
     baselines: Baselines | None = None
+    profile: tuple[StepProfile, ...] = ()
+    """The slowest steps first, if the settings ask for them."""
     gpu: str | None = None
     stages: dict[str, float] = Field(default_factory=dict)
     """Seconds that the judge spent in each stage."""
@@ -129,6 +153,12 @@ class Verdict(Record):
     @property
     def correct(self) -> bool:
         return self.status is Status.CORRECT
+
+    @property
+    def rank(self) -> tuple[int, float, int]:
+        """Sorts the fastest correct answer first, and the others by how far they got."""
+        distance = _NEAREST_FIRST.index(self.status) if self.status.compiled else len(_NEAREST_FIRST)
+        return distance, -(self.speedup or 0), self.launches
 
 
 class Admission(Record):

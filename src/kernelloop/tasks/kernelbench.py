@@ -15,7 +15,7 @@ COLUMNS = ("code", "level", "name", "problem_id")
 
 _LEVEL = re.compile(r"level(\d{1,3})")
 _NAME = re.compile(r"level(\d{1,3})/(\d{1,9})_.*")
-_RUN_FILE = re.compile(r"level_(\d{1,3})_problem_(\d{1,9})_sample_\d+_kernel\.py")
+_RUN_FILE = re.compile(r"level_(\d{1,3})_problem_(\d{1,9})_sample_(\d{1,9})_kernel\.py")
 
 
 class _Row(BaseModel):
@@ -74,3 +74,7 @@ def problem_of(task: Task) -> tuple[int, int] | None:
 def problem_answered_by(file_name: str) -> tuple[int, int] | None:
     """The level and problem id in the name of a file from one of KernelBench's run folders."""
     return (int(match[1]), int(match[2])) if (match := _RUN_FILE.fullmatch(file_name)) else None
+
+
+def sample_id(file_name: str) -> int | None:
+    return int(match[3]) if (match := _RUN_FILE.fullmatch(file_name)) else None

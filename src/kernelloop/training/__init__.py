@@ -1,4 +1,4 @@
-"""What SFT and GRPO share. Only `config`, `inputs`, `launch`, `options` and `output` can be imported without torch."""
+"""What SFT and GRPO share. `loop`, `models` and what they use import torch; the rest do not."""
 
 import os
 

@@ -36,7 +36,7 @@ def locate(model: str | Scratch, texts: Callable[[], Sequence[str]], args: Any) 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     """A tokenizer whose end token is the one that its chat template puts after a reply."""
-    with _loading(name):
+    with loading(name):
         source = name if (Path(name) / "tokenizer_config.json").exists() else base_of(name) or name
         tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
@@ -53,7 +53,7 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedToke
 
 
 def context_length(name: str, trust_remote_code: bool = False) -> int:
-    with _loading(name):
+    with loading(name):
         config = AutoConfig.from_pretrained(base_of(name) or name, trust_remote_code=trust_remote_code)
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 20
 
@@ -76,14 +76,12 @@ def load_model(name: str, tokenizer: PreTrainedTokenizerBase, lora: Lora | None,
     dtype = torch.bfloat16 if (lora or base != name) and args.bf16 else torch.float32
     options = {"dtype": dtype, "trust_remote_code": args.trust_remote_code} | (init or {})
     set_seed(args.seed)
-    with _loading(name):
+    with loading(name):
         # An adapter records this name, and must find its base from any working directory.
         model: Any = AutoModelForCausalLM.from_pretrained(
             str(Path(base).resolve()) if Path(base).is_dir() else base, **options
         )
-        ends = model.generation_config.eos_token_id
-        ends = [ends] if isinstance(ends, int) else ends or []
-        model.generation_config.eos_token_id = list(dict.fromkeys([tokenizer.eos_token_id, *ends]))
+        end_with(model, tokenizer)
         if lora is None and base == name:
             return model
 
@@ -101,8 +99,15 @@ def load_model(name: str, tokenizer: PreTrainedTokenizerBase, lora: Lora | None,
         return get_peft_model(model, adapter)
 
 
+def end_with(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Make generation stop at the tokenizer's end token too."""
+    ends = model.generation_config.eos_token_id
+    ends = [ends] if isinstance(ends, int) else ends or []
+    model.generation_config.eos_token_id = list(dict.fromkeys([tokenizer.eos_token_id, *ends]))
+
+
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Each file format fails with errors of its own.

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from kernelloop.data.tables import Values
 from kernelloop.policy import Messages, extract
-from kernelloop.policy.prompt import fence
 from kernelloop.policy.reply import REASONING_FIELDS
 
 
@@ -75,12 +74,6 @@ def split_reply(reply: str | Messages, *, thinking: bool = False) -> Answer:
         start = text.rfind("```", 0, place) if place >= 0 else text.find("```")
         reasoning = text[:start].rstrip("`").strip() if start >= 0 else "" if code else text.strip()
     return Answer(reasoning, code)
-
-
-def exchange(code: str, response: str) -> Messages:
-    """What a later turn sees of an earlier one. Its reasoning is left out, as chat templates do."""
-    said = fence(code) if code else "(no finished answer)"
-    return [{"role": "assistant", "content": said}, {"role": "user", "content": response}]
 
 
 def _answer(row: Values, form: Format) -> list[Answer]:

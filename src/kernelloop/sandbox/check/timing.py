@@ -18,6 +18,7 @@ from kernelloop.sandbox.types import Trace
 MOST_CALLS, FEWEST_CALLS, ENOUGH_MS = 9, 3, 20
 KERNELBENCH_CALLS = 100
 SAMPLE = 1 << 16
+PROFILED_STEPS = 8
 
 
 def repeat(call: Callable[[], float], as_kernelbench: bool) -> list[float]:
@@ -35,7 +36,7 @@ def typical(times: list[float], as_kernelbench: bool) -> float:
     return statistics.fmean(times) if as_kernelbench else statistics.median(times)
 
 
-def time_answer(checks: trials.Trials, turns: Turns, target: Target) -> Measurement:
+def time_answer(checks: trials.Trials, turns: Turns, target: Target, profile: bool = False) -> Measurement:
     """Each call gets new values. The one whose time is reported, and the fastest, are checked at secret places."""
     reference, own = checks.reference, checks.reference.calibration.variants[0]
     trace = reference.outline.trace
@@ -63,6 +64,7 @@ def time_answer(checks: trials.Trials, turns: Turns, target: Target) -> Measurem
             times = repeat(call, reference.as_kernelbench)
         with checks.guard():
             share = checks.engine.kernel_share()
+            steps = checks.engine.profile() if profile else []
     timer.clear()  # Its buffers make room for the reference.
     checks.engine.close()
     clock.trim_memory()
@@ -77,6 +79,7 @@ def time_answer(checks: trials.Trials, turns: Turns, target: Target) -> Measurem
         spread=(high - low) / median,
         kernel_share=share,
         below_floor=median < floor,
+        profile=tuple(sorted(steps, key=lambda step: -step.time_ms)[:PROFILED_STEPS]),
     )
 
 

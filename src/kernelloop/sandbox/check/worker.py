@@ -167,7 +167,7 @@ class Worker:
             if not job.timed:
                 return Measurement(launches=engine.launches)
             with self._stage("time"), self.watchdog.limit(seconds, Status.TIMEOUT, "timing the answer"):
-                measured = timing.time_answer(checks, self.turns, self.target)
+                measured = timing.time_answer(checks, self.turns, self.target, self.settings.profile)
         return measured.model_copy(update={"baseline": self._baseline(reference) if job.wants_baseline else None})
 
     def _engine(self, job: Job, message: Message) -> Engine:

@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from kernelloop.sandbox.types import StepProfile
+
 Tensors = dict[str, Tensor]
 
 
@@ -44,5 +46,8 @@ class Engine(Protocol):
     def timer(self, inputs: Tensors) -> TimedCall: ...
 
     def kernel_share(self) -> float | None: ...
+
+    def profile(self) -> list[StepProfile]:
+        """After the timed calls: each step of one call, if the engine can tell them apart."""
 
     def close(self) -> None: ...

@@ -26,6 +26,9 @@ class Launcher(Protocol):
     def launch(self, config: Config, addresses: Sequence[int], memory: Sequence[Tensor]) -> None:
         """`addresses` has one for each tensor of the step; `memory` is all that a kernel may touch."""
 
+    def resources(self, kernel: int) -> tuple[int | None, int | None]:
+        """A thread's registers, and its bytes of local memory."""
+
     def close(self) -> None: ...
 
 
@@ -79,6 +82,12 @@ class CudaLauncher:
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         settings = launch_settings(self._kernels[config.kernel], config.grid, torch.cuda.current_stream().cuda_stream)
         checked(cuda.cuLaunchKernelEx(settings, self._function(config.kernel), ctypes.addressof(pointers), 0))
+
+    def resources(self, kernel: int) -> tuple[int | None, int | None]:
+        names = cuda.CUfunction_attribute
+        asked = names.CU_FUNC_ATTRIBUTE_NUM_REGS, names.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
+        registers, local = (int(checked(cuda.cuFuncGetAttribute(name, self._function(kernel)))) for name in asked)
+        return registers, local
 
     def close(self) -> None:
         while self._modules:
@@ -151,6 +160,9 @@ class Interpreter:
         except Exception as error:
             lack = error if isinstance(error, Beyond) else f"what the interpreter fails on ({error!r})"
             raise Refusal(Status.UNCHECKED, f"it compiles, but {kernel.name} needs {lack}: judge it on a GPU") from None
+
+    def resources(self, kernel: int) -> tuple[int | None, int | None]:
+        return None, None
 
     def close(self) -> None:
         self._modules.clear()

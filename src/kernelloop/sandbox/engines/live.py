@@ -14,7 +14,7 @@ from kernelloop.sandbox.engines.base import Outcome, Tensors, TimedCall
 from kernelloop.sandbox.engines.live_protocol import Exchange, Order, Report
 from kernelloop.sandbox.jobs import SILENT
 from kernelloop.sandbox.process.wire import Broken, Channel
-from kernelloop.sandbox.types import Policy, Refusal, Status, Trace
+from kernelloop.sandbox.types import Policy, Refusal, Status, StepProfile, Trace
 
 Away = Callable[[], AbstractContextManager[None]]
 REHEARSALS = 9
@@ -109,6 +109,9 @@ class Live:
 
     def kernel_share(self) -> float | None:
         return None
+
+    def profile(self) -> list[StepProfile]:
+        return []
 
     def close(self) -> None:
         self._channel.close()

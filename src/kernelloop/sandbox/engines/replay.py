@@ -16,8 +16,8 @@ from kernelloop.sandbox.engines.base import Outcome, Tensors, TimedCall
 from kernelloop.sandbox.engines.execute import Execution, scratch_slots
 from kernelloop.sandbox.engines.launchers import Launcher
 from kernelloop.sandbox.ops import base_name
-from kernelloop.sandbox.plan import Call, Launch, Plan
-from kernelloop.sandbox.types import Refusal, Status
+from kernelloop.sandbox.plan import Call, Config, Launch, Plan
+from kernelloop.sandbox.types import Refusal, Status, StepProfile
 
 Place = tuple[Arena, dict[int, int]]
 TUNING_RUNS = 3
@@ -114,17 +114,20 @@ class Replay:
         except Exception as error:
             if isinstance(error, torch.AcceleratorError):  # It may come from any earlier kernel.
                 raise
-            what = (
-                f"aten.{base_name(step.op)}"
-                if isinstance(step, Call)
-                else self.plan.kernels[step.configs[0].kernel].name
-            )
-            raise Refusal(Status.RUNTIME_ERROR, f"line {step.line}, {what}: {error}") from None
+            raise Refusal(Status.RUNTIME_ERROR, f"line {step.line}, {self._name(step)}: {error}") from None
+
+    def _name(self, step: Call | Launch) -> str:
+        if isinstance(step, Call):
+            return f"aten.{base_name(step.op)}"
+        return self.plan.kernels[step.configs[0].kernel].name
+
+    def _config(self, step: Launch) -> Config:
+        return step.configs[(self._fastest.get(step.tuning, 0) + self._shift) % len(step.configs)]
 
     def _launch(self, execution: Execution, step: Launch) -> None:
         if len(step.configs) > 1 and step.tuning not in self._fastest:
             self._fastest[step.tuning] = self._tune(execution, step)
-        execution.launch(step, step.configs[(self._fastest.get(step.tuning, 0) + self._shift) % len(step.configs)])
+        execution.launch(step, self._config(step))
 
     def _tune(self, execution: Execution, step: Launch) -> int:
         """Try each configuration on the real buffers, as Triton does: what that spoils must be spoiled here too."""
@@ -212,13 +215,23 @@ class Replay:
         return call
 
     def kernel_share(self) -> float | None:
-        """Each step timed alone, on what the last timed call left in the buffers."""
         own = [isinstance(step, Launch) for step in self.plan.forward]
-        if all(own):
-            return 1.0
+        return 1.0 if all(own) else statistics.fmean(own, self._step_times())
+
+    def profile(self) -> list[StepProfile]:
+        found = []
+        for step, time_ms in zip(self.plan.forward, self._step_times(), strict=True):
+            used = self.launcher.resources(self._config(step).kernel) if isinstance(step, Launch) else (None, None)
+            nbytes = sum(self.plan.storages[number].nbytes for number in {view.storage for view in step.tensors})
+            figures = {"time_ms": time_ms, "nbytes": nbytes, "registers": used[0], "spilled_bytes": used[1]}
+            found.append(StepProfile.model_validate({"name": self._name(step), "line": step.line} | figures))
+        return found
+
+    def _step_times(self) -> list[float]:
+        """Each step timed alone, on what the last timed call left in the buffers."""
         readings: list[Any] = []
         self._last(readings)
-        return statistics.fmean(own, clock.milliseconds(readings))
+        return clock.milliseconds(readings)
 
     def close(self) -> None:
         self._held = self._last = None

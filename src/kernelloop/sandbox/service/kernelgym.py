@@ -21,7 +21,6 @@ _ERROR_CODES = {
     Status.FALLBACK: "CORRECTNESS_ERROR",
     Status.UNCHECKED: "RESOURCE_ERROR",
 }
-_COMPILED = {Status.CORRECT, Status.WRONG, Status.FALLBACK, Status.RUNTIME_ERROR, Status.UNCHECKED}
 
 
 class Evaluation(BaseModel):
@@ -82,7 +81,7 @@ class Evaluation(BaseModel):
         if verdict.time_ms is not None and verdict.kernel_share is not None:
             metadata["total_kernel_run_time_in_profiling_us"] = 1000 * verdict.time_ms
             metadata["custom_kernel_cuda_time_in_profiling_us"] = 1000 * verdict.time_ms * verdict.kernel_share
-        compiled = verdict.status in _COMPILED
+        compiled = verdict.status.compiled
         return {
             "task_id": self.task_id,
             "status": "completed" if compiled and verdict.status is not Status.UNCHECKED else "failed",

@@ -1,0 +1,82 @@
+"""`kernelloop write` and `kernelloop export`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kernelloop import inference
+from kernelloop.cli import common
+from kernelloop.config import validate
+from kernelloop.errors import UserError
+from kernelloop.policy import Generator, LocalModel, RemoteModel, Server
+from kernelloop.progress import say
+from kernelloop.sandbox import Judge
+from kernelloop.tasks import Task
+from kernelloop.training import export as exporting
+
+DEFAULT = inference.Budget()
+
+
+def write(
+    task: Annotated[Path, typer.Argument(help="A file that defines Model, get_inputs and get_init_inputs.")],
+    output: Annotated[Path, typer.Option(help="The file for the kernel.")],
+    model: Annotated[str, typer.Option(help="A model or adapter: a folder, a hub name, or a name on --model-url.")],
+    model_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible server.", show_default="local")] = None,
+    samples: Annotated[int, typer.Option(help="Replies a round.")] = DEFAULT.samples,
+    rounds: int = DEFAULT.rounds,
+    refine: Annotated[int, typer.Option(help="How many of the best answers go back to the model.")] = DEFAULT.refine,
+    seconds: Annotated[float | None, typer.Option(help="Start no round after this long.")] = None,
+    temperature: float = DEFAULT.temperature,
+    max_new_tokens: Annotated[int, typer.Option(help="The longest reply.")] = DEFAULT.max_new_tokens,
+    seed: int = DEFAULT.seed,
+    device: common.DeviceOption = None,
+    timeout: common.TimeoutOption = None,
+    policy: common.PolicyOption = None,
+    baseline: common.BaselineOption = None,
+    extra_shapes: common.ExtraShapesOption = None,
+    url: common.JudgeOption = None,
+    unsafe_no_jail: common.NoJailOption = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Write the best kernel that the judge accepts. Exits 1, and writes nothing, if there is none."""
+    loaded = Task.load(task)
+    if output.is_dir() or (output.exists() and output.samefile(task)):
+        raise UserError(f"{output} is {'a folder' if output.is_dir() else 'the task'}: name a file for the kernel")
+    limits = {"samples": samples, "rounds": rounds, "refine": refine, "seconds": seconds, "seed": seed}
+    budget = validate(
+        inference.Budget, limits | {"temperature": temperature, "max_new_tokens": max_new_tokens}, "options"
+    )
+    checks: dict[str, Any] = {"policy": policy, "baseline": baseline, "extra_shapes": extra_shapes, "profile": True}
+    settings = common.settings(device=device, timeout=timeout, url=url, unsafe_no_jail=unsafe_no_jail, **checks)
+    server = model_url and validate(Server, {"url": model_url, "model": model}, "--model-url")
+    generator: Generator = RemoteModel(server) if server else LocalModel(model, device)
+    try:
+        with Judge(settings) as judge:
+            written = inference.write(loaded, model=generator, judge=judge, budget=budget)
+    except inference.Unsolved as unsolved:
+        reason = " ".join(str(unsolved).split())
+        say(f"No kernel was written: {reason}")
+        if as_json:
+            print(json.dumps({"version": 1, "output": None, "reason": reason}))
+        sys.exit(1)
+    written.save(output)
+    (say if as_json else typer.echo)(f"Wrote {output}. {written.summary}")
+    if as_json:
+        found = {"output": str(output), "confirmed": written.confirmed}
+        print(json.dumps(written.verdict.model_dump(mode="json") | found))
+
+
+def export(
+    model: Annotated[str, typer.Argument(help="A trained model or adapter.")],
+    output: Annotated[Path, typer.Option(help="A new folder.")],
+    dtype: Annotated[exporting.Dtype, typer.Option(help="auto is as saved, or float32 for an adapter.")] = "auto",
+    shard_megabytes: Annotated[int, typer.Option(min=1)] = 4000,
+    licence: Annotated[str | None, typer.Option("--licence", "--license", help="For the card, such as mit.")] = None,
+    report: Annotated[Path | None, typer.Option(help="A report.json, whose scores go on the card.")] = None,
+) -> None:
+    """Merge an adapter into its base, and write a folder that is ready for the hub, with its card."""
+    exporting.export(model, output, dtype=dtype, shard_megabytes=shard_megabytes, licence=licence, report=report)
+    say(f"Wrote {output}")

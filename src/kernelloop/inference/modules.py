@@ -1,0 +1,139 @@
+"""Between a user's `nn.Module` and text: the task that it amounts to, and an answer as a module again."""
+
+import copy
+import linecache
+import re
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from kernelloop.errors import UserError
+from kernelloop.sandbox import matching
+from kernelloop.sandbox.tensors import output_leaves, registration_order, spec_of, weights_of
+from kernelloop.tasks import Task
+
+TASK = """\
+import math
+from math import inf
+
+import torch
+import torch.nn as nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+{init}
+{forward}
+
+
+def get_inputs():
+    return [{inputs}]
+
+
+def get_init_inputs():
+    return []
+"""
+
+
+def task_of(module: nn.Module, example_inputs: Sequence[Any] | None) -> Task:
+    """The module's forward in eval mode, as `torch.fx` traces it. The text is checked against the module itself."""
+    if not isinstance(module, nn.Module):
+        raise UserError(f"expected a Task or an nn.Module, not a {type(module).__name__}")
+    if example_inputs is None:
+        raise UserError("a module needs example_inputs")
+    inputs = [example_inputs] if isinstance(example_inputs, Tensor) else list(example_inputs)
+    name = type(module).__name__
+    try:
+        original = copy.deepcopy(module).eval()
+        task = Task(name, _source(copy.deepcopy(original), inputs))
+        with torch.no_grad():
+            rebuilt = _reference(task, original)[0]
+            got, expected = (output_leaves(each(*copy.deepcopy(inputs))) for each in (rebuilt, original))
+        torch.testing.assert_close(got, expected, equal_nan=True)
+    except Exception as error:  # The module's own code runs here.
+        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        raise UserError(f"cannot turn {name} into a task ({reason}): write it as a task file") from None
+    return task
+
+
+def load(task: Task, answer: str, module: nn.Module) -> nn.Module:
+    reference, arguments = _reference(task, module)
+    with registration_order() as order:
+        model: nn.Module = _imported(answer).ModelNew(*arguments)
+    theirs, ours = weights_of(reference), weights_of(model, order)
+    specs = {name: spec_of(weight.tensor) for name, weight in theirs.items()}
+    kinds = {name: weight.kind for name, weight in theirs.items()}
+    named, ordered = (matching.pair(specs, kinds, ours, use_names) for use_names in (True, False))
+    if named != ordered:
+        raise UserError("the answer's weights pair differently by name and by order: load them yourself")
+    for own, name in named.items():
+        ours[own].tensor.data = matching.fitted(theirs[name].tensor.data, ours[own].tensor).contiguous().clone()
+    return model.eval().to(next((weight.tensor.device for weight in theirs.values()), None))
+
+
+def _reference(task: Task, module: nn.Module) -> tuple[nn.Module, list[Any]]:
+    """The task's `Model` with the module's weights, and its constructor's arguments."""
+    names = _imported(task.source)
+    reference: nn.Module = names.Model(*(arguments := names.get_init_inputs()))
+    given = {_flat(name): weight.tensor for name, weight in weights_of(module).items()}
+    for name, weight in weights_of(reference).items():
+        if _flat(name) not in given or given[_flat(name)].shape != weight.tensor.shape:
+            raise UserError(f"the module has no weight {name} of shape {list(weight.tensor.shape)}")
+        weight.tensor.data = given[_flat(name)].data
+    return reference.eval(), arguments
+
+
+def _source(module: nn.Module, inputs: list[Any]) -> str:
+    graph, made = fx.Tracer().trace(module), {}
+    for node in graph.nodes:
+        node.type = None
+        if node.op in ("call_module", "get_attr"):
+            owner, _, attribute = str(node.target).rpartition(".")
+            value = getattr(module.get_submodule(owner), attribute)
+            node.target = _flat(str(node.target))
+            made[node.target] = _definition(node.target, value)
+    code = re.sub(r";  [\w =]+ = None$", "", graph.python_code("self").src.strip(), flags=re.MULTILINE)
+    return TASK.format(
+        init="".join(f"        {line}\n" for line in made.values()),
+        forward="\n".join(f"    {line}" for line in code.splitlines() if line.strip()),
+        inputs=", ".join(map(_drawn, inputs)),
+    )
+
+
+def _definition(name: str, value: nn.Module | Tensor) -> str:
+    if isinstance(value, nn.Parameter):
+        return f"self.{name} = nn.Parameter({_drawn(value)})"
+    if isinstance(value, Tensor):
+        return f"self.register_buffer({name!r}, {_drawn(value)})"
+    dtype = next((weight.dtype for weight in value.parameters()), torch.float32)
+    return f"self.{name} = nn.{value!r}" + (f".to({dtype})" if dtype != torch.float32 else "")
+
+
+def _drawn(value: Any) -> str:
+    """Code that draws values like these."""
+    if not isinstance(value, Tensor):
+        return f"[{', '.join(map(_drawn, value))}]" if isinstance(value, list | tuple) else repr(value)
+    shape = tuple(value.shape)
+    if value.dtype == torch.bool:
+        return f"torch.rand({shape}) < {value.float().mean().item():.3g}"
+    if not value.is_floating_point():
+        return f"torch.randint({int(value.min())}, {int(value.max()) + 1}, {shape}, dtype={value.dtype})"
+    dtype = "" if value.dtype == torch.float32 else f", dtype={value.dtype}"
+    return f"torch.{'rand' if value.min() >= 0 else 'randn'}({shape}{dtype})"
+
+
+def _flat(name: str) -> str:
+    return re.sub(r"^(?=\d)", "layer_", name.replace(".", "_"))
+
+
+def _imported(source: str) -> Any:
+    """Triton reads a kernel's text back, so that goes into `linecache`."""
+    name = f"<kernelloop {Task('', source).digest[:12]}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    module = types.ModuleType(name)
+    exec(compile(source, name, "exec"), vars(module))
+    return module
