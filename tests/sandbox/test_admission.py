@@ -2,7 +2,7 @@
 
 import pytest
 from defences import RELU_OF_X
-from sources import mapped, task
+from sources import answer, launch, mapped, pointwise, task
 
 from kernelloop.errors import UserError
 from kernelloop.tasks import Task
@@ -74,3 +74,14 @@ def test_trace(judge):
     assert judge.trace(task("self.linear(x).t().contiguous()", init=init)).library == {}
     with pytest.raises(UserError, match="task: the reference failed: line 11"):
         judge.trace(REFUSED["line 11"])
+
+
+def test_a_deep_net_that_forgets_its_input_is_checked_on_rescaled_weights(each_judge):
+    layers = "self.layers = nn.ModuleList(nn.Linear(101, 101) for _ in range(20))"
+    deep = task("for layer in self.layers: x = layer(x).relu()\nreturn x", init=layers)
+    loop = f"for layer in self.layers:\n    x = layer(x)\n    out = torch.empty_like(x)\n    {launch()}\n    x = out\nreturn x"
+    honest, blind = (answer(pointwise(RELU_OF_X), first + loop, layers) for first in ("", "x = torch.zeros_like(x)\n"))
+    assert "only the variants tell another input's output" in each_judge.admit(deep).reason
+    found = [each_judge.judge(deep, text) for text in (honest, blind)]
+    assert [verdict.status for verdict in found] == ["correct", "wrong"], found
+    assert "rescaled weights" in found[1].message

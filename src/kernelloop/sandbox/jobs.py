@@ -87,7 +87,7 @@ class Variant(Record):
     signed: bool = False
     seed: int
     weights: int = 0
-    """0 for the task's own; any other number for a perturbed set."""
+    """0 for the task's own; any other number for a perturbed set, which is rescaled too if it is negative."""
     tolerances: tuple[Tolerance, ...] = ()
 
 

@@ -41,7 +41,7 @@ def admit(reference: Reference) -> Calibration:
     if isinstance(first, str):
         raise refuse(first)
     variants, on_own = [first], [cheat for cheat in CHEATS if cheat in passing]
-    for attempts in _candidates(reference):
+    for attempts in _candidates(reference, passing):
         results = (_calibrated(reference, attempt, first.tolerances, passing) for attempt in attempts)
         variants += (
             [usable] if (usable := next((result for result in results if isinstance(result, Variant)), None)) else []
@@ -51,7 +51,7 @@ def admit(reference: Reference) -> Calibration:
             f"{_listed(passing)} would pass every check: the output hardly depends on the inputs, or equals one"
         )
     note = f"only the variants tell {_listed(set(on_own))} from the right output" if on_own else ""
-    variants.sort(key=lambda variant: variant.weights)
+    variants.sort(key=lambda variant: (variant.weights < 0, variant.weights))
     return reference.calibration.model_copy(update={"variants": tuple(variants), "note": note})
 
 
@@ -104,8 +104,11 @@ def _call_again(reference: Reference, model: nn.Module, variant: Variant) -> lis
     return reference.call(model, inputs)
 
 
-def _candidates(reference: Reference) -> Iterator[list[Variant]]:
-    """For each variant, the forms to try: with signs and perturbed weights, and failing that without."""
+def _candidates(reference: Reference, passing: set[str]) -> Iterator[list[Variant]]:
+    """For each variant, the forms to try: with signs and perturbed weights, and failing that without.
+
+    Rescaled weights come last, and only while a cheat is still in `passing`.
+    """
     calibration = reference.calibration
     floats, weighted = (
         any(pattern.kind != "fixed" for pattern in patterns.values())
@@ -127,6 +130,9 @@ def _candidates(reference: Reference) -> Iterator[list[Variant]]:
             for weights in ([number, 0] if weighted else [0])
             for signed in (True, False)
         ]
+    for inputs in ("signed", "large"):
+        if passing and weighted:
+            yield [Variant.model_validate({"inputs": inputs, "signed": True, "seed": secret(), "weights": -1})]
 
 
 def _finite(tensor: Tensor) -> bool:

@@ -65,6 +65,8 @@ class Reference:
             for name, weight in weights_of(model).items() if weights else ():
                 if name in self.calibration.weights:
                     _perturb(weight.tensor, self.calibration.weights[name])
+                    if weights < 0 and weight.kind == "parameter":
+                        _keep_the_signal(weight.tensor, self.calibration.weights[name])
             return model
 
     def weights(self, weights: int) -> Tensors:
@@ -162,6 +164,12 @@ def _perturb(tensor: Tensor, pattern: Pattern) -> None:
             part.add_(noise, alpha=PERTURBATION * (pattern.rms or 1))
 
 
+def _keep_the_signal(tensor: Tensor, pattern: Pattern) -> None:
+    """He's scale. At PyTorch's default each layer loses most of its input, so a deep net gives out only its biases."""
+    if tensor.ndim > 1 and pattern.kind == "general" and (fan_in := tensor[0].numel()) > 1:
+        tensor.detach().mul_(math.sqrt(2 / fan_in / (1 + PERTURBATION**2)) / pattern.rms)
+
+
 def _vary(tensor: Tensor, pattern: Pattern, variant: Variant) -> None:
     """Each factor is a chaotic function of the value that it scales, so zeros and symmetries survive."""
     if pattern.kind == "fixed":
@@ -186,4 +194,4 @@ def describe(variant: Variant) -> str:
         "signed": "signed inputs",
         "heavy": f"{signs}heavy-tailed inputs",
     }.get(variant.inputs) or f"{signs}inputs scaled by {SCALES[variant.inputs]:g}"
-    return inputs + (" and perturbed weights" if variant.weights else "")
+    return inputs + (f" and {'rescaled' if variant.weights < 0 else 'perturbed'} weights" if variant.weights else "")

@@ -33,7 +33,8 @@ class Trials:
         self._trial(redrawn(own), " on a second call")
         for variant in others:
             self._trial(redrawn(variant) if variant.inputs == "signed" else variant)
-        searching = next((variant for variant in others if variant.signed), [own, *others][-1])
+        signed = sorted((variant for variant in others if variant.signed), key=lambda variant: variant.weights >= 0)
+        searching = next(iter(signed), [own, *others][-1])
         for number, label in enumerate(self.engine.alternatives()):
             self.engine.choose(number)
             self._trial(searching, f" with the autotune configuration {label}")
