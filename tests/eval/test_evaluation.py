@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from kernelloop.eval import Answers, Sampling, evaluate, read_answers, score, write_report
+from kernelloop.eval.answers import writers_answers
 from kernelloop.journal import read_journal
 from kernelloop.policy import Completion, format_reply
 from kernelloop.tasks import Task
@@ -211,3 +212,10 @@ def test_tasks_are_scored_by_family_and_difficulty(judge, tmp_path):
     }
     assert {name: part["tasks"] for name, part in report["difficulties"].items()} == {"1 op": 1, "2 to 4 ops": 2}
     assert "by family" in (tmp_path / "report.html").read_text()
+
+
+def test_the_writer_is_scored_with_what_it_cannot_answer(judge, tmp_path):
+    tasks = [TRIPLE, Task("sorted", TASK.format("x.sort()[0]"))]
+    result = evaluate(tasks, {"writer": writers_answers(tasks, judge)}, judge, tmp_path)
+    scored = score(result.samples["writer"], timed=False)
+    assert (scored.correct, scored.gaps) == (0.5, {"missing": ["sorted"]})

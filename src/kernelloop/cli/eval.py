@@ -11,6 +11,7 @@ from kernelloop.cli import common
 from kernelloop.config import validate
 from kernelloop.errors import UserError
 from kernelloop.eval import Answers, Sampling, evaluate, read_answers, summary_lines, write_report
+from kernelloop.eval.answers import writers_answers
 from kernelloop.policy import LocalModel
 from kernelloop.policy.prompt import Language
 from kernelloop.policy.vllm import VllmModel
@@ -32,7 +33,7 @@ def command(
         list[str] | None, typer.Option(help="A model or adapter: a folder or a hub name. Repeat it to compare.")
     ] = None,
     answers: Annotated[
-        list[str] | None, typer.Option(help="A folder of ready answers, or 'reference'. Repeat it to compare.")
+        list[str] | None, typer.Option(help="A folder of ready answers, 'reference' or 'writer'. Repeat it to compare.")
     ] = None,
     size: Annotated[
         Size | None, typer.Option(help="Of decoder tasks: tiny runs on a CPU.", show_default="full")
@@ -95,9 +96,11 @@ def command(
     )
     generator = VllmModel if vllm else LocalModel
     sources: dict[str, LocalModel | Answers] = {name: generator(name, device) for name in model or ()}
-    sources |= {folder: read_answers(folder, tasks) for folder in answers or ()}
+    sources |= {folder: read_answers(folder, tasks) for folder in answers or () if folder != "writer"}
 
     with Judge(settings) as judge:
+        if "writer" in (answers or ()):
+            sources["writer"] = writers_answers(tasks, judge)
         evaluation = evaluate(tasks, sources, judge, output, sampling=sampling, suite=suite, language=language)
     _print(write_report(output, evaluation), as_json)
     say(f"Wrote {output / 'report.html'}, report.json and samples.jsonl")

@@ -1,13 +1,16 @@
 """Ready answers in a folder, matched to tasks by file name."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelloop.data.synthesis import NoRule, Writer
 from kernelloop.errors import UserError
 from kernelloop.files import read_text
-from kernelloop.progress import say
+from kernelloop.progress import say, track
+from kernelloop.sandbox import Judge
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task, kernelbench
 from kernelloop.tasks.decoder import DecoderTask
 from kernelloop.tasks.suite import python_files
@@ -52,6 +55,18 @@ def read_answers(folder: str | Path, tasks: Sequence[Task]) -> Answers:
         raise UserError(f"no file in {folder} is named after a task of the suite, such as {tasks[0].name}.py")
     if unused := [file for file in files if file not in used]:
         say(f"{len(unused):,} of the files in {folder} match none of the chosen tasks, such as {unused[0]}")
+    return Answers(found)
+
+
+def writers_answers(tasks: Sequence[Task], judge: Judge) -> Answers:
+    """The rule-based writer's, each with the middle one of its fused schedules."""
+    found = {}
+    for task, trace in zip(tasks, track(judge.trace_many(tasks), "Writing", len(tasks)), strict=True):
+        with contextlib.suppress(NoRule):
+            if trace:
+                writer = Writer(trace, task.source, library=judge.settings.policy != "strict")
+                fused = [schedule for schedule in writer.schedules() if not schedule.split]
+                found[task.name] = {"rule-generated": writer.answer(fused[len(fused) // 2])}
     return Answers(found)
 
 
