@@ -113,7 +113,8 @@ def test_weights_worked_out_on_paper():
     sampler.update(2, group([True, True], [1.0, 1.5]))
     for passes in ([True, True], [True, True], [False, False]):
         sampler.update(3, group(passes))
-    assert [sampler.weight(task) for task in range(4)] == [1.0, 0.05, 1.0, 0.5]
+    sampler.update(4, group([True, True]))  # Of the two easy tasks, one taught.
+    assert sampler.weights() == [1.0, 0.05, 1.0, 0.5, 0.5]
     assert sorted(sampler.draw(5, step=3)) == [0, 1, 2, 3, 4]
 
 

@@ -4,6 +4,7 @@ import heapq
 import math
 import random
 from collections.abc import Sequence
+from statistics import fmean
 
 from kernelloop.rewards.groups import Rollout, teaches
 
@@ -21,20 +22,30 @@ class PassRateSampler:
         self.state: list[list[float] | None] = [None] * tasks
         """For each task that has been tried: its running pass rate, and the running share of its groups that taught."""
 
-    def weight(self, task: int) -> float:
-        """The chance that a group holds both a pass and a failure; or more, if its passes have differed in speed."""
-        if (seen := self.state[task]) is None:
-            return 1.0
-        rate, taught = seen
-        return max(1 - rate**self.group_size - (1 - rate) ** self.group_size, taught, FLOOR)
+    def weights(self) -> list[float]:
+        """For each task, the chance that a group holds both a pass and a failure; more if its passes differ in speed.
+
+        One group of equal rewards says little, so no task falls below what tasks about as hard teach on average.
+        """
+        tried, n = [seen for seen in self.state if seen], self.group_size
+        usual = [fmean([taught for rate, taught in tried if _band(rate) == band] or [0]) for band in range(3)]
+
+        def weight(rate: float, taught: float) -> float:
+            return max(1 - rate**n - (1 - rate) ** n, taught, usual[_band(rate)], FLOOR)
+
+        return [weight(*seen) if seen else 1.0 for seen in self.state]
 
     def draw(self, count: int, step: int) -> list[int]:
         """Distinct tasks, in proportion to their weights. The same state and step give the same ones."""
-        rng = random.Random(f"{self.seed} {step}")
-        return heapq.nlargest(count, range(len(self.state)), key=lambda t: math.log1p(-rng.random()) / self.weight(t))
+        rng, weights = random.Random(f"{self.seed} {step}"), self.weights()
+        return heapq.nlargest(count, range(len(self.state)), key=lambda t: math.log1p(-rng.random()) / weights[t])
 
     def update(self, task: int, group: Sequence[Rollout]) -> None:
         now = [sum(r.verdict.correct for r in group) / len(group), float(teaches(group))]
         self.state[task] = [
             MEMORY * old + (1 - MEMORY) * new for old, new in zip(self.state[task] or now, now, strict=True)
         ]
+
+
+def _band(rate: float) -> int:
+    return (rate >= 0.2) + (rate > 0.8)
