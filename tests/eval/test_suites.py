@@ -1,4 +1,7 @@
+import gc
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow
 import pyarrow.parquet
@@ -113,3 +116,22 @@ def test_an_answer_is_never_guessed_onto_a_task(tmp_path):
         read_answers(write(tmp_path / "a", {"1_Same.py": ""}), TASKS)
     with pytest.raises(UserError, match=r"no file .* is named after a task"):
         read_answers(write(tmp_path / "b", {"level2/2_B.py": ""}), TASKS)
+
+
+def test_tasks_can_be_checked_from_many_threads_at_once():
+    def give_way(*_):
+        time.sleep(0)  # A collection in mid-parse lets another thread in.
+
+    def problem(depth):
+        return (
+            Task("t", "Model = get_inputs = get_init_inputs = [[1]] + [[2]]\n" * 300).problem()
+            if not depth
+            else next(map(problem, [depth - 1]))
+        )
+
+    gc.callbacks.append(give_way)
+    try:
+        with ThreadPoolExecutor(8) as threads:
+            assert set(threads.map(problem, range(40))) == {None}
+    finally:
+        gc.callbacks.remove(give_way)

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator
 
+from kernelloop.tasks.syntax import parse
 from kernelloop.tasks.task import Task
 
 MAX_TRIES = 24
@@ -20,7 +21,7 @@ def resized(task: Task) -> Iterator[Task]:
 
     Not all of them run, or change an input's shape: the caller must see to that.
     """
-    values = list(dict.fromkeys(int(str(node.value)) for node in _sizes(ast.parse(task.source))))
+    values = list(dict.fromkeys(int(str(node.value)) for node in _sizes(parse(task.source))))
     changes = [
         (old, new)
         for shrink in (lambda n: n * 3 // 4 | 1, lambda n: n // 2)
@@ -28,7 +29,7 @@ def resized(task: Task) -> Iterator[Task]:
         if (new := shrink(old)) != old
     ]
     for old, new in changes[:MAX_TRIES]:
-        tree = ast.parse(task.source)
+        tree = parse(task.source)
         for node in _sizes(tree):
             node.value = new if node.value == old else node.value
         yield Task(task.name, ast.unparse(tree), task.group)

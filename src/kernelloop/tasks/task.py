@@ -2,14 +2,13 @@
 
 import ast
 import hashlib
-import symtable
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from kernelloop.errors import UserError
 from kernelloop.files import read_text
+from kernelloop.tasks.syntax import parse, top_level_names
 
 MAX_SOURCE_BYTES = 1_000_000
 REQUIRED = ("Model", "get_inputs", "get_init_inputs")
@@ -43,14 +42,11 @@ class Task:
         if len(self.source) > MAX_SOURCE_BYTES:
             return f"the task is larger than the limit of {MAX_SOURCE_BYTES:,} bytes"
         try:
-            with warnings.catch_warnings(action="ignore"):
-                tree = ast.parse(self.source)
-                symbols = symtable.symtable(self.source, "task.py", "exec").get_symbols()
+            tree, defined = parse(self.source), top_level_names(self.source)
         except SyntaxError as error:
             return f"the task is not valid Python (line {error.lineno}: {error.msg})"
         except (ValueError, RecursionError, MemoryError) as error:
             return f"the task is not valid Python ({error})"
-        defined = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
         missing = [name for name in REQUIRED if name not in defined]
         star = any(isinstance(node, ast.ImportFrom) and node.names[0].name == "*" for node in tree.body)
         return f"the task does not define {', '.join(missing)}" if missing and not star else None

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from kernelloop.errors import UserError
+from kernelloop.tasks.syntax import parse
 
 _PLAIN_TYPES = {"int": int, "float": float, "bool": bool, "str": str}
 _BOUNDS: dict[str, dict[str, Any]] = {
@@ -41,7 +42,7 @@ def trainer_options(trainer: str) -> type[BaseModel]:
     annotations = {
         statement.target.id: ast.unparse(statement.annotation)
         for file in files
-        for node in ast.parse(file.read_bytes()).body
+        for node in parse(file.read_text("utf-8")).body
         if isinstance(node, ast.ClassDef)
         for statement in node.body
         if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name)

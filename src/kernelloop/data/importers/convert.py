@@ -4,10 +4,10 @@ import ast
 import io
 import re
 import tokenize
-import warnings
 from collections.abc import Sequence
 
 from kernelloop.tasks import MAX_SOURCE_BYTES
+from kernelloop.tasks.syntax import parse
 
 # Inductor's wrappers use private parts of the PyTorch that wrote them, which later releases lack, or which bypass
 # the dispatcher and so cannot be recorded.
@@ -58,8 +58,7 @@ def _unix(text: str) -> str:
 
 def _parse(text: str) -> ast.Module | None:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(text) if len(text) <= MAX_SOURCE_BYTES else None
+        return parse(text) if len(text) <= MAX_SOURCE_BYTES else None
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 

@@ -5,6 +5,8 @@ import functools
 from dataclasses import dataclass
 from importlib.resources import files
 
+from kernelloop.tasks.syntax import parse
+
 IMPORTS = (
     {
         "math": "import math",
@@ -39,7 +41,7 @@ def library(folder: str) -> dict[str, Piece]:
     pieces: dict[str, Piece] = {}
     for file in files(__package__).joinpath(folder).iterdir():
         source = file.read_text("utf-8") if file.name.endswith(".py") else ""
-        lines, body = source.replace("  # fmt: skip", "").split("\n"), ast.parse(source).body
+        lines, body = source.replace("  # fmt: skip", "").split("\n"), parse(source).body
         imported = {alias.asname or alias.name for node in body for alias in getattr(node, "names", ())}
         defined = {name: node for node in body if (name := _name(node))}
         for name, node in defined.items():

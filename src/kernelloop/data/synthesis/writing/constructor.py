@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kernelloop.data.synthesis.writing.lowering import NoRule
+from kernelloop.tasks.syntax import parse
 
 GIVEN = {"self", "torch", "nn"}
 
@@ -21,7 +22,7 @@ class Constructor:
 
 def constructor(source: str, weights: Iterable[str], simple: bool) -> Constructor:
     """With `simple`, `*args` takes the place of the parameters after the last that is used."""
-    tree = ast.parse(source)
+    tree = parse(source)
     model = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == "Model"]
     methods = {node.name: node for each in model for node in each.body if isinstance(node, ast.FunctionDef)}
     inputs = len(methods["forward"].args.args) - 1 if "forward" in methods else 0

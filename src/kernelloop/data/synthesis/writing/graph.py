@@ -1,6 +1,6 @@
 """A trace as nodes: what each op computes, along which axes, and whether a kernel or the host does it."""
 
-import ast
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -198,7 +198,7 @@ class Graph:
 
 def numbers(text: str) -> Shape:
     """Of `2`, `[2, 3]`, `None` or nothing."""
-    value = ast.literal_eval(text or "None")
+    value = None if text in ("", "None") else json.loads(text)
     return () if value is None else tuple(value) if isinstance(value, list) else (value,)
 
 
