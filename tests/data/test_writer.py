@@ -30,6 +30,9 @@ def test_every_operator_passes_the_judge(judge):
     while left:  # The fewest answers that use every operator, since verdicts are slow on a CPU.
         row = max(rows, key=lambda row: len(left & operators(row)))
         assert left & operators(row), f"no task uses {left}"
+        rows.remove(row)
+        if not judge.admit(row.task).admitted:  # Its seeds are secret, so a task on the edge can fall either way.
+            continue
         left -= operators(row)
         (sample,) = write_samples(config, row.model_copy(update={"trace": judge.trace(row.task)}))
         pairs.append((row.task, sample.answer))

@@ -123,11 +123,8 @@ def test_tasks_can_be_checked_from_many_threads_at_once():
         time.sleep(0)  # A collection in mid-parse lets another thread in.
 
     def problem(depth):
-        return (
-            Task("t", "Model = get_inputs = get_init_inputs = [[1]] + [[2]]\n" * 300).problem()
-            if not depth
-            else next(map(problem, [depth - 1]))
-        )
+        task = Task("t", "Model = get_inputs = get_init_inputs = [[1]] + [[2]]\n" * 300)
+        return next(map(problem, [depth - 1])) if depth else task.problem()
 
     gc.callbacks.append(give_way)
     try:
