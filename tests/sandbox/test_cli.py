@@ -78,3 +78,10 @@ def test_bad_input_gets_one_line(command, arguments, says):
 def test_the_command_and_the_judge_do_not_import_torch():
     probe = "import sys, kernelloop.cli; kernelloop.Judge().close(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", probe], check=False).returncode == 0
+
+
+def test_a_name_that_the_locale_cannot_spell_is_printed_escaped(command, verdicts, tmp_path, monkeypatch):
+    (tmp_path / "café.py").write_text((verdicts / RELU).read_text())
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    result = command("tasks", "check", tmp_path, "--device", "cpu")
+    assert (result.returncode, r"caf\xe9" in result.stdout) == (0, True), result.stderr

@@ -1,5 +1,6 @@
 """What all commands share: the judge's options, and how errors reach the user."""
 
+import io
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -44,6 +45,8 @@ def settings(base: Settings | None = None, **options: Any) -> Settings:
 
 def run_main(command: Callable[[], object]) -> None:
     """Run a command; bad input ends it with one line and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name or a message may hold what the locale cannot spell.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command()
     except UserError as error:

@@ -44,7 +44,7 @@ class Task:
         try:
             tree, defined = parse(self.source), top_level_names(self.source)
         except SyntaxError as error:
-            return f"the task is not valid Python (line {error.lineno}: {error.msg})"
+            return f"the task is not valid Python ({f'line {error.lineno}: ' if error.lineno else ''}{error.msg})"
         except (ValueError, RecursionError, MemoryError) as error:
             return f"the task is not valid Python ({error})"
         missing = [name for name in REQUIRED if name not in defined]
