@@ -15,6 +15,7 @@ import typer
 
 from kernelloop import Judge, Settings, Task, Verdict
 from kernelloop.cli.common import run_main
+from kernelloop.sandbox.process.keeper import descendants
 
 VERDICTS = Path(__file__).parents[1] / "tests" / "verdicts"
 SERIAL = itertools.count(1)
@@ -104,17 +105,10 @@ def soak(answers: int = 5000, workers: Workers = WORKERS) -> None:
         for _ in range(5):
             measure("soak", judge, load(answers // 5))
             time.sleep(0.5)
-            processes = [Path(f"/proc/{pid}") for pid in family(os.getpid())]
+            processes = [Path(f"/proc/{pid}") for pid in (os.getpid(), *descendants(os.getpid()))]
             pages = sum(int((process / "statm").read_text().split()[1]) for process in processes)
             descriptors = sum(len(list((process / "fd").iterdir())) for process in processes)
             report("in use", judge, resident_mb=pages * os.sysconf("SC_PAGE_SIZE") >> 20, descriptors=descriptors)
-
-
-def family(pid: int) -> Iterator[int]:
-    yield pid
-    for thread in Path(f"/proc/{pid}/task").iterdir():
-        for child in (thread / "children").read_text().split():
-            yield from family(int(child))
 
 
 @app.command()

@@ -11,6 +11,7 @@ from defences import RELU, RELU_OF_X
 from sources import answer, launch, mapped, pointwise, task
 
 from kernelloop.sandbox import Judge, Settings
+from kernelloop.sandbox.process.keeper import descendants
 
 HONEST = mapped(RELU_OF_X)
 SPIN = """
@@ -26,19 +27,12 @@ FAULTS = {
 }
 
 
-def family(pid):
-    for thread in Path(f"/proc/{pid}/task").iterdir():
-        for child in map(int, (thread / "children").read_text().split()):
-            yield child
-            yield from family(child)
-
-
 @pytest.fixture
 def own(each_judge):
     """A judge whose processes the test may kill, and a function that lists them."""
-    others = set(family(os.getpid()))
+    others = set(descendants(os.getpid()))
     with Judge(Settings(device=each_judge.settings.device, timeout=8, workers_per_gpu=2)) as judge:
-        yield judge, lambda: [pid for pid in family(os.getpid()) if pid not in others and parent_of(pid, others)]
+        yield judge, lambda: [pid for pid in descendants(os.getpid()) if pid not in others and parent_of(pid, others)]
 
 
 def parent_of(pid, others):
@@ -69,14 +63,14 @@ def test_neighbours_of_a_fault_are_judged_as_usual_and_killed_processes_are_repl
 
 
 def test_descriptors_and_processes_do_not_pile_up_and_closing_leaves_none():
-    before, others = len(os.listdir("/proc/self/fd")), set(family(os.getpid()))  # noqa: PTH208
+    before, others = len(os.listdir("/proc/self/fd")), set(descendants(os.getpid()))  # noqa: PTH208
     with Judge(Settings(device="cpu", jobs=1)) as judge:
         counts = []
         for round_ in range(3):
             assert len(list(judge.judge_many((RELU, f"raise ValueError({round_}, {n})") for n in range(8)))) == 8
-            counts.append((len(os.listdir("/proc/self/fd")), len(set(family(os.getpid())) - others)))  # noqa: PTH208
+            counts.append((len(os.listdir("/proc/self/fd")), len(set(descendants(os.getpid())) - others)))  # noqa: PTH208
     assert counts[1] == counts[2]
-    assert set(family(os.getpid())) <= others
+    assert set(descendants(os.getpid())) <= others
     assert len(os.listdir("/proc/self/fd")) <= before  # noqa: PTH208
 
 

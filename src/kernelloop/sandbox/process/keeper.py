@@ -116,17 +116,21 @@ def _death(pid: int) -> str:
     return f"was killed by signal {info.si_status} ({signal.strsignal(info.si_status)})"
 
 
-def _descendants(pid: int) -> Iterator[int]:
+def descendants(pid: int) -> Iterator[int]:
+    """A thread or a process may end at any moment, which must not hide the others."""
+    children: list[str] = []
     with contextlib.suppress(OSError):
         for thread in Path(f"/proc/{pid}/task").iterdir():
-            for child in map(int, (thread / "children").read_text().split()):
-                yield child
-                yield from _descendants(child)
+            with contextlib.suppress(OSError):
+                children += (thread / "children").read_text().split()
+    for child in map(int, children):
+        yield child
+        yield from descendants(child)
 
 
 def _excess(scratch: Path, limits: jail.Limits) -> str:
     tasks = memory = disk = files = 0
-    for pid in _descendants(os.getpid()):
+    for pid in descendants(os.getpid()):
         with contextlib.suppress(OSError, IndexError):  # It may be ending.
             threads = list(Path(f"/proc/{pid}/task").iterdir())
             tasks += len(threads)
