@@ -13,9 +13,14 @@ T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 20.0
 
 
+def printable(text: str) -> str:
+    """`text` on one line, with nothing that a terminal would act on."""
+    return "".join(c if c.isprintable() else " " for c in text)
+
+
 def say(text: str) -> None:
     """One line of plain text on standard error, above any bar."""
-    print("".join(c if c.isprintable() else " " for c in text), file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 class Progress:

@@ -12,6 +12,7 @@ from kernelloop import pipeline
 from kernelloop.cli import common
 from kernelloop.config import read_yaml
 from kernelloop.pipeline.doctor import Finding, Training, examine
+from kernelloop.progress import printable
 from kernelloop.rl import GrpoConfig
 from kernelloop.sandbox import Settings
 from kernelloop.sft import SftConfig
@@ -41,8 +42,8 @@ def doctor(
 
     def show(finding: Finding) -> None:
         statuses.add(finding.status)
-        text = f"{finding.status:<8}{finding.check:<20}{_one_line(finding.detail)}"
-        text += f"\n{'':28}to mend: {_one_line(finding.mend)}" if finding.mend else ""
+        text = f"{finding.status:<8}{finding.check:<20}{printable(finding.detail)}"
+        text += f"\n{'':28}to mend: {printable(finding.mend)}" if finding.mend else ""
         print(finding.model_dump_json() if as_json else text, file=output, flush=True)
 
     with redirect_stdout(sys.stderr):  # Whatever a library prints.
@@ -65,7 +66,3 @@ def _load(name: str) -> tuple[Settings, list[Training]]:
     sft, grpo = ({*kind.model_fields, *trainer_options(kind.trainer).model_fields} for kind in (SftConfig, GrpoConfig))
     job, config = load(GrpoConfig, name) if keys & (grpo - sft) else load(SftConfig, name)
     return job.judge, [Training(config, job.model, Path(job.data) if isinstance(job.data, str) else None)]
-
-
-def _one_line(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)

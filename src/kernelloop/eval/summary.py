@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kernelloop.eval.metrics import GAPS
+from kernelloop.progress import printable
 
 MAX_GROUPS = 8
 
 
 def summary_lines(report: Mapping[str, Any]) -> list[str]:
     """What a command prints at its end, given what `write_report` returned."""
-    lines = (line for suite in [report, *report["further"]] for line in _suite(suite))
-    return ["".join(c if c.isprintable() else " " for c in line) for line in lines]
+    return [printable(line) for suite in [report, *report["further"]] for line in _suite(suite)]
 
 
 def _suite(suite: Mapping[str, Any]) -> Iterator[str]:

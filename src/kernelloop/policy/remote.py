@@ -18,7 +18,7 @@ from kernelloop.errors import UserError
 from kernelloop.policy.generation import Completion, Sampling, estimate_tokens
 from kernelloop.policy.prompt import Messages
 from kernelloop.policy.reply import CLOSE, OPEN, _last_message
-from kernelloop.progress import say
+from kernelloop.progress import printable, say
 from kernelloop.sandbox.types import Record
 
 KEY_VARIABLE = "OPENAI_API_KEY"
@@ -247,7 +247,7 @@ class RemoteModel:
         """A server's words, which may repeat the key, on one short line."""
         for spelling in {self._key, json.dumps(self._key)[1:-1], self._key.replace("/", r"\/")} - {""}:
             text = text.replace(spelling, "[key]")
-        return " ".join("".join(c if c.isprintable() else " " for c in text[:2000]).split())[:300]
+        return " ".join(printable(text[:2000]).split())[:300]
 
 
 def _prompt_tokens(messages: Messages) -> int:
