@@ -6,6 +6,7 @@ from kernelloop.sandbox import Judge, Settings, gpus
 
 # On a busy machine, threads that wait for each other make tiny models ten times slower.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.setdefault("KERNELLOOP_SEED", "tests")
 
 
 def pytest_collection_modifyitems(items):

@@ -153,6 +153,8 @@ class Shift(Record):
 
     settings: Settings
     target: Target
+    seed: str | None = None
+    """Makes every draw repeatable. It is no setting, since an answer's process is sent those."""
 
 
 def too_slow(settings: Settings) -> str:

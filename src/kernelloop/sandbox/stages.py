@@ -1,6 +1,7 @@
 """The stages of a verdict, each in a jailed process: trace, admit, record, check."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator
 
@@ -58,7 +59,8 @@ class Stages:
             if settings.device == "cuda"
             else [None] * min(settings.jobs, CPU_WORKERS)
         )
-        self.pool = Pool(self.nursery, Shift(settings=settings, target=target), gpus)
+        shift = Shift(settings=settings, target=target, seed=os.environ.get("KERNELLOOP_SEED") or None)
+        self.pool = Pool(self.nursery, shift, gpus)
         self._cores: Line[int] = base._cores if base else Line(range(settings.jobs))
 
     @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Admission: whether a task can tell right answers from lazy ones, and with which variants and tolerances."""
 
 import math
-import secrets
+import random
 import time
 from collections.abc import Iterator
 
@@ -19,9 +19,17 @@ from kernelloop.sandbox.types import Refusal, Status
 CHEATS = ("zeros", "a constant", "the input itself", "another input's output")
 KERNELBENCH_TRIALS = 5
 
+_draws: random.Random = random.SystemRandom()
+
 
 def secret() -> int:
-    return secrets.randbits(60)
+    return _draws.getrandbits(60)
+
+
+def draw_from(seed: str | None) -> None:
+    """With a seed, the secrets that follow can be drawn again."""
+    global _draws
+    _draws = random.SystemRandom() if seed is None else random.Random(seed)
 
 
 def redrawn(variant: Variant) -> Variant:

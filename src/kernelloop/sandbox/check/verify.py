@@ -13,6 +13,7 @@ from kernelloop.sandbox.jobs import Tolerance, Variant
 from kernelloop.sandbox.types import Refusal, Status
 
 APPEALS = 12
+LEEWAY = 1.5
 
 
 class Verifier:
@@ -34,6 +35,9 @@ class Verifier:
             if not found.within(bound) and not calibrated:
                 bound = self._widened(place, theirs, bound)
                 found = compare.difference(ours, theirs, bound)
+            broadly = found.rms > bound.rms or found.beyond > tolerance.may_stray(theirs.numel())
+            if broadly and self._is_luck(place, ours, theirs, bound):
+                continue
             if found.beyond and (index := self._first_unexcused(place, ours, theirs, bound, found.beyond)) is not None:
                 unwritten = " It was never written, or comes from memory that never was." * _poisoned(ours, index)
                 raise Refusal(
@@ -66,6 +70,28 @@ class Verifier:
         )
         return Tolerance(scale=bound.scale, each=max(bound.each, own.each), rms=max(bound.rms, own.rms))
 
+    def _is_luck(self, place: int, got: Tensor, expected: Tensor, bound: Tolerance) -> bool:
+        """Where one rounding moves a whole row, as before a sharp softmax, calibration's one sample says little.
+
+        The reference is shaken in its last bits several times, and the bounds grow by how far those runs' errors are
+        apart. On a steady draw they are all alike, so the bounds stay.
+        """
+        loose = tolerance.widest(bound.scale, self.precision)
+        if self.reference.as_kernelbench or not compare.passes(got, expected, loose):
+            return False
+        found, size = compare.difference(got, expected, loose), tolerance.RULES[self.precision].jitter / 4
+        runs: list[compare.Difference] = []
+        for seed in range(APPEALS):
+            with contextlib.suppress(Refusal):
+                shaken = self._picked(tolerance.jittered(self.reference, self.variant, size, seed), place)
+                runs.append(compare.difference(shaken, expected, loose))
+                rms, worst = [run.rms for run in runs], [run.worst for run in runs]
+                if found.rms <= bound.rms + LEEWAY * (max(rms) - min(rms)) and (
+                    found.worst <= bound.each + LEEWAY * (max(worst) - min(worst))
+                ):
+                    return True
+        return False
+
     def _first_unexcused(
         self, place: int, got: Tensor, expected: Tensor, bound: Tolerance, count: int
     ) -> Tensor | None:
@@ -86,7 +112,7 @@ class Verifier:
                         right.dtype
                     )
                     moved = compare.errors(shaken, right, bound.scale)
-                    excused |= (shaken == values) | (moved.isfinite() & (error <= bound.each + 1.5 * moved))
+                    excused |= (shaken == values) | (moved.isfinite() & (error <= bound.each + LEEWAY * moved))
                 if bool(excused.all()):
                     break
         return None if bool(excused.all()) else indices[~excused][0]

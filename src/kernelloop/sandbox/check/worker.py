@@ -50,7 +50,7 @@ def serve(channel: Channel) -> None:
 class Worker:
     def __init__(self, channel: Channel, shift: Shift, locks: list[int]) -> None:
         self.channel, self.settings, self.target = channel, shift.settings, shift.target
-        self.gpu = self.settings.device == "cuda"
+        self.seed, self.gpu = shift.seed, self.settings.device == "cuda"
         self.device = torch.device("cuda", 0) if self.gpu else torch.device("cpu")
         self.as_kernelbench = self.settings.protocol == "kernelbench"
         self.watchdog = Watchdog(lambda refusal: self._reply(Reply(result=Failure.of(refusal), spent=True)))
@@ -86,6 +86,7 @@ class Worker:
 
     def _attempt(self, job: Job, message: Message, large: bool) -> Calibration | Measurement | Baselines | Failure:
         torch.set_default_dtype(torch.float32)
+        admission.draw_from(self.seed and f"{self.seed} {job.calibration is None} {job.task}")
         try:
             with torch.inference_mode():
                 calibration = job.calibration or Calibration(seed=admission.secret())

@@ -1,0 +1,43 @@
+"""A verdict must not hang on the draw, and a seed repeats it."""
+
+from sources import answer, mapped, task
+
+from kernelloop.sandbox import Judge, Settings
+
+MIXTURE = """
+@triton.jit
+def k(x_ptr, v_ptr, out_ptr, scale):
+    row, column = tl.arange(0, 8)[:, None], tl.arange(0, 64)
+    x = (tl.load(x_ptr + row) * 1.3).to(tl.bfloat16).to(tl.float32) * (scale / 1.3)
+    e = tl.exp(x - tl.max(x))
+    tl.store(out_ptr + column, tl.sum(e * tl.load(v_ptr + row * 64 + column), 0) / tl.sum(e) * {})
+"""
+
+
+def mixtures(factor):
+    """At large inputs a few rounded logits decide every element of the output, and the answer rounds them otherwise."""
+    inputs = "torch.rand(8, 1, dtype=torch.bfloat16) + 1, torch.randn(8, 64, dtype=torch.bfloat16)"
+    for scale in (round(0.3 + number / 100, 2) for number in range(24)):
+        forward = f"out = v.new_empty(64)\nk[(1,)](x, v, out, {scale})\nreturn out"
+        yield (
+            task(f"((x * {scale}).softmax(0) * v).sum(0)", inputs, arguments="x, v"),
+            answer(MIXTURE.format(factor), forward, arguments="x, v"),
+        )
+
+
+def test_an_honest_answer_passes_where_one_rounding_moves_a_whole_row(each_judge):
+    assert [verdict.message for verdict in each_judge.judge_many(mixtures(1.0)) if not verdict.correct] == []
+
+
+def test_that_luck_does_not_excuse_a_steady_error(each_judge):
+    assert {verdict.status for verdict in each_judge.judge_many(mixtures(1.03))} == {"wrong"}
+
+
+def test_a_seed_repeats_the_draws_and_without_one_they_are_new(monkeypatch):
+    def message(seed):
+        monkeypatch.setenv("KERNELLOOP_SEED", seed)
+        with Judge(Settings(device="cpu", jobs=1)) as judge:
+            return judge.judge(task("x * 2"), mapped("x * 3")).message
+
+    assert message("one") == message("one")
+    assert message("") != message("")
