@@ -191,3 +191,14 @@ def test_a_folder_that_is_in_use_or_not_ours_is_left_alone(folder, tmp_path):
     (tmp_path / "README.md").write_text("mine")
     with pytest.raises(UserError, match=r"holds a README\.md"):
         curate(CONFIG, None, tmp_path, ["export"])
+
+
+def test_training_tasks_may_repeat_each_other_but_not_a_test_task(judge, tmp_path, rows):
+    chains = {"families": ("pointwise",), "ops": ("add", "multiply", "tanh"), "length": (2, 2), "surface": "plain"}
+    curate(CurateConfig(tasks=24, test_tasks=2, dedupe="tests", exclude=[], **chains), judge, tmp_path, ["tasks"])
+    graphs = {"train": [], "test": []}
+    for row in rows(tmp_path / "tasks.jsonl"):
+        graphs[row["split"]].append(tuple(op["name"] for op in row["trace"]["ops"]))
+    assert len(graphs["test"]) == 2 and not set(graphs["test"]) & set(graphs["train"])
+    assert len(set(graphs["train"])) < len(graphs["train"])
+    assert {row["why"] for row in rows(tmp_path / "dropped.jsonl")} == {"matches evaluation"}

@@ -67,7 +67,7 @@ class CurateConfig(SynthesisConfig):
     imports: Annotated[tuple[Import, ...], BeforeValidator(_listed)] = ()
     test_share: float = Field(default=0.1, ge=0, lt=1)
     exclude: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
-    dedupe: Literal["imported", "all"] = "imported"
+    dedupe: Literal["imported", "tests", "all"] = "imported"
 
     teacher: Teacher | None = None
     judge_seconds: float | None = Field(default=None, gt=0)
@@ -94,6 +94,10 @@ class CurateConfig(SynthesisConfig):
             if (bounds := getattr(self, key)) and not 0 <= bounds[0] <= bounds[1] <= top:
                 raise ValueError(f"{key}: expected [least, most], from 0 to {top:,}")
         return self
+
+    @property
+    def compares_graphs(self) -> bool:
+        return bool(self.imports) or self.dedupe != "imported"
 
     @property
     def filters_rl(self) -> bool:

@@ -56,7 +56,7 @@ class Screen:
         self._first: dict[str, str] = {}
         self._tests: dict[str, str] = {}
         self._sides: dict[str, Split] = {}
-        for row in kept if config.imports or config.dedupe == "all" else ():
+        for row in kept if config.compares_graphs else ():
             if row.trace:
                 self._note(row, graph_of(row.trace))
 
@@ -70,16 +70,17 @@ class Screen:
         return row.model_copy(update={"matches": match})
 
     def place(self, row: TaskRow) -> TaskRow | Dropped:
-        if not row.trace or not (self._config.imports or self._config.dedupe == "all"):
+        if not row.trace or not self._config.compares_graphs:
             return row
         graph = graph_of(row.trace)
         if not row.program:
             row = row.model_copy(update={"operators": graph.operators, "split": self._side(graph)})
-        if not row.program or self._config.dedupe == "all":
+        if not row.program or self._config.dedupe != "imported":
             test = self._tests.get(graph.matching[0]) if row.split != "test" else None
             if test and graph.operators > 1:
                 return _drop(row, "matches evaluation", test)
-            if (first := self._first.get(self._key(row, graph))) is not None:
+            may_repeat = row.program and self._config.dedupe == "tests"
+            if not may_repeat and (first := self._first.get(self._key(row, graph))) is not None:
                 return _drop(row, "duplicate", first)
             row = row.model_copy(update={"matches": row.matches or test or ""})
         self._note(row, graph)
@@ -162,7 +163,7 @@ def _evaluation(config: CurateConfig, judge: Judge, folder: Folder, begun: bool)
 
 
 def _suites(config: CurateConfig) -> dict[str, list[Task]]:
-    if config.exclude is not None or not (config.imports or config.dedupe == "all"):
+    if config.exclude is not None or not config.compares_graphs:
         return {suite: load_suite(suite) for suite in config.exclude or ()}
     # The synthesiser's decoder tasks are the suite's graphs by design, on other configurations.
     suites = {"decoder": load_suite("decoder")} if config.imports else {}

@@ -4,6 +4,8 @@ import hashlib
 from pathlib import Path
 from typing import ClassVar
 
+from pydantic import Field
+
 from kernelloop.sandbox.types import Device
 from kernelloop.sft.samples import read_samples
 from kernelloop.training import output
@@ -25,6 +27,8 @@ class SftConfig(TrainConfig):
         "packing_strategy": "the others cut samples",
         "eos_token": "the chat template decides it",
     }
+
+    renamed_copies: int | None = Field(default=None, ge=1, le=64)
 
 
 def train_sft(

@@ -1,6 +1,7 @@
 """The SFT run itself."""
 
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from kernelloop.errors import UserError
 from kernelloop.policy import opens_thinking
 from kernelloop.policy.reply import OPEN
 from kernelloop.progress import say
+from kernelloop.sft.renaming import renamed
 from kernelloop.sft.samples import Sample
 from kernelloop.sft.train import SftConfig
 from kernelloop.training import loop, models
@@ -37,6 +39,9 @@ def run(config: SftConfig, model: str | Scratch, samples: list[Sample], folder: 
     args.max_length = min(args.max_length or context, context)
 
     rows = tokenize(tokenizer, samples)
+    if config.renamed_copies:
+        for copy in islice(renamed(samples, config.seed), config.renamed_copies):
+            rows += tokenize(tokenizer, copy)
     kept = [row for row in rows if len(row["input_ids"]) <= args.max_length]
     if not kept:
         shortest = min(len(row["input_ids"]) for row in rows)

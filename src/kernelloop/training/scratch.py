@@ -28,8 +28,8 @@ _PIECES = (
     r"[0-9]|[-.](?=[0-9])",
     r"(?:(?![-.][0-9])[^A-Za-z_0-9])+",
 )
-# One token for such a line would hide a trace's name or a number that the model must look up or choose.
-_VARIABLE_LINE = re.compile(r"\b[xt]\d+\b|=\s?-?\d|\d\d")
+# One token for such a line would hide a name or a number that the model must copy, look up or choose.
+_VARIABLE_LINE = re.compile(r"\b[xpt]\d+\b|=\s?\[?-?\d|\b\d\d|\(\d\)$|self\.|__init__\(self")
 
 MAX_TEXTS = 4000
 
