@@ -1,8 +1,15 @@
 """A verdict must not hang on the draw, and a seed repeats it."""
 
+import pytest
+import torch
 from sources import answer, mapped, task
 
 from kernelloop.sandbox import Judge, Settings
+from kernelloop.sandbox.check import admission, tolerance
+from kernelloop.sandbox.check.reference import Reference
+from kernelloop.sandbox.check.verify import Verifier
+from kernelloop.sandbox.jobs import Calibration, Outline
+from kernelloop.sandbox.types import Refusal
 
 MIXTURE = """
 @triton.jit
@@ -31,6 +38,21 @@ def test_an_honest_answer_passes_where_one_rounding_moves_a_whole_row(each_judge
 
 def test_that_luck_does_not_excuse_a_steady_error(each_judge):
     assert {verdict.status for verdict in each_judge.judge_many(mixtures(1.03))} == {"wrong"}
+
+
+def test_an_answer_may_be_more_precise_than_a_large_reference(judge, monkeypatch):
+    """This reference's error is the same in a shaken run, so only float64 shows it."""
+    monkeypatch.setattr(tolerance, "WIDENED_ELEMENTS", 100)
+    biased = task("x * ((torch.ones_like(x) * 1.3 + 4096) - 4096)")
+    reference = Reference(
+        biased.source, Outline(trace=judge.trace(biased), kinds={}), torch.device("cpu"), Calibration(seed=0), False
+    )
+    reference.calibration = admission.admit(reference)
+    own = reference.calibration.variants[0]
+    verifier, (x,) = Verifier(reference, own, ""), reference.inputs(own).values()
+    verifier.verify([x * 1.3], reference.run(own))
+    with pytest.raises(Refusal, match="output 0 is"):
+        verifier.verify([x * 1.31], reference.run(own))
 
 
 def test_a_seed_repeats_the_draws_and_without_one_they_are_new(monkeypatch):

@@ -1,6 +1,7 @@
 """How far an honest answer may be from the reference, measured on the reference's own rounding."""
 
 import contextlib
+import gc
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from kernelloop.sandbox.types import Precision, Refusal
 
 TINY = 1e-30
 WIDENED_ELEMENTS = 1 << 27
-"""A task with a larger tensor is not run in float64, which would take too much memory."""
+"""A task with a larger tensor takes much memory in float64, and is run so only for an answer that fails narrowly."""
 
 
 class Rule(NamedTuple):
@@ -64,20 +65,27 @@ def calibrate(expected: Tensor, other: Tensor, scale: float, precision: Precisio
     return Tolerance(scale=loose.scale, each=each, rms=rms)
 
 
-def rounded_otherwise(reference: Reference, variant: Variant) -> list[Tensor]:
+def is_large(reference: Reference) -> bool:
+    return reference.outline.trace.largest() > WIDENED_ELEMENTS
+
+
+def rounded_otherwise(reference: Reference, variant: Variant, even_if_large: bool = False) -> list[Tensor]:
     """The reference's results with TF32 products; else in float64; else with its last bits shaken."""
     trace = reference.outline.trace
     if trace.precision == "tf32":
         model, inputs = reference.model(variant.weights), reference.inputs(variant)
         with tf32(True), _TruncatedProducts():
             return reference.call(model, inputs)
-    if trace.largest() <= WIDENED_ELEMENTS:
-        model, inputs = reference.model(variant.weights).double(), reference.inputs(variant)
-        with contextlib.suppress(Refusal):  # A task may name its dtype, and then fail in another.
-            return reference.call(
-                model, {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
-            )
+    if even_if_large or not is_large(reference):
+        with contextlib.suppress(Refusal, torch.OutOfMemoryError):  # A task may name its dtype, and fail in another.
+            return _in_float64(reference, variant)
+        gc.collect()  # A traceback holds tensors in a cycle.
     return jittered(reference, variant, RULES[trace.precision].jitter / 8, 0)
+
+
+def _in_float64(reference: Reference, variant: Variant) -> list[Tensor]:
+    inputs = {name: x.double() if x.is_floating_point() else x for name, x in reference.inputs(variant).items()}
+    return reference.call(reference.model(variant.weights).double(), inputs)
 
 
 def jittered(reference: Reference, variant: Variant, size: float, seed: int) -> list[Tensor]:

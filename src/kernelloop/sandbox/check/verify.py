@@ -27,14 +27,12 @@ class Verifier:
         calibration = self.reference.calibration
         names = [f"output {place}" for place in range(len(self.reference.outline.trace.outputs))]
         names += [f"input {name}, which the reference updates," for name in calibration.mutated]
-        calibrated = self.reference.as_kernelbench or self.variant.seed in [
-            known.seed for known in calibration.variants
-        ]
         for place, (ours, theirs, bound) in enumerate(zip(got, expected, self.variant.tolerances, strict=True)):
             found = compare.difference(ours, theirs, bound)
-            if not found.within(bound) and not calibrated:
-                bound = self._widened(place, theirs, bound)
-                found = compare.difference(ours, theirs, bound)
+            if found.within(bound):
+                continue
+            if not self.reference.as_kernelbench and (wider := self._widened(place, ours, theirs, bound)) != bound:
+                bound, found = wider, compare.difference(ours, theirs, wider)
             broadly = found.rms > bound.rms or found.beyond > tolerance.may_stray(theirs.numel())
             if broadly and self._is_luck(place, ours, theirs, bound):
                 continue
@@ -62,12 +60,14 @@ class Verifier:
     def _picked(self, results: list[Tensor], place: int) -> Tensor:
         return compare.at(results[place], self.picks[place]) if self.picks else results[place]
 
-    def _widened(self, place: int, expected: Tensor, bound: Tolerance) -> Tolerance:
-        """A new draw may be worse conditioned than the one that admission saw."""
-        other = self._picked(tolerance.rounded_otherwise(self.reference, self.variant), place)
-        own = tolerance.calibrate(expected, other, bound.scale, self.precision) or tolerance.widest(
-            bound.scale, self.precision
-        )
+    def _widened(self, place: int, got: Tensor, expected: Tensor, bound: Tolerance) -> Tolerance:
+        """A new draw may be worse conditioned than admission's, and admission saw no large task in float64."""
+        large, loose = tolerance.is_large(self.reference), tolerance.widest(bound.scale, self.precision)
+        narrowly = large and compare.passes(got, expected, loose)
+        if not narrowly and self.variant.seed in [known.seed for known in self.reference.calibration.variants]:
+            return bound
+        other = self._picked(tolerance.rounded_otherwise(self.reference, self.variant, narrowly), place)
+        own = tolerance.calibrate(expected, other, bound.scale, self.precision) or loose
         return Tolerance(scale=bound.scale, each=max(bound.each, own.each), rms=max(bound.rms, own.rms))
 
     def _is_luck(self, place: int, got: Tensor, expected: Tensor, bound: Tolerance) -> bool:
