@@ -37,6 +37,8 @@ class _Task:
     def __init__(self, program: Program, style: Style) -> None:
         self.program, self.style = program, style
         self.modules, self.passed = style.chance(0.3), style.chance(0.5)
+        self.literal = style.varied and self.modules and not self.passed
+        """The constructor takes nothing, as in a module that was written for one use."""
         self.arguments: dict[str, object] = {}
         self.sizes: list[str] = []
         """The arguments that are sizes."""
@@ -90,7 +92,7 @@ class _Task:
         layer = setting.name in ("kernel_size", "stride", "padding", "output_padding", "dilation", "groups")
         if known:
             return known[-1]
-        if self.style.rarely(0.08) or not (size or self.passed or (layer and self.style.rarely(0.6))):
+        if self.literal or self.style.rarely(0.08) or not (size or self.passed or (layer and self.style.rarely(0.6))):
             return self.style.number(setting.value)
         name = self._argument(words.NAMES[setting.name], setting.value, own=in_forward)
         self.sizes += [name] * size
@@ -121,7 +123,9 @@ class _Task:
         elif role == "matrix":
             sizes = map(Setting, ("out_features", "in_features"), weight.shape)
             made = f"torch.randn({', '.join(self._setting(size, False) for size in sizes)}) * 0.05"
-        elif style.chance(0.5):
+        elif self.literal and style.chance(0.3):
+            made = f"{style.pick((maker, 'torch.rand'))}({weight.shape})"
+        elif not self.literal and style.chance(0.5):
             made = f"{maker}({self._argument([f'{name}_shape'], weight.shape)})"
         else:
             written = (self._setting(Setting("width", size), False) if size > 1 else "1" for size in weight.shape)

@@ -122,7 +122,10 @@ class Style:
             )
         elif "F." in model or self.rarely(0.05):
             imports += "\nimport torch.nn.functional as F"
-        return ("\n\n\n" if self.rarely(0.15) else "\n\n").join(filter(None, [imports, model, *tail])) + "\n"
+        gap = "\n\n\n" if self.rarely(0.15) else "\n\n"
+        if self.rarely(0.08):
+            imports = self.pick((f'"""{words.sentence(self.rng)}."""\n\n', "import math\n")) + imports
+        return gap.join(filter(None, [imports, model, *tail])) + "\n"
 
 
 def _indent(lines: Iterable[str], depth: int) -> list[str]:
