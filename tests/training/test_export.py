@@ -29,7 +29,7 @@ def test_an_adapter_is_merged_into_a_plain_model_with_a_card(undecided, samples,
     assert not torch.allclose(merged, base, atol=1e-2)
     card = (out / "README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["license"] == "mit"
-    assert r"| a\|\<b\> | 4 | 75.0% | - |" in card and "SFT: 3 steps" in card
+    assert r"| a\|\<b\> | all | 4 | 75.0% | - | - |" in card and "SFT: 3 steps" in card
     assert not any(str(tmp_path.parent).encode() in path.read_bytes() for path in out.iterdir())
     with pytest.raises(UserError, match="is there already"):
         export(str(adapter), out)

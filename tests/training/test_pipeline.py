@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from kernelloop import UserError
 from kernelloop.cli import app
+from kernelloop.pipeline.recipe import load_recipe
 
 SMALLER = ["curate.tasks=2", "curate.test_tasks=1", "sft.max_steps=2", "grpo.max_steps=1"]
 SHORTER = ["grpo.max_completion_length=8", "evaluate.max_new_tokens=8"]
@@ -42,6 +43,15 @@ def test_a_run_continues_elsewhere_from_final_files_alone(after_sft, tmp_path):
     assert not (tmp_path / "data/sft.jsonl").exists()
     with pytest.raises(UserError, match=r"grpo\.learning_rate was 1e-05 and is now 0\.0001"):
         run(tmp_path)
+
+
+def test_an_exported_stage_tells_its_data_and_has_a_recipe_that_loads(after_sft, tmp_path):
+    CliRunner().invoke(app, ["export", str(after_sft / "sft"), "--output", str(tmp_path)], catch_exceptions=False)
+    card, pairs = (tmp_path / "README.md").read_text(), len((after_sft / "data/sft.jsonl").read_text().splitlines())
+    assert f"accepted {pairs} rule-generated pairs, on a CPU" in card and f"| SFT | 2 | {pairs} |" in card
+    assert "learned from a rule-based writer" in card and "not held against any evaluation suite" in card
+    again, first = load_recipe(str(tmp_path / "recipe.yaml")), load_recipe("smoke", SMALLER + SHORTER)
+    assert (again.model, again.curate, again.sft) == (first.model, first.curate, first.sft)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,124 @@
+"""A model's card, from the files of its run and from reports. It is published, so it shows no path or address."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kernelloop.errors import UserError
+from kernelloop.files import read_jsonl, read_text
+from kernelloop.markdown import plain, table
+from kernelloop.tasks.suite import natural
+from kernelloop.training.output import read_summary
+
+CARD, RECIPE = "README.md", "recipe.yaml"
+USE = """\
+It expects kernelloop's prompt, which holds a task's source and its traced ops. Its kernels can be wrong, so use it
+with the judge:
+
+```sh
+kernelloop write task.py --model THIS_MODEL --output kernel.py
+```"""
+FROM_RULES = (
+    "It learned from a rule-based writer, whose reasoning and code are rule-generated. It shows that the pipeline "
+    "learns, and is no expert: expect it to fail on operators, sizes and styles of code that the writer's tasks lack."
+)
+
+
+def card_files(name: str, base: str | None, licence: str | None, reports: Sequence[Path]) -> dict[str, str]:
+    """The card, and beside it the recipe if `name` is a stage of `kernelloop run`."""
+    on_the_hub = base if base and not Path(base).exists() else None
+    head = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["kernelloop", "triton"]}
+    head |= {key: value for key, value in {"license": licence, "base_model": on_the_hub}.items() if value}
+    front = "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in head.items()), "---"])
+    parts, files, folder = [front, "# A model that writes GPU kernels", USE], {}, Path(name).resolve()
+    if base:
+        parts.append(f"It is a LoRA adapter merged into {plain(on_the_hub or Path(base).name)}.")
+    if summary := read_summary(folder):
+        stage = "SFT" if summary.judge_share is None else "GRPO"
+        parts.append(f"Its last stage was {stage}: {summary.steps:,} steps on {summary.rows:,} rows.")
+    if summary and folder.name in ("sft", "grpo") and (journal := folder.parent / "recipe.jsonl").exists():
+        with _reading(journal):
+            recipe = _public([row["recipe"] for _, row in read_jsonl(journal)][-1])
+            parts += _training(folder, recipe)
+        files[RECIPE] = yaml.safe_dump(recipe, sort_keys=False, default_flow_style=None, width=120)
+        if (funnel := folder.parent / "data" / "funnel.json").exists():
+            parts += _data(funnel)
+    parts += [part for report in reports for part in _scores(report)] or ["No scores were given for this card."]
+    return files | {CARD: "\n\n".join(parts) + "\n"}
+
+
+@contextmanager
+def _reading(path: Path, name: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise UserError(f"{path} is not a {name or path.name} of kernelloop") from None
+
+
+def _training(folder: Path, recipe: dict[str, Any]) -> list[str]:
+    stages = dict.fromkeys(("sft", folder.name))
+    rows = [
+        (stage.upper(), summary.steps, summary.rows, f"{summary.seconds / 60:.1f}", str(recipe[stage]["seed"]))
+        for stage in stages
+        if (summary := read_summary(folder.parent / stage))
+    ]
+    start = plain(recipe["model"]) if isinstance(recipe["model"], str) else "random weights"
+    settings = f"[{RECIPE}]({RECIPE}) has every setting; curation's seed was {recipe['curate']['seed']}"
+    head = ("stage", "steps", "rows", "minutes", "seed")
+    return ["## Training", f"It started from {start}. {settings}.", table(head, rows)]
+
+
+def _data(path: Path) -> list[str]:
+    with _reading(path):
+        funnel = json.loads(read_text(path))
+        origins = Counter[str]()
+        for row in funnel["authors"]:
+            origins[row["origin"]] += row["pairs"]
+        pairs = " and ".join(f"{count:,} {plain(origin)}" for origin, count in origins.items())
+        where = plain(", ".join(funnel["gpus"])) or "a CPU, so nothing was timed"
+        parts = ["## Data", f"The judge accepted {pairs} pairs, on {where}."]
+        parts += [FROM_RULES] * (set(origins) == {"rule-generated"})
+        if not funnel["suites"]:
+            return [*parts, "Its tasks were not held against any evaluation suite."]
+        suites = plain(", ".join(map(_public, funnel["suites"])))
+        parts.append(f"Tasks with the graph of a task in {suites} were dropped, unless they are a single operator.")
+        shared = {match.rpartition(": ")[2] for match in funnel["single_operators"].values() if ": " in match}
+    listed = plain(", ".join(sorted(shared, key=natural)))
+    singles = f"It was trained on the operators of these tasks, and so of others that are the same operator: {listed}."
+    return [*parts, singles] if shared else parts
+
+
+def _scores(path: Path) -> list[str]:
+    with _reading(path, "report.json"):
+        report = json.loads(read_text(path))
+        rows = [
+            (_public(model), part, score["tasks"], *_figures(score))
+            for model, whole in report["models"].items()
+            for part, score in {"all": whole, **whole.get("groups", {}), **whole.get("difficulties", {})}.items()
+            if part == "all" or (model == [*report["models"]][-1] and whole["correct"])
+        ]
+        how = f"{report['protocol']} protocol, {report['policy']} policy, {report['gpu'] or 'no GPU'}"
+        title = f"## Scores on {plain(_public(report['suite']))}"
+    return [title, f"{plain(how)}.", table(("model", "part", "tasks", "correct", "best of k", "mean speedup"), rows)]
+
+
+def _figures(score: dict[str, Any]) -> tuple[str, str, str]:
+    most = max(map(int, score.get("pass_at", ())), default=1)
+    best = f"{score['pass_at'][str(most)]:.1%} of {most}" if most > 1 else "-"
+    return f"{score['correct']:.1%}", best, f"{score['speedup']:.2f}x" if score["speedup"] else "-"
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _public(item) for key, item in value.items() if key != "extra"}
+    if isinstance(value, list):
+        return [*map(_public, value)]
+    if isinstance(value, str) and re.match(r"\w+://", value):
+        return None
+    return Path(value).name if isinstance(value, str) and value.startswith(("/", ".", "~")) else value
