@@ -61,7 +61,23 @@ def test_wide_rows_get_enough_warps(writer):
     assert [warps for schedule in schedules for _, warps in schedule.launches] == [4, 8, 16]
 
 
-@pytest.mark.parametrize("expression", ["x.sort(1)[0]", "x ** 2.5", "x.relu(), x.tanh()", "torch.fft.rfft(x).real"])
+@pytest.mark.parametrize(
+    ("expression", "line"),
+    [
+        ("torch.min(x, torch.tensor(0.1))", "tl.minimum(x0, 0.1)"),
+        ("torch.max(x, torch.tensor(-1, device=x.device))", "tl.maximum(x0, -1)"),
+        ("x.clamp(max=torch.tensor(0.3))", "tl.minimum(x0, 0.3)"),
+    ],
+)
+def test_a_number_in_a_tensor_is_written_as_a_number(writer, expression, line):
+    chain = writer(expression)
+    assert line in chain.answer(chain.schedules()[0])
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["x.sort(1)[0]", "x ** 2.5", "x.relu(), x.tanh()", "torch.fft.rfft(x).real", "x * torch.tensor(2.5).long()"],
+)
 def test_the_writer_declines_what_it_has_no_rule_for(writer, expression):
     with pytest.raises(NoRule):
         writer(expression)

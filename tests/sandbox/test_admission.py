@@ -76,6 +76,20 @@ def test_trace(judge):
         judge.trace(REFUSED["line 11"])
 
 
+@pytest.mark.parametrize(
+    ("expression", "last"),
+    [
+        ("x.clamp(min=x.tanh())", "clamp(x0, t0)"),
+        ("x.clamp(max=x.tanh())", "clamp(x0, max=t0)"),
+        ("torch.layer_norm(x, [101], bias=x[0])", "layer_norm(x0, [101], bias=t0)"),
+        ("torch.tensor(0.1)", "detach(0.1)"),
+        ("torch.tensor([0.1, 0.2])", "detach(constant)"),
+    ],
+)
+def test_a_traced_call_reads_as_what_it_does(judge, expression, last):
+    assert f" = {last}: " in str(judge.trace(task(expression)).ops[-1])
+
+
 def test_a_deep_net_that_forgets_its_input_is_checked_on_rescaled_weights(each_judge):
     layers = "self.layers = nn.ModuleList(nn.Linear(101, 101) for _ in range(20))"
     deep = task("for layer in self.layers: x = layer(x).relu()\nreturn x", init=layers)

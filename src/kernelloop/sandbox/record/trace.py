@@ -51,16 +51,17 @@ class Tracer(Mode):
         return result
 
     def _list(self, func: Any, args: Any, kwargs: dict[str, Any], results: list[Tensor]) -> None:
-        written = []
+        written, in_order = [], True
         for place, argument in enumerate(func._schema.arguments):
             value = args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
             if argument.name in ("device", "layout", "pin_memory", "cudnn_enable", "cudnn_enabled"):
                 continue
-            if not argument.has_default_value() or isinstance(value, Tensor):
+            if not argument.has_default_value() or (in_order and isinstance(value, Tensor)):
                 written.append(self._text(value))
-            elif self._text(value) != self._text(argument.default_value) and (
-                place < len(args) or argument.name in kwargs
-            ):
+                continue
+            in_order = False
+            given = place < len(args) or argument.name in kwargs
+            if given and self._text(value) != self._text(argument.default_value):
                 written.append(f"{argument.name}={self._text(value)}")
         named = {}
         for result in results:
@@ -75,10 +76,18 @@ class Tracer(Mode):
             aliases = (
                 self.names[id(known)] for known in reversed(self.alive) if storage_key(known) == storage_key(value)
             )
-            return self.names.get(id(value)) or next(aliases, "constant")
+            return self.names.get(id(value)) or next(aliases, None) or _constant(value)
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(self._text, value))}]"
         return torch_name(repr(value))
+
+
+def _constant(tensor: Tensor) -> str:
+    """A tensor that no op made. A single number shows its value."""
+    if tensor.is_meta or tensor.dim():
+        return "constant"
+    number = tensor.item()
+    return repr(float(f"{number:.7g}") if tensor.dtype == torch.float32 else number)
 
 
 def outline(model: nn.Module, weights: dict[str, Weight], inputs: list[Any]) -> Outline:

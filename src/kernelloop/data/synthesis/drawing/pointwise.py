@@ -24,6 +24,13 @@ def _scalar(probe: Callable[..., Any], call: str, name: str, constants: Constant
     return _op(probe, call, constants=constants, parameters=(name,), rare_calls=rare, **rest)
 
 
+def _limit(probe: Callable[..., Any], bound: str, function: str) -> Op:
+    wrapped = (f"torch.{function}(x, torch.tensor({{a}}{where}))" for where in ("", ", device=x.device"))
+    return _scalar(
+        probe, f"torch.clamp(x, {bound}={{a}})", f"{bound}_value", LIMITS, f"x.clamp_{bound}({{a}})", *wrapped
+    )
+
+
 def _learned(combine: Callable[..., Any], name: str, *calls: str, often: int) -> Op:
     return _op(lambda x: combine(x, other(x)), *calls, parameters=(name,), place=placing.weight, often=often)
 
@@ -118,8 +125,8 @@ POINTWISE: dict[str, Op] = {
     "softshrink": _scalar(
         lambda x, a: x - np.clip(x, -a, a), "F.softshrink(x, {a})", "threshold", each(0.5, 0.1, 0.25), often=1
     ),
-    "clamp_min": _scalar(np.maximum, "torch.clamp(x, min={a})", "min_value", LIMITS, "x.clamp_min({a})"),
-    "clamp_max": _scalar(np.minimum, "torch.clamp(x, max={a})", "max_value", LIMITS, "x.clamp_max({a})", often=1),
+    "clamp_min": _limit(np.maximum, "min", "max"),
+    "clamp_max": _limit(np.minimum, "max", "min"),
     "where": _scalar(leaky, "torch.where(x > 0, x, x * {a})", "negative_slope", each(0.1, 0.3, 0.05), often=1),
     "exp": _op(lambda x: np.exp(-np.abs(x)), "torch.exp(-torch.abs(x))", often=1),
     "log": _scalar(lambda x, a: np.log(np.abs(x) + a), "torch.log(torch.abs(x) + {a})", "add_value", SHIFTS, often=1),

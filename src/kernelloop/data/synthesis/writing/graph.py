@@ -12,6 +12,7 @@ from kernelloop.sandbox import Trace, TracedOp
 Shape = tuple[int, ...]
 MAX_OPS = 64
 FLOATS = ("float32", "float16", "bfloat16")
+NUMBER = re.compile(r"-?([\d.]+(e[-+]\d+)?|inf)")
 PARTS: Shape = (0,)
 """Stands for the shape of partial results, which the schedule decides."""
 
@@ -61,7 +62,7 @@ class Graph:
         specs = trace.inputs | trace.weights | {name: spec for op in trace.ops for name, spec in op.results.items()}
         self.shapes = {name: spec.shape for name, spec in specs.items()}
         self.dtypes = {name: spec.dtype for name, spec in specs.items()}
-        self.nodes = [node for op in trace.ops for node in self._nodes(op)]
+        self.nodes = [node for op in _with_constants(trace.ops) for node in self._nodes(op)]
         self.output = self.nodes[-1].result
         made = {*trace.inputs, *trace.weights, *(node.result for node in self.nodes)}
         if str(specs[self.output]) != str(trace.outputs[0]) or any(set(node.reads) - made for node in self.nodes):
@@ -78,7 +79,7 @@ class Graph:
         elif name in MATMULS or name in CONVOLUTIONS:
             yield self._call(op, result) if self._library else self._product(name, op.args, result)
         else:
-            elementwise = name in ("max", "min") and len(op.args) == 2 and op.args[1] in self.shapes
+            elementwise = name in ("max", "min") and len(op.args) == 2 and len(op.results) == 1
             node = self._lowered(f"{name}imum" if elementwise else ALIASES.get(name, name), op.args, result)
             if "reduction" not in node.args or node.args["reduction"] == "0":
                 yield from self._in_stages(node)
@@ -124,7 +125,7 @@ class Graph:
     def _fits(self, rule: Lowering, args: dict[str, str]) -> bool:
         for key, _, default in (part.partition("=") for part in rule.signature.split()):
             if f"{{{key}}}" in rule.code:
-                if args[key] not in self.shapes and not re.fullmatch(r"-?([\d.]+(e[-+]\d+)?|inf)", args[key]):
+                if args[key] not in self.shapes and not NUMBER.fullmatch(args[key]):
                     return False
             elif default and args[key] not in (default, f"{default}.0"):
                 return False
@@ -194,6 +195,19 @@ class Graph:
         if name in CONVOLUTIONS:
             return Node(name, "conv", result, code, args, reads, place="channel")
         return Node(name, "matmul", result, code, args, reads)
+
+
+def _with_constants(ops: tuple[TracedOp, ...]) -> Iterator[TracedOp]:
+    """A number that the task wraps in a tensor stands wherever that tensor is used."""
+    values: dict[str, str] = {}
+    for op in ops:
+        args = tuple(key + sign + values.get(name, name) for key, sign, name in (a.rpartition("=") for a in op.args))
+        result, spec = next(iter(op.results.items()))
+        wraps = op.name in ("detach", "to") and NUMBER.fullmatch(args[0]) and op is not ops[-1]
+        if wraps and (spec.dtype in FLOATS or (spec.dtype == "int64" and float(args[0]).is_integer())):
+            values[result] = args[0]
+        else:
+            yield op.model_copy(update={"args": args})
 
 
 def numbers(text: str) -> Shape:
