@@ -52,5 +52,5 @@ def test_a_name_that_may_mean_something_elsewhere_stays(base, line):
 
 
 def test_sft_trains_on_the_copies_too(undecided, samples, tmp_path):
-    config = SftConfig(max_steps=1, renamed_copies=2, train_sampling_strategy="group_by_length")
+    config = SftConfig(max_steps=1, renamed_copies=2, train_sampling_strategy="batch_rebalance")
     assert train_sft(config, str(undecided), samples, tmp_path, "cpu").rows == 12

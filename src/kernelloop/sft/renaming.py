@@ -15,6 +15,7 @@ from typing import NamedTuple
 from torch import nn
 
 from kernelloop.sft.samples import Sample
+from kernelloop.tasks.syntax import parse
 
 SHARE = 0.5
 _RESERVED = {*keyword.kwlist, *dir(nn.Module())}
@@ -79,7 +80,7 @@ def _uses(sample: Sample) -> tuple[list[Use], list[Use]]:
 
 def _in_class(block: re.Match[str], name: str) -> list[Use]:
     code = block[1]
-    model = next((node for node in ast.parse(code).body if isinstance(node, ast.ClassDef) and node.name == name), None)
+    model = next((node for node in parse(code).body if isinstance(node, ast.ClassDef) and node.name == name), None)
     if not code.isascii() or not model or [*map(ast.unparse, model.bases)] != ["nn.Module"]:
         raise ValueError("no plain module")
     lines = [0, *accumulate((len(line) + 1 for line in code.split("\n")), initial=block.start(1))]

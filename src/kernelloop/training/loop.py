@@ -1,10 +1,11 @@
 """Running a TRL trainer from its last whole checkpoint to a saved model."""
 
+import ctypes
 import math
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +91,8 @@ def fit(
         if trainer.is_fsdp_enabled:
             raise UserError("muon needs whole matrices, which fsdp splits")
         trainer.optimizer = Muon(trainer.model, trainer.args)
+    if trainer.args.use_cpu:
+        _keep_freed_memory()
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)
     trainer.add_callback(clock)
@@ -123,6 +126,15 @@ def fit(
     release_gpu()
     trainer.accelerator.wait_for_everyone()
     return summary
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large tensors back to the kernel, and faulting them in again takes a quarter of a step on a CPU."""
+    trim_threshold, mmap_max = -1, -4
+    with suppress(AttributeError):  # Another C library.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)
 
 
 def release_gpu() -> None:

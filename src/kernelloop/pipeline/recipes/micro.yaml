@@ -18,7 +18,28 @@ curate:
   select: all
 
 sft:
-  max_steps: 4000
+  max_steps: 4800
+  renamed_copies: 7
+  train_sampling_strategy: batch_rebalance
+  per_device_train_batch_size: 2
+  gradient_accumulation_steps: 4
+  muon: true
+  learning_rate: 4e-3
+  weight_decay: 0.1
+  adam_beta2: 0.98
+  warmup_steps: 40
+  logging_steps: 50
+  save_seconds: 120
 
 grpo:
   max_steps: 8
+  num_generations: 8
+  generation_batch_size: 64
+  per_device_train_batch_size: 8
+  gradient_accumulation_steps: 8
+  max_completion_length: 640
+  learning_rate: 3e-5
+  save_seconds: 60
+
+evaluate:
+  max_new_tokens: 1024
