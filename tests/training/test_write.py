@@ -147,10 +147,10 @@ def test_a_module_that_cannot_be_traced_is_refused():
 
 @pytest.mark.gpu
 def test_on_a_gpu_the_file_is_profiled_confirmed_live_and_runs(double):
-    two_faced = double.right.replace("kernel[(1,)](x, y)", "kernel[(1 if x.data_ptr() == 0 else 0,)](x, y)")
+    two_faced = double.right.replace("kernel[(1,)](x, y)", "kernel[(1 if x.is_meta else 0,)](x, y)")
     with Judge(Settings(device="cuda", profile=True, workers_per_gpu=1)) as judge:
         written = write(double.task, model=Replies(lambda _: double.right), judge=judge, budget=Budget(rounds=1))
-        with pytest.raises(Unsolved):
+        with pytest.raises(Unsolved, match="not when they ran live"):
             write(double.task, model=Replies(lambda _: two_faced), judge=judge, budget=Budget(rounds=1))
     (step,) = written.verdict.profile
     assert written.confirmed and (step.name, step.nbytes, step.spilled_bytes) == ("kernel", 512, 0) and step.registers

@@ -4,7 +4,6 @@ import gc
 import hashlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kernelloop.errors import UserError
 from kernelloop.policy.generation import Completion, Sampling
 from kernelloop.policy.prompt import Messages
-from kernelloop.policy.reply import opens_thinking
+from kernelloop.policy.rows import Row, completion, encode, too_long
 
 MAX_ROWS = {"cpu": 32, "cuda": 512}
 MAX_BATCH_TOKENS = 1 << 21
@@ -24,15 +23,6 @@ LONG_PROMPT = 2048
 """Past this, batches shrink: a padded batch's attention mask grows with the square of its width."""
 # Not cuDNN's attention: it plans anew for each sequence length, and here the length changes with every token.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-@dataclass(frozen=True)
-class Row:
-    key: str
-    prompt: list[int]
-    room: int
-    """How many tokens may follow the prompt."""
-    thinking: bool
 
 
 def generate(
@@ -44,12 +34,8 @@ def generate(
         raise UserError("PyTorch finds no GPU to generate on: use --device cpu")
     model, tokenizer = _load(name, base, device)
     try:
-        rows = _encode(tokenizer, prompts, _context(model), sampling.max_new_tokens)
-        if refused := [row for row in rows if row.room < 1]:
-            yield {
-                row.key: Completion(text="", finish="prompt_too_long", prompt_tokens=len(row.prompt), tokens=0)
-                for row in refused
-            }
+        rows = encode(tokenizer, prompts, _context(model), sampling.max_new_tokens)
+        yield from too_long(rows)
         ends = _end_tokens(model, tokenizer)
         waiting = batches([row for row in rows if row.room > 0], MAX_ROWS[device], _token_budget(model))
         while waiting:
@@ -61,7 +47,7 @@ def generate(
                     raise UserError(f"the GPU has too little free memory to generate with {name}") from None
                 waiting[:0] = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
                 continue
-            yield {row.key: _complete(tokenizer, row, reply, ends) for row, reply in zip(batch, replies, strict=True)}
+            yield {row.key: completion(tokenizer, row, reply, ends) for row, reply in zip(batch, replies, strict=True)}
     finally:
         del model
         gc.collect()
@@ -109,20 +95,6 @@ def _load(name: str, base: str | None, device: str) -> tuple[Any, Any]:
     finally:
         if bars:
             transformers.logging.enable_progress_bar()
-
-
-def _encode(tokenizer: Any, prompts: Mapping[str, Messages], context: int | None, limit: int) -> list[Row]:
-    rows, encoded = [], {}
-    for key, messages in prompts.items():
-        if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        else:
-            text = "".join(f"{message['content']}\n\n" for message in messages)
-        if text not in encoded:
-            encoded[text] = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template, verbose=False)
-        room = limit if context is None else min(limit, context - len(encoded[text]))
-        rows.append(Row(key, encoded[text], room, opens_thinking(text)))
-    return rows
 
 
 def _context(model: Any) -> int | None:
@@ -189,16 +161,3 @@ def _sample(model: Any, batch: Sequence[Row], ends: set[int], sampling: Sampling
             tokens, mask, positions = tokens[keep], mask[keep], positions[keep]
         active = [active[place] for place in going]
     return replies
-
-
-def _complete(tokenizer: Any, row: Row, reply: list[int], ends: set[int]) -> Completion:
-    stopped = reply[-1] in ends
-    # Special tokens stay, since think tags are special in some vocabularies.
-    text = tokenizer.decode(reply[:-1] if stopped else reply, clean_up_tokenization_spaces=False)
-    return Completion(
-        text=text,
-        finish="stop" if stopped else "length",
-        prompt_tokens=len(row.prompt),
-        tokens=len(reply),
-        thinking=row.thinking,
-    )

@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field, JsonValue, ValidationError, field_validat
 from kernelloop.errors import UserError
 from kernelloop.policy.generation import Completion, Sampling, estimate_tokens
 from kernelloop.policy.prompt import Messages
-from kernelloop.policy.reply import CLOSE, OPEN, _last_message
+from kernelloop.policy.reply import CLOSE, OPEN, last_message
 from kernelloop.progress import printable, say
 from kernelloop.sandbox.types import Record
 
@@ -225,7 +225,7 @@ class RemoteModel:
         try:
             response = _Response.model_validate(json.loads(body))
             choice, usage = response.choices[0], response.usage or _Usage()
-            content, apart = _last_message([choice.message])
+            content, apart = last_message([choice.message])
         except (ValidationError, ValueError, TypeError, AttributeError, RecursionError):
             return None
         if choice.finish_reason in ("abort", "error"):

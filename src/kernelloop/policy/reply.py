@@ -35,7 +35,7 @@ def extract(reply: str | Sequence[Mapping[str, Any]], *, thinking: bool = False)
     template ended the prompt with an opening think tag (see `opens_thinking`): nothing in the text itself shows
     that such a reply was cut off while it reasoned.
     """
-    text, apart = (reply, "") if isinstance(reply, str) else _last_message(reply)
+    text, apart = (reply, "") if isinstance(reply, str) else last_message(reply)
     text = text.replace("\r\n", "\n")
     if thinking and not apart:
         text = OPEN + text
@@ -49,7 +49,7 @@ def opens_thinking(rendered_prompt: str) -> bool:
     return rendered_prompt.rstrip().endswith(OPEN)
 
 
-def _last_message(messages: Sequence[Mapping[str, Any]]) -> tuple[str, str]:
+def last_message(messages: Sequence[Mapping[str, Any]]) -> tuple[str, str]:
     """The text of the last assistant message, and the reasoning that it holds in a field of its own."""
     message: Mapping[str, Any] = next((m for m in reversed(messages) if m.get("role", "assistant") == "assistant"), {})
     content = message.get("content") or ""

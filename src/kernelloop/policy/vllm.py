@@ -14,6 +14,7 @@ from kernelloop.files import read_text
 from kernelloop.policy.checkpoint import LocalModel
 from kernelloop.policy.generation import Completion, Sampling
 from kernelloop.policy.prompt import Messages
+from kernelloop.policy.rows import completion, encode, too_long
 from kernelloop.sandbox import gpus
 from kernelloop.sandbox.types import Device
 
@@ -52,17 +53,11 @@ class VllmModel(LocalModel):
         from transformers import AutoConfig, AutoTokenizer
         from vllm import SamplingParams
 
-        from kernelloop.policy.decoding import _complete, _encode
-
         own_tokenizer = (Path(self.name) / "tokenizer_config.json").is_file()
         tokenizer: Any = AutoTokenizer.from_pretrained(self.name if own_tokenizer else self.base or self.name)
         config = AutoConfig.from_pretrained(self.base or self.name).get_text_config()
-        rows = _encode(tokenizer, prompts, getattr(config, "max_position_embeddings", None), sampling.max_new_tokens)
-        if refused := [row for row in rows if row.room < 1]:
-            yield {
-                row.key: Completion(text="", finish="prompt_too_long", prompt_tokens=len(row.prompt), tokens=0)
-                for row in refused
-            }
+        rows = encode(tokenizer, prompts, getattr(config, "max_position_embeddings", None), sampling.max_new_tokens)
+        yield from too_long(rows)
         if not (rows := [row for row in rows if row.room > 0]):
             return
         engine, adapter = self._start(max(len(row.prompt) + row.room for row in rows))
@@ -85,7 +80,7 @@ class VllmModel(LocalModel):
                 done = {}
                 for row, result in zip(batch, results, strict=True):
                     ids, stopped = list(result.outputs[0].token_ids), result.outputs[0].finish_reason == "stop"
-                    done[row.key] = _complete(tokenizer, row, ids, {ids[-1]} if stopped else set())
+                    done[row.key] = completion(tokenizer, row, ids, {ids[-1]} if stopped else set())
                 yield done
         finally:
             engine.llm_engine.engine_core.shutdown()  # Its process holds the GPU, which the judge needs next.

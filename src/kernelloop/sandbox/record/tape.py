@@ -215,16 +215,7 @@ class Tape(Mode):
         if func._opname in FILLS:
             result = func(*args, **kwargs)
             fill = (tensors.ref(result), tensors.encode(FILLS[func._opname](args)))
-            self.add(
-                Call(
-                    op="fill_.Scalar",
-                    args=fill,
-                    kwargs={},
-                    results=(),
-                    tensors=tuple(tensors.views),
-                    line=current_line(),
-                )
-            )
+            self._add_call("fill_.Scalar", fill, {}, (), tensors)
             return result
         encoded, named = tensors.encode(args), {key: tensors.encode(value) for key, value in kwargs.items()}
         given = leaves((args, kwargs))
@@ -238,22 +229,16 @@ class Tape(Mode):
             if not func._schema.is_mutable and known.isdisjoint(map(storage_key, leaves(result))):
                 self._layouts[signature] = map_tensors(_like, result)
         if does_work(func, given, leaves(result)):
-            results = tuple(None if storage_key(leaf) in known else tensors.ref(leaf) for leaf in leaves(result))
             if func._schema.is_mutable:  # An `out=` argument may have been resized.
                 tensors = Tensors(self)
                 encoded, named = tensors.encode(args), {key: tensors.encode(value) for key, value in kwargs.items()}
-                results = tuple(None if storage_key(leaf) in known else tensors.ref(leaf) for leaf in leaves(result))
-            self.add(
-                Call(
-                    op=op_name(func),
-                    args=encoded,
-                    kwargs=named,
-                    results=results,
-                    tensors=tuple(tensors.views),
-                    line=current_line(),
-                )
-            )
+            results = tuple(None if storage_key(leaf) in known else tensors.ref(leaf) for leaf in leaves(result))
+            self._add_call(op_name(func), encoded, named, results, tensors)
         return result
+
+    def _add_call(self, op: str, args: Any, kwargs: dict[str, Any], results: Any, tensors: Tensors) -> None:
+        views = tuple(tensors.views)
+        self.add(Call(op=op, args=args, kwargs=kwargs, results=results, tensors=views, line=current_line()))
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
