@@ -106,12 +106,25 @@ class Gated(nn.Module):
         (Gated(), [torch.arange(9), torch.eye(9, 8) > 0, 2.0]),
         (nn.Sequential(nn.Conv2d(2, 3, 3, bias=False), nn.BatchNorm2d(3), nn.ReLU(True)), torch.randn(2, 2, 8, 8)),
         (nn.Linear(8, 4).bfloat16(), [torch.randn(5, 8).bfloat16()]),
+        (nn.Bilinear(8, 4, 6), [torch.randn(5, 8), torch.randn(5, 4)]),
     ],
 )
 def test_a_module_becomes_a_task_that_the_judge_admits(judge, module, inputs):
     admission = judge.admit(task_of(module, inputs))
     assert admission.admitted, admission.reason
     assert module.training
+
+
+@pytest.mark.parametrize(
+    ("layer", "line"),
+    [
+        (nn.BatchNorm2d(2, eps=0.01), "nn.BatchNorm2d(2, eps=0.01)"),
+        (nn.Conv2d(2, 3, 3, (1, 2)), "nn.Conv2d(2, 3, kernel_size=(3, 3), stride=(1, 2))"),
+        (nn.Conv2d(2, 3, 3, padding="same"), "nn.Conv2d(2, 3, kernel_size=(3, 3), padding='same')"),
+    ],
+)
+def test_a_layer_is_written_as_a_person_would(layer, line):
+    assert f"self.layer_0 = {line}\n" in task_of(layer, torch.randn(2, 2, 8, 8)).source
 
 
 def test_a_module_is_answered_and_gets_its_weights_back(double, judge):

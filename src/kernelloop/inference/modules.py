@@ -1,6 +1,8 @@
 """Between a user's `nn.Module` and text: the task that it amounts to, and an answer as a module again."""
 
+import ast
 import copy
+import inspect
 import linecache
 import re
 import types
@@ -14,6 +16,7 @@ from kernelloop.errors import UserError
 from kernelloop.sandbox import matching
 from kernelloop.sandbox.tensors import output_leaves, registration_order, spec_of, weights_of
 from kernelloop.tasks import Task
+from kernelloop.tasks.syntax import parse
 
 TASK = """\
 import math
@@ -47,16 +50,20 @@ def task_of(module: nn.Module, example_inputs: Sequence[Any] | None) -> Task:
         raise UserError("a module needs example_inputs")
     inputs = [example_inputs] if isinstance(example_inputs, Tensor) else list(example_inputs)
     name = type(module).__name__
-    try:
-        original = copy.deepcopy(module).eval()
-        task = Task(name, _source(copy.deepcopy(original), inputs))
-        with torch.no_grad():
-            rebuilt = _reference(task, original)[0]
-            got, expected = (output_leaves(each(*copy.deepcopy(inputs))) for each in (rebuilt, original))
-        torch.testing.assert_close(got, expected, equal_nan=True)
-    except Exception as error:  # The module's own code runs here.
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-        raise UserError(f"cannot turn {name} into a task ({reason}): write it as a task file") from None
+    for form in dict.fromkeys([_enclosed(module), module]):  # Not every layer can be made again from its repr.
+        try:
+            return _checked(name, copy.deepcopy(form).eval(), inputs)
+        except Exception as error:  # The module's own code runs here.
+            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    raise UserError(f"cannot turn {name} into a task ({reason}): write it as a task file")
+
+
+def _checked(name: str, module: nn.Module, inputs: list[Any]) -> Task:
+    task = Task(name, _source(copy.deepcopy(module), inputs))
+    with torch.no_grad():
+        rebuilt = _reference(task, module)[0]
+        got, expected = (output_leaves(each(*copy.deepcopy(inputs))) for each in (rebuilt, module))
+    torch.testing.assert_close(got, expected, equal_nan=True)
     return task
 
 
@@ -79,12 +86,17 @@ def _reference(task: Task, module: nn.Module) -> tuple[nn.Module, list[Any]]:
     """The task's `Model` with the module's weights, and its constructor's arguments."""
     names = _imported(task.source)
     reference: nn.Module = names.Model(*(arguments := names.get_init_inputs()))
-    given = {_flat(name): weight.tensor for name, weight in weights_of(module).items()}
+    given = {_flat(name): w.tensor for each in (module, _enclosed(module)) for name, w in weights_of(each).items()}
     for name, weight in weights_of(reference).items():
         if _flat(name) not in given or given[_flat(name)].shape != weight.tensor.shape:
             raise UserError(f"the module has no weight {name} of shape {list(weight.tensor.shape)}")
         weight.tensor.data = given[_flat(name)].data
     return reference.eval(), arguments
+
+
+def _enclosed(module: nn.Module) -> nn.Module:
+    """One of PyTorch's own layers stays a layer, and is not traced into its weights and private functions."""
+    return nn.Sequential(module) if fx.Tracer().is_leaf_module(module, "") else module
 
 
 def _source(module: nn.Module, inputs: list[Any]) -> str:
@@ -110,7 +122,23 @@ def _definition(name: str, value: nn.Module | Tensor) -> str:
     if isinstance(value, Tensor):
         return f"self.register_buffer({name!r}, {_drawn(value)})"
     dtype = next((weight.dtype for weight in value.parameters()), torch.float32)
-    return f"self.{name} = nn.{value!r}" + (f".to({dtype})" if dtype != torch.float32 else "")
+    return f"self.{name} = nn.{_constructor(value)}" + (f".to({dtype})" if dtype != torch.float32 else "")
+
+
+def _constructor(layer: nn.Module) -> str:
+    """Its `repr`, less the arguments that have their default."""
+    defaults = {name: each.default for name, each in inspect.signature(type(layer)).parameters.items()}
+    call: Any = parse(repr(layer)).body[0]
+
+    def matters(argument: ast.keyword) -> bool:
+        values = argument.value.elts if isinstance(argument.value, ast.Tuple) else [argument.value]
+        return {*map(ast.unparse, values)} != {repr(defaults.get(argument.arg or ""))}
+
+    call.value.keywords = [*filter(matters, call.value.keywords)]
+    for argument in call.value.keywords:  # Some layers print `padding=same` without its quotes.
+        if isinstance(argument.value, ast.Name) and argument.value.id != "inf":
+            argument.value = ast.Constant(argument.value.id)
+    return ast.unparse(call)
 
 
 def _drawn(value: Any) -> str:

@@ -31,10 +31,11 @@ def export(
     files = card_files(name, base, licence, [report] if isinstance(report, Path) else report or ())
 
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, logging
 
     from kernelloop.training import models
 
+    logging.disable_progress_bar()
     tokenizer = models.load_tokenizer(name)
     with models.loading(name):
         model: Any = AutoModelForCausalLM.from_pretrained(base or name, dtype=torch.float32 if base else "auto")
