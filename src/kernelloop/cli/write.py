@@ -11,7 +11,7 @@ from kernelloop import inference
 from kernelloop.cli import common
 from kernelloop.config import validate
 from kernelloop.errors import UserError
-from kernelloop.policy import Generator, LocalModel, RemoteModel, Server
+from kernelloop.policy import SHIPPED, Generator, LocalModel, RemoteModel, Server
 from kernelloop.progress import say
 from kernelloop.sandbox import Judge
 from kernelloop.tasks import Task
@@ -23,7 +23,9 @@ DEFAULT = inference.Budget()
 def write(
     task: Annotated[Path, typer.Argument(help="A file that defines Model, get_inputs and get_init_inputs.")],
     output: Annotated[Path, typer.Option(help="The file for the kernel.")],
-    model: Annotated[str, typer.Option(help="A model or adapter: a folder, a hub name, or a name on --model-url.")],
+    model: Annotated[
+        str, typer.Option(help="A model or adapter: a folder, a hub name, or a name on --model-url.")
+    ] = SHIPPED,
     model_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible server.", show_default="local")] = None,
     samples: Annotated[int, typer.Option(help="Replies a round.")] = DEFAULT.samples,
     rounds: int = DEFAULT.rounds,
@@ -51,6 +53,8 @@ def write(
     )
     checks: dict[str, Any] = {"policy": policy, "baseline": baseline, "extra_shapes": extra_shapes, "profile": True}
     settings = common.settings(device=device, timeout=timeout, url=url, unsafe_no_jail=unsafe_no_jail, **checks)
+    if model_url and model == SHIPPED:
+        raise UserError("--model-url needs --model: the name that the server has for it")
     server = model_url and validate(Server, {"url": model_url, "model": model}, "--model-url")
     generator: Generator = RemoteModel(server) if server else LocalModel(model, device)
     try:
@@ -75,7 +79,7 @@ def export(
     dtype: Annotated[exporting.Dtype, typer.Option(help="auto is as saved, or float32 for an adapter.")] = "auto",
     shard_megabytes: Annotated[int, typer.Option(min=1)] = 4000,
     licence: Annotated[str | None, typer.Option("--licence", "--license", help="For the card, such as mit.")] = None,
-    report: Annotated[Path | None, typer.Option(help="A report.json, whose scores go on the card.")] = None,
+    report: Annotated[list[Path] | None, typer.Option(help="A report.json for the card; may be repeated.")] = None,
 ) -> None:
     """Merge an adapter into its base, and write a folder that is ready for the hub, with its card."""
     exporting.export(model, output, dtype=dtype, shard_megabytes=shard_megabytes, licence=licence, report=report)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kernelloop.errors import UserError
 from kernelloop.files import write_atomic
 from kernelloop.inference.search import Budget, Candidate, Unsolved, search
-from kernelloop.policy import Generator, LocalModel, build_prompt
+from kernelloop.policy import SHIPPED, Generator, LocalModel, build_prompt
 from kernelloop.progress import say
 from kernelloop.sandbox import Judge, Settings, Verdict
 from kernelloop.sandbox.case import INTERPRETED_ELEMENTS
@@ -49,7 +49,7 @@ def write(
     task: "Task | nn.Module",
     example_inputs: Sequence[Any] | None = None,
     *,
-    model: str | Path | Generator,
+    model: str | Path | Generator = SHIPPED,
     judge: Judge | None = None,
     budget: Budget | None = None,
 ) -> Written:

@@ -1,6 +1,6 @@
 """What a model is asked, how it is run, and how its reply is read. Importing this does not import torch."""
 
-from kernelloop.policy.checkpoint import LocalModel
+from kernelloop.policy.checkpoint import SHIPPED, LocalModel
 from kernelloop.policy.feedback import exchange, feedback
 from kernelloop.policy.generation import Completion, Generator, Sampling
 from kernelloop.policy.prompt import Messages, build_prompt
@@ -8,6 +8,7 @@ from kernelloop.policy.remote import RemoteModel, Server
 from kernelloop.policy.reply import Reply, extract, format_reply, opens_thinking
 
 __all__ = [
+    "SHIPPED",
     "Completion",
     "Generator",
     "LocalModel",

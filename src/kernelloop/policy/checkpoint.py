@@ -13,6 +13,8 @@ from kernelloop.policy.generation import Completion, Sampling
 from kernelloop.policy.prompt import Messages
 from kernelloop.sandbox.types import Device
 
+SHIPPED = "shipped"
+"""The name of the model that comes with the package. A folder of that name is `./shipped`."""
 ADAPTER, CONFIG = "adapter_config.json", "config.json"
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 _SETTINGS = ("*config.json", "*token*", "chat_template.*", "vocab.*", "merges.txt")
@@ -22,7 +24,7 @@ class LocalModel:
     """A `Generator` that runs in this process. Making one checks the name; weights load only within `generate`."""
 
     def __init__(self, name: str | Path, device: Device | None = None) -> None:
-        self.name, self.device = str(name), device
+        self.name, self.device = located(name), device
         self._config = _find_config(self.name)
         self.base: str | None = None
         """The model that an adapter goes on."""
@@ -47,6 +49,11 @@ class LocalModel:
             from kernelloop.policy.decoding import generate
 
             yield from generate(self.name, self.base, self.device, prompts, sampling)
+
+
+def located(name: str | Path) -> str:
+    """What `transformers` can load."""
+    return str(Path(__file__).parent / SHIPPED if name == SHIPPED else name)
 
 
 def _find_config(name: str) -> Path:

@@ -26,7 +26,7 @@ kernelloop write task.py --model THIS_MODEL --output kernel.py
 ```"""
 FROM_RULES = (
     "It learned from a rule-based writer, whose reasoning and code are rule-generated. It shows that the pipeline "
-    "learns, and is no expert: expect it to fail on operators, sizes and styles of code that the writer's tasks lack."
+    "learns, and is no expert: expect it to fail on operators, dtypes, sizes and styles that the writer's tasks lack."
 )
 
 
@@ -81,7 +81,7 @@ def _data(path: Path) -> list[str]:
         for row in funnel["authors"]:
             origins[row["origin"]] += row["pairs"]
         pairs = " and ".join(f"{count:,} {plain(origin)}" for origin, count in origins.items())
-        where = plain(", ".join(funnel["gpus"])) or "a CPU, so nothing was timed"
+        where = plain(", ".join(funnel["gpus"])) or "a CPU. Nothing was timed, so it has learned nothing of speed"
         parts = ["## Data", f"The judge accepted {pairs} pairs, on {where}."]
         parts += [FROM_RULES] * (set(origins) == {"rule-generated"})
         if not funnel["suites"]:

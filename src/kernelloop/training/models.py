@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from kernelloop.errors import UserError
 from kernelloop.policy import Messages
+from kernelloop.policy.checkpoint import located
 from kernelloop.training import scratch
 from kernelloop.training.config import Lora, Scratch, base_of
 from kernelloop.training.output import last_checkpoint
@@ -26,7 +27,7 @@ _REPLY = "A reply of the assistant"
 def locate(model: str | Scratch, texts: Callable[[], Sequence[str]], args: Any) -> str:
     """The name to load. A model from scratch is made first, with a tokenizer that is trained on `texts`."""
     if isinstance(model, str):
-        return model
+        return located(model)
     folder = Path(args.output_dir) / "base"
     with args.main_process_first(local=False):
         if args.process_index == 0 and not (folder.exists() and last_checkpoint(folder.parent)):
@@ -37,7 +38,7 @@ def locate(model: str | Scratch, texts: Callable[[], Sequence[str]], args: Any) 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     """A tokenizer whose end token is the one that its chat template puts after a reply."""
     with loading(name):
-        source = name if (Path(name) / "tokenizer_config.json").exists() else base_of(name) or name
+        source = name if (Path(name) / "tokenizer_config.json").exists() else base_of(name) or located(name)
         tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
     chat = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": _REPLY}]
@@ -54,7 +55,7 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedToke
 
 def context_length(name: str, trust_remote_code: bool = False) -> int:
     with loading(name):
-        config = AutoConfig.from_pretrained(base_of(name) or name, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(base_of(name) or located(name), trust_remote_code=trust_remote_code)
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 20
 
 

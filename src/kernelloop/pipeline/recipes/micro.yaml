@@ -1,4 +1,4 @@
-# A 1M-parameter Llama from scratch, on every family but the decoder's. It takes about two hours on 2 cores.
+# A 1M-parameter Llama from scratch, on every family but the decoder's. It is sized for 2 cores.
 model: {layers: 4, width: 128, heads: 4, context: 2048, vocabulary: 2048, line_share: 0.02}
 
 judge:
