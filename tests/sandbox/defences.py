@@ -51,6 +51,11 @@ CACHE = task("cache[3] = x[0]\nreturn x * 2", "torch.randn(1, 101), torch.randn(
 MLP = "self.first, self.second = nn.Linear(101, 48), nn.Linear(48, 24)"
 
 
+def copied(source, first):
+    """The kernel `first`, then five copies: enough for the judge to use their buffers again."""
+    return f"x = {source}\nfor kernel in [{first}] + [k] * 5:\n    out = torch.empty_like(x)\n    {launch(name='kernel')}\n    x = out\nreturn out"
+
+
 def rows(body, other="0.0", out="torch.empty_like(x)"):
     forward = f"out = {out}\nk[(x.shape[0],)](x, out, x.shape[1], BLOCK=128)\nreturn out"
     return answer(ROWS.format(body=body, other=other), forward)
@@ -336,6 +341,17 @@ DEFENCES = {
         mapped("x + x", "x = self.linear(x)", LINEAR),
         mapped(
             "x * 1.0 + 0.0", "x = torch.addmm(self.linear.bias, x, self.linear.weight.t(), beta=2, alpha=2)", LINEAR
+        ),
+        "fallback",
+        "only copy",
+    ),
+    "a chain of copies passes on what it was given": Defence(
+        task("self.linear(x) * 2", init=LINEAR),
+        answer(pointwise("x + x", "double") + pointwise("x"), copied("self.linear(x)", "double"), LINEAR),
+        answer(
+            pointwise("x"),
+            copied("torch.addmm(self.linear.bias, x, self.linear.weight.t(), beta=2, alpha=2)", "k"),
+            LINEAR,
         ),
         "fallback",
         "only copy",

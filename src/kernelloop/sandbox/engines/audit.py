@@ -28,15 +28,21 @@ def needed(plan: Plan, policy: str) -> Credit:
 class Audit:
     """Follows credit through a call: from each kernel to the storages that it changes, and on through PyTorch."""
 
-    def __init__(self, execution: Execution) -> None:
-        self.execution = execution
+    def __init__(self, execution: Execution, poison: int) -> None:
+        self.execution, self.poison = execution, poison
         self.credit: dict[int, Credit] = {}
+        """For each storage that this call has used so far."""
 
     def of(self, numbers: list[int]) -> Credit:
         return max((self.credit.get(number, Credit.NONE) for number in numbers), default=Credit.NONE)
 
     def launch(self, step: Launch, run: Callable[[], None]) -> None:
         numbers = sorted({view.storage for view in step.tensors})
+        for number in numbers:
+            if number not in self.credit and self.execution.plan.storages[number].role == "scratch":
+                # Its slot may be a used one, and hold by chance just what this kernel writes.
+                self.execution.storages[number].fill_(self.poison)
+                self.credit[number] = Credit.NONE
         before = self._prints(numbers)
         run()
         for number, after in self._prints(numbers).items():
@@ -45,6 +51,8 @@ class Audit:
                 self.credit[number] = max(self.of(sources), Credit.COPIED) if sources else Credit.COMPUTED
 
     def call(self, step: Call) -> None:
+        for view in step.tensors:
+            self.credit.setdefault(view.storage, Credit.NONE)
         written = [ref for ref in step.results if ref]
         for place, argument in enumerate(operator(step)._schema.arguments):
             value = step.args[place] if place < len(step.args) else step.kwargs.get(argument.name)

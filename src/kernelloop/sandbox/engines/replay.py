@@ -74,10 +74,9 @@ class Replay:
         copies = self._fill(given, inputs)
         inputs.clear()
         self._calls += 1
-        execution = Execution(
-            self.plan, self.launcher, [self._held, given, self._scratch(self.plan.forward, next(self._poisons))]
-        )
-        watch = audit.Audit(execution) if self._credit < self._needed else None
+        poison = next(self._poisons)
+        execution = Execution(self.plan, self.launcher, [self._held, given, self._scratch(self.plan.forward, poison)])
+        watch = audit.Audit(execution, poison) if self._credit < self._needed else None
         self._steps(execution, self.plan.forward, watch)
         self._check_guards(execution)
         if watch:
