@@ -135,16 +135,16 @@ def _sample(model: Any, batch: Sequence[Row], ends: set[int], sampling: Sampling
     # Seeded by the batch itself, so that a run that continues after a kill draws what an unbroken one would.
     seed = hashlib.sha256(repr((sampling.seed, [row.key for row in batch])).encode()).digest()
     random = torch.Generator(device).manual_seed(int.from_bytes(seed[:7]))
-    last_only = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    takes = inspect.signature(model.forward).parameters
+    options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
+    cache_name = "cache" if "cache" in takes else "past_key_values"  # Later releases of transformers renamed it.
 
     replies: list[list[int]] = [[] for _ in batch]
     active, cache = list(range(len(batch))), None
     while active:
         with sdpa_kernel(ATTENTION):
-            output = model(
-                tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, **last_only
-            )
-        cache, logits = output.past_key_values, output.logits[:, -1].float()
+            output = model(tokens, attention_mask=mask, position_ids=positions, **options, **{cache_name: cache})
+        cache, logits = output[cache_name], output.logits[:, -1].float()
         if temperature > 0:  # The Gumbel-max trick: a draw from softmax(logits / temperature).
             logits = logits - temperature * torch.empty_like(logits).exponential_(generator=random).log()
         tokens = logits.argmax(-1, keepdim=True)
