@@ -15,6 +15,7 @@ from kernelloop.inference import write
 from kernelloop.policy import SHIPPED, build_prompt, extract
 from kernelloop.policy.checkpoint import located
 from kernelloop.sft import SftConfig, train_sft
+from kernelloop.training.export import export
 
 FOLDER = Path(located(SHIPPED))
 TASK = Path(__file__).parents[1] / "verdicts" / "tasks" / "relu_scale.py"
@@ -53,6 +54,18 @@ def test_it_answers_a_module(judge, module):
     weight = nn.init.normal_(next(module.parameters()))
     written = write(module, [torch.randn(16, 256)], judge=judge)
     assert written.verdict.correct and torch.equal(next(written.load(module).parameters()), weight)
+
+
+def test_blanks_at_the_ends_of_lines_change_nothing(judge):
+    task = Task.load(TASK)
+    padded = Task(task.name, task.source.replace("\n", " \t \n"))
+    assert write(padded, judge=judge).source == write(task, judge=judge).source
+
+
+def test_exporting_it_keeps_its_card(tmp_path):
+    export(SHIPPED, tmp_path)
+    for name in "README.md", "recipe.yaml", "model.safetensors":
+        assert (tmp_path / name).read_bytes() == (FOLDER / name).read_bytes()
 
 
 def test_training_can_start_from_it(samples, tmp_path):

@@ -32,6 +32,9 @@ FROM_RULES = (
 
 def card_files(name: str, base: str | None, licence: str | None, reports: Sequence[Path]) -> dict[str, str]:
     """The card, and beside it the recipe if `name` is a stage of `kernelloop run`."""
+    own = [Path(name) / file for file in (CARD, RECIPE)]
+    if not (licence or reports) and all(file.is_file() for file in own):  # It was exported before.
+        return {file.name: read_text(file) for file in own}
     on_the_hub = base if base and not Path(base).exists() else None
     head = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["kernelloop", "triton"]}
     head |= {key: value for key, value in {"license": licence, "base_model": on_the_hub}.items() if value}
