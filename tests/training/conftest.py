@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -57,6 +59,17 @@ def samples(double, judge, tmp_path_factory):
     rows = [{"prompt": prompt, "completion": [{"role": "assistant", "content": reply}]} for reply in replies]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows * 2))
     return path
+
+
+@pytest.fixture(scope="session")
+def command():
+    """Runs `kernelloop write` on the CPU."""
+
+    def run(*arguments):
+        line = [sys.executable, "-m", "kernelloop", "write", *map(str, arguments), "--device", "cpu", "--json"]
+        return subprocess.run(line, capture_output=True, text=True)
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,6 @@
 """The model that comes with the package."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -21,11 +19,6 @@ FOLDER = Path(located(SHIPPED))
 TASK = Path(__file__).parents[1] / "verdicts" / "tasks" / "relu_scale.py"
 
 
-def command(*arguments):
-    line = [sys.executable, "-m", "kernelloop", "write", TASK, *arguments, "--device", "cpu", "--json"]
-    return subprocess.run(line, capture_output=True, text=True)
-
-
 def test_it_is_small_and_has_a_card():
     sizes = {file.name: file.stat().st_size for file in FOLDER.iterdir()}
     assert sum(sizes.values()) <= 24 << 20 and max(sizes.values()) < 16 << 20
@@ -41,11 +34,11 @@ def test_plain_transformers_gets_a_correct_kernel_from_it(judge):
     assert judge.judge(task, extract(tokenizer.decode(tokens[0, given["input_ids"].size(1) :])).code).correct
 
 
-def test_the_command_uses_it_unless_a_server_is_named(judge, tmp_path):
-    done = command("--output", kernel := tmp_path / "kernel.py")
+def test_the_command_uses_it_unless_a_server_is_named(command, judge, tmp_path):
+    done = command(TASK, "--output", kernel := tmp_path / "kernel.py")
     assert (done.returncode, json.loads(done.stdout)["status"]) == (0, "correct"), done.stderr
     assert judge.judge(Task.load(TASK), kernel.read_text()).correct
-    refused = command("--output", kernel, "--model-url", "http://127.0.0.1:1/v1")
+    refused = command(TASK, "--output", kernel, "--model-url", "http://127.0.0.1:1/v1")
     assert refused.returncode == 2 and "--model-url needs --model" in refused.stderr
 
 

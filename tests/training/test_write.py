@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -27,12 +25,7 @@ class Replies:
             yield {key: Completion(text=text, finish="stop", prompt_tokens=1, tokens=1)}
 
 
-def command(*arguments):
-    line = [sys.executable, "-m", "kernelloop", "write", *map(str, arguments), "--device", "cpu", "--json"]
-    return subprocess.run(line, capture_output=True, text=True)
-
-
-def test_the_command_writes_a_verified_file_or_nothing(undecided, double, judge, tmp_path):
+def test_the_command_writes_a_verified_file_or_nothing(command, undecided, double, judge, tmp_path):
     task, out = tmp_path / "double.py", tmp_path / "kernel.py"
     task.write_text(double.task.source)
     done = command(task, "--model", undecided, "--output", out)
