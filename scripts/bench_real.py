@@ -76,7 +76,7 @@ def harness(
     rows, start = read_pairs(pairs, limit), time.monotonic()
 
     def one(row: tuple[str, Task, str]) -> None:
-        near, far = context.Pipe(duplex=False)
+        began, (near, far) = time.monotonic(), context.Pipe(duplex=False)
         process = context.Process(target=evaluate, args=(checkout, row[1].source, row[2], parallel == 1, far))
         process.start()
         far.close()
@@ -86,7 +86,7 @@ def harness(
             result = {"accepted": False, "details": {"failure": "the harness crashed"}}
         process.kill()
         process.join()
-        journal.append({"answer": row[0]} | result)
+        journal.append({"answer": row[0], "seconds": round(time.monotonic() - began, 1)} | result)
 
     with Journal(output) as journal, ThreadPoolExecutor(parallel) as pool:
         list(pool.map(one, rows))

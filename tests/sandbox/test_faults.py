@@ -108,3 +108,13 @@ def test_a_six_gigabyte_task_is_judged_within_24():
     with Judge(Settings(device="cuda", workers_per_gpu=1, gpu_memory_gb=23)) as judge:
         verdicts = [judge.judge(task("x.relu()", "torch.rand(4096, 393216)"), HONEST), judge.judge(large, text)]
     assert [verdict.status for verdict in verdicts] == ["correct"] * 2, verdicts
+
+
+def test_a_prepared_answer_gets_the_verdict_that_it_would_have_got(judge):
+    texts = [HONEST, HONEST.replace("\n", "\r\n"), mapped("x"), "def broken(:", "", "#" * (2 << 20)]
+    expected = [(v.status, v.launches) for v in judge.judge_many((RELU, text) for text in texts)]
+    for text in texts:
+        judge.prepare(RELU, text)
+    judge.prepare(task("1 / 0", "torch.rand(4)"), HONEST)
+    assert [(v.status, v.launches) for v in judge.judge_many((RELU, text) for text in texts)] == expected
+    assert [status for status, _ in expected[:2]] == ["correct"] * 2

@@ -132,6 +132,18 @@ def test_sampling_by_pass_rate_leaves_fewer_equal_groups():
     assert equal_share(False) > 0.6 and equal_share(True) < 0.3
 
 
+def test_each_answer_is_compiled_once_and_before_its_verdict_is_asked_for(undecided, double, judge, tmp_path):
+    events, stages = [], judge.backend._stages
+    sizes = {"per_device_train_batch_size": 8, "num_generations": 8, "max_completion_length": 100, "max_steps": 1}
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in (judge, "prepare"), (judge, "submit"), (stages, "record"):
+            patch.setattr(owner, name, lambda *a, n=name, real=getattr(owner, name): events.append(n) or real(*a))
+        summary = train_grpo(GrpoConfig(**sizes, compile_ahead=True), str(undecided), [double.task], judge, tmp_path)
+    assert events[: events.index("submit")].count("prepare") == 8
+    assert events.count("record") == events.count("submit") == 2
+    assert 0 < summary.history[0]["judge/correct"] == 1 - summary.history[0]["judge/wrong"]
+
+
 def test_our_generation_draws_what_trls_own_does(undecided, double, judge, tmp_path):
     sizes = {"per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 100, "max_steps": 1}
     for sampler in ("uniform", "pass_rate"):

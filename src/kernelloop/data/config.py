@@ -71,6 +71,7 @@ class CurateConfig(SynthesisConfig):
 
     teacher: Teacher | None = None
     judge_seconds: float | None = Field(default=None, gt=0)
+    retime: bool = True
 
     select: Rule = "concur"
     noise: float = Field(default=NOISE, ge=0, le=1)

@@ -53,6 +53,7 @@ class Verdicts:
     def __init__(self, config: CurateConfig, judge: Judge, folder: Folder, tasks: Mapping[str, TaskRow]) -> None:
         self._judge, self._folder, self._tasks = judge, folder, tasks
         self._limit = config.judge_seconds or float("inf")
+        self._wants_a_gpu = (Status.UNCHECKED, Status.CORRECT) if config.retime else (Status.UNCHECKED,)
         self._window = IN_FLIGHT_PER_JOB * (judge.settings.jobs or 1)
         self._backlog = self._window if config.judge_seconds else max(BACKLOG, self._window)
         self._running: set[Future[Verdict]] = set()
@@ -117,7 +118,8 @@ class Verdicts:
         """Verdicts that this judge may better are taken out, so that the file has one a sample."""
         stale = False
         for row in self._folder.rows(records.JUDGED, Judged):
-            self._seconds = max(self._seconds, row.elapsed)
+            if row.gpu or not self._judge.gpu:  # Hours on a CPU leave a GPU its own minutes.
+                self._seconds = max(self._seconds, row.elapsed)
             if self._may_better(row):
                 stale = True
             else:
@@ -132,7 +134,7 @@ class Verdicts:
     def _may_better(self, row: Judged) -> bool:
         if row.status is Status.UNSUPPORTED:
             return self._judge.settings.engine == "live" != row.engine
-        wants_a_gpu = row.status in (Status.UNCHECKED, Status.CORRECT) and not row.gpu
+        wants_a_gpu = row.status in self._wants_a_gpu and not row.gpu
         return row.status is Status.JUDGE_ERROR or (wants_a_gpu and bool(self._judge.gpu))
 
     def _count(self, row: Judged) -> None:

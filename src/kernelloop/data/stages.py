@@ -24,7 +24,7 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 CONFIG = "curate.yaml"
 MAY_CHANGE = {
-    *("teacher", "judge_seconds", "select", "noise"),
+    *("teacher", "judge_seconds", "retime", "select", "noise"),
     *("rl_pass_rate", "rl_reasoning_tokens", "format", "validation_share", "plots"),
 }
 _WRITES = {"tasks": records.TASKS, "generate": records.SAMPLES, "judge": records.JUDGED, "select": records.SELECTED}

@@ -74,8 +74,7 @@ def write(
             )
         if not (admission := judge.admit(task)).admitted:
             raise UserError(f"{task.name}: {admission.reason}")
-        shown = Task(task.name, "\n".join(map(str.rstrip, task.source.split("\n"))))  # Blanks put a small model off.
-        prompt = build_prompt(shown, trace, policy=judge.settings.policy or "library", target=judge.target)
+        prompt = build_prompt(task, trace, policy=judge.settings.policy or "library", target=judge.target)
         return _confirmed(task, search(task, prompt, model, judge, budget or Budget()), judge)
 
 

@@ -38,7 +38,7 @@ def build_prompt(task: Task, trace: Trace, *, policy: Policy, target: str, langu
         f"Write ModelNew: Model with fast {_KERNELS[language]}, in one Python block.",
         _rule(policy, trace),
         f"Precision: {_PRECISIONS[trace.precision]}. GPU: {target}.",
-        fence(task.source),
+        fence("\n".join(map(str.rstrip, task.source.split("\n")))),  # Trailing blanks put a small model off.
         "Trace:",
         *_capped(inputs, MAX_TENSORS, "inputs"),
         *_capped(weights, MAX_TENSORS, "weights"),

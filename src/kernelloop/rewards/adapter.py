@@ -123,6 +123,11 @@ class JudgeReward:
             found.append((scored, reply.code))
         return found
 
+    def prepare(self, digest: str, ids: Sequence[int]) -> None:
+        """Have a finished reply compiled while others are still being written. Only the first rank can."""
+        if self.scorer and self.decode:
+            self.scorer.prepare(self.tasks[digest], self._read(self.decode(ids[:-1]), cut_off=False).code)
+
     def _read(self, completion: Any, cut_off: bool) -> Reply:
         reply = extract(completion, thinking=self.thinking)
         return reply._replace(code="") if cut_off else reply

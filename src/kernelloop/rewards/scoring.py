@@ -37,6 +37,10 @@ class Scorer:
         earned = {pair: parts(attempt, self.config) for pair, attempt in zip(verdicts, attempts, strict=True)}
         return [(verdicts[pair], earned[pair]) for pair in pairs]
 
+    def prepare(self, task: Task, code: str) -> None:
+        if _key(task, code) not in self._earlier:
+            self.judge.prepare(task, code)
+
     def _remember(self, verdicts: Iterable[tuple[bytes, Verdict]]) -> None:
         for key, verdict in verdicts:
             self._earlier[key] = verdict

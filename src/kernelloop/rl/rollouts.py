@@ -1,14 +1,16 @@
-"""TRL's `rollout_func`, for what its own generation cannot do: several turns, and tasks chosen as training goes.
+"""TRL's `rollout_func`, for what its own generation cannot do: several turns, tasks chosen as training goes, and
+replies handed to the judge as they end.
 
 Each turn is a sample of its own, whose prompt holds the earlier code and feedback. So the reasoning of earlier turns
 can leave the context, and only the model's own tokens are ever scored. To TRL, a task has trajectories x turns
 generations.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from transformers import StoppingCriteria, StoppingCriteriaList
 from trl.models import unwrap_model_for_generation
 
 from kernelloop.policy import Messages, exchange, feedback
@@ -21,10 +23,15 @@ from kernelloop.training import models
 
 class Rollouts:
     def __init__(
-        self, prompts: Mapping[Task, Messages], reward: JudgeReward, limit: int, sampler: PassRateSampler | None
+        self,
+        prompts: Mapping[Task, Messages],
+        reward: JudgeReward,
+        limit: int,
+        sampler: PassRateSampler | None,
+        compile_ahead: bool = False,
     ) -> None:
         self.prompts, self.reward, self.limit, self.sampler = prompts, reward, limit, sampler
-        self.tasks, self._drawn = list(prompts), list[int]()
+        self.tasks, self._drawn, self._compile_ahead = list(prompts), list[int](), compile_ahead
         self._by_text = {prompt[-1]["content"]: task for task, prompt in prompts.items()}
         reward.listeners.append(self._learn)
 
@@ -36,10 +43,14 @@ class Rollouts:
         columns: dict[str, list[Any]] = {
             name: [None] * len(prompts) for name in ("prompt_ids", "completion_ids", "logprobs", "rollout")
         }
+
+        def prepare(row: int, reply: list[int]) -> None:
+            self.reward.prepare(tasks[row].digest, reply)
+
         for turn in range(turns):
             fitted = [self._fit(trainer, task, history) for task, history in zip(tasks, histories, strict=True)]
             asked = columns["prompt_ids"][turn::turns] = [ids for ids, _ in fitted]
-            replies, logprobs = generate(trainer, asked)
+            replies, logprobs = generate(trainer, asked, prepare if self._compile_ahead else None)
             columns["completion_ids"][turn::turns], columns["logprobs"][turn::turns] = replies, logprobs
             for index, (rollout, code) in enumerate(self.reward.score([task.digest for task in tasks], replies)):
                 columns["rollout"][index * turns + turn] = rollout._replace(history=fitted[index][1] or None)
@@ -69,7 +80,23 @@ class Rollouts:
             history = history[2:]
 
 
-def generate(trainer: Any, prompts: list[list[int]]) -> tuple[list[list[int]], list[Any]]:
+class Endings(StoppingCriteria):
+    """Stops nothing: it reports each row's reply once, when it ends."""
+
+    def __init__(self, width: int, ends: Collection[int], report: Callable[[int, list[int]], None]) -> None:
+        self._width, self._ends, self._report, self._reported = width, ends, report, set[int]()
+
+    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+        for row, token in enumerate(input_ids[:, -1].tolist()):
+            if token in self._ends and row not in self._reported:
+                self._reported.add(row)
+                self._report(row, input_ids[row, self._width :].tolist())
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+def generate(
+    trainer: Any, prompts: list[list[int]], ended: Callable[[int, list[int]], None] | None = None
+) -> tuple[list[list[int]], list[Any]]:
     """A reply to each prompt, sampled as TRL would sample it, and from vLLM its tokens' log-probabilities."""
     if trainer.args.use_vllm:
         _, replies, logprobs, *_ = trainer.vllm_generation.generate(prompts=prompts, images=None, num_generations=1)
@@ -83,8 +110,10 @@ def generate(trainer: Any, prompts: list[list[int]]) -> tuple[list[list[int]], l
         generation_kwargs=trainer.generation_kwargs,
         gradient_checkpointing_kwargs=trainer.args.gradient_checkpointing_kwargs,
     )
+    watch = StoppingCriteriaList([Endings(width, trainer.eos_token_ids, ended)] if ended else [])
     with unwrapped as model, torch.no_grad():
-        rows = model.generate(input_ids=ids, attention_mask=mask, generation_config=config)[:, width:].tolist()
+        whole = model.generate(input_ids=ids, attention_mask=mask, generation_config=config, stopping_criteria=watch)
+    rows = whole[:, width:].tolist()
     ends = [
         next((place for place, token in enumerate(row) if token in trainer.eos_token_ids), len(row)) for row in rows
     ]

@@ -45,10 +45,12 @@ class GrpoConfig(TrainConfig):
     """What a turn's return counts for in the turn before it."""
     sampler: Literal["uniform", "pass_rate"] = "uniform"
     language: Language = "triton"
+    compile_ahead: bool = False
+    """The judge compiles each reply as it ends, while the rest of the batch is generated."""
 
     @property
     def own_rollouts(self) -> bool:
-        return self.turns > 1 or self.sampler != "uniform"
+        return self.turns > 1 or self.sampler != "uniform" or self.compile_ahead
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:

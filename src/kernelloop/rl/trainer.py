@@ -93,7 +93,7 @@ def run(
     sampler = PassRateSampler(len(kept), group_size, args.seed) if config.sampler == "pass_rate" else None
     saved = Saved(reward, sampler)
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")  # Its notice about rollout_func is ours to heed.
-    rollouts: Any = Rollouts(kept, reward, limit, sampler) if config.own_rollouts else None
+    rollouts: Any = Rollouts(kept, reward, limit, sampler, config.compile_ahead) if config.own_rollouts else None
     with loop.refusals():
         trainer = GRPOTrainer(
             model=policy,

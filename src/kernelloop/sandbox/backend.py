@@ -1,13 +1,15 @@
 """What does a judge's work, and the back end that does it on this machine."""
 
+import contextlib
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from kernelloop.errors import UserError
-from kernelloop.sandbox.case import Case
-from kernelloop.sandbox.jobs import Target
+from kernelloop.sandbox.ahead import Ahead
+from kernelloop.sandbox.case import Case, normalised
+from kernelloop.sandbox.jobs import Assignment, Target
 from kernelloop.sandbox.knowledge import Knowledge
 from kernelloop.sandbox.messages import tidy
 from kernelloop.sandbox.settings import resolve
@@ -54,14 +56,22 @@ class Local:
         self.threads = 2 * (self.settings.jobs or 1) + stages.pool.size
         self._admissions = ThreadPoolExecutor(self.threads)
         self._known = Knowledge(stages, self._admissions)
+        self._ahead = Ahead(stages)
         self._end = stages.pool.close if base else weakref.finalize(self, stages.nursery.close)
 
     def close(self) -> None:
+        self._ahead.close()
         self._end()
         self._admissions.shutdown(wait=False)
 
     def verdict(self, task: Task, answer: str) -> Verdict:
-        return Case(self._stages, self._known, self.gpu).verdict(task, answer)
+        return Case(self._stages, self._known, self.gpu, self._ahead).verdict(task, answer)
+
+    def prepare(self, task: Task, answer: str) -> None:
+        if self.settings.engine != "live" and answer.strip():
+            with contextlib.suppress(Refusal):  # The verdict will say so.
+                outline, text = self._known.outline(task), normalised(answer)
+                self._ahead.start(Assignment(task=task.source, outline=outline, answer=text, settings=self.settings))
 
     def admit(self, task: Task) -> Admission:
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from kernelloop.sandbox.ahead import Ahead
 from kernelloop.sandbox.jobs import Assignment, Job, Measurement
 from kernelloop.sandbox.knowledge import Knowledge
 from kernelloop.sandbox.messages import tidy
@@ -14,8 +15,9 @@ INTERPRETED_ELEMENTS = 1 << 21
 
 
 class Case:
-    def __init__(self, stages: Stages, known: Knowledge, gpu: str | None) -> None:
+    def __init__(self, stages: Stages, known: Knowledge, gpu: str | None, ahead: Ahead | None = None) -> None:
         self._stages, self._known, self._gpu, self._settings = stages, known, gpu, stages.settings
+        self._record = (ahead or stages).record
         self._seconds: dict[str, float] = {}
         self._launches = 0
 
@@ -23,7 +25,7 @@ class Case:
         figures: dict[str, object] = {}
         try:
             with own_failures():
-                status, message = Status.CORRECT, "; ".join(self._pass(task, _normalised(answer), figures))
+                status, message = Status.CORRECT, "; ".join(self._pass(task, normalised(answer), figures))
         except Refusal as refusal:
             status, message = refusal.status, refusal.message
         return Verdict.model_validate(
@@ -76,7 +78,7 @@ class Case:
 
     def _check(self, task: Task, assignment: Assignment, runnable: bool, timed: bool) -> Measurement:
         live = assignment if self._settings.engine == "live" else None
-        recording, blob = (None, b"") if live else self._stages.record(assignment, self._seconds)
+        recording, blob = (None, b"") if live else self._record(assignment, self._seconds)
         self._launches = len(recording.plan.launches) if recording else 0
         if not runnable:
             done = "it compiles and keeps to the policy, but " if recording else ""
@@ -123,7 +125,7 @@ class Case:
         return len(seen) - 1
 
 
-def _normalised(answer: str) -> str:
+def normalised(answer: str) -> str:
     if len(answer) > MAX_SOURCE_BYTES or len(encoded := answer.encode(errors="replace")) > MAX_SOURCE_BYTES:
         raise Refusal(Status.COMPILE_ERROR, f"the answer is larger than the limit of {MAX_SOURCE_BYTES:,} bytes")
     return encoded.decode().removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -52,6 +52,14 @@ class Judge:
     def submit(self, task: Task, answer: str) -> Future[Verdict]:
         return self._threads.submit(self.backend.verdict, task, answer)
 
+    def prepare(self, task: Task, answer: str) -> None:
+        """Start to compile an answer whose verdict will be asked for soon. No GPU is used, so the caller may be on it.
+
+        It waits only for the task's trace. With a judge elsewhere, or the live engine, it does nothing.
+        """
+        if isinstance(self.backend, Local):
+            self.backend.prepare(task, answer)
+
     def judge_many(self, pairs: Iterable[tuple[Task, str]]) -> Iterator[Verdict]:
         """A verdict for each pair, in order. Equal pairs that are near each other are judged once."""
         recent: OrderedDict[Hashable, Future[Verdict]] = OrderedDict()

@@ -53,8 +53,10 @@ def run(config: SftConfig, model: str | Scratch, samples: list[Sample], folder: 
 
     dataset, collator = Dataset.from_list(kept), None
     if not (args.packing or args.padding_free):
+        # Without this column, a sampler that sorts by length would first read every row.
+        dataset = dataset.add_column(args.length_column_name, [len(row["input_ids"]) for row in kept])
         dataset, collator = dataset.with_format("numpy"), collate
-        args.dataset_kwargs = {"skip_prepare_dataset": True}
+        args.dataset_kwargs, args.remove_unused_columns = {"skip_prepare_dataset": True}, False
     policy = models.load_model(name, tokenizer, config.lora, args, init)
     with loop.refusals():
         trainer = SFTTrainer(

@@ -19,6 +19,8 @@ from kernelloop.training.launch import is_main_rank
 SETTINGS = "settings.jsonl"
 SUMMARY = "training.json"
 SEAL = "whole.json"
+ASSUMED = {"tiny_share": 0, "retime": True, "compile_ahead": False}
+"""What saved settings mean where they lack one of these keys."""
 
 
 class Summary(Record):
@@ -93,6 +95,7 @@ def claim(folder: Path, settings: Mapping[str, Any]) -> Iterator[None]:
 def difference(old: Any, new: Any, key: str = "") -> str | None:
     """The first setting that differs, in words."""
     if isinstance(old, Mapping) and isinstance(new, Mapping):
+        old, new = {**ASSUMED, **old}, {**ASSUMED, **new}
         changes = (difference(old.get(name), new.get(name), f"{key}.{name}") for name in sorted({*old, *new}))
         return next(filter(None, changes), None)
     was, now = ("unset" if value is None else json.dumps(value)[:60] for value in (old, new))

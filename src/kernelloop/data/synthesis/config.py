@@ -26,6 +26,7 @@ class SynthesisConfig(Record):
     test_tasks: int = Field(default=32, ge=1, le=MAX_TASKS)
     rl_tasks: int | None = Field(default=None, ge=1, le=MAX_TASKS)
     size: Size = "tiny"
+    tiny_share: float = Field(default=0, ge=0, le=1)
     families: tuple[Family, ...] = Field(default=FAMILIES, min_length=1)
     ops: tuple[str, ...] = tuple(OPS)
     length: tuple[Length, Length] = (1, 6)

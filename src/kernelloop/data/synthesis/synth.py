@@ -36,12 +36,14 @@ def synthesise(config: SynthesisConfig) -> Iterator[TaskRow]:
     """Test tasks, then tasks for RL, then training tasks. No two have the same text."""
     counts: dict[Split, int] = {"test": config.test_tasks, "rl": config.rl_tasks or 0, "train": config.tasks}
     sources: set[str] = set()
+    tiny = config.model_copy(update={"size": "tiny"})
     for split, count in counts.items():
         uses: Counter[str] = Counter()
         for index in range(count):
             rng = random.Random(f"{config.seed} {split} {index}")
             new_pair = bool(config.held_out_pairs) and split == "test" and index % 2 == 1
-            candidates = _candidates(rng, config, split, uses, new_pair)
+            small = split == "train" and _chosen(config, f"tiny {index}", config.tiny_share)
+            candidates = _candidates(rng, tiny if small else config, split, uses, new_pair)
             if (drawn := next((each for each in candidates if each.source not in sources), None)) is None:
                 raise UserError(
                     f"these settings give only {index} of the {count} {split} tasks: "

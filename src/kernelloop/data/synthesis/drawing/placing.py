@@ -186,10 +186,12 @@ def groups(draft: Draft) -> Placed:
     return Placed(shape, {"args": Options(options, 2)}, axes, sample // count)
 
 
-def _window(draft: Draft, rank: int, pools: dict[str, tuple[int, ...]]) -> tuple[dict[str, Shape], dict[str, Setting]]:
+def _window(
+    draft: Draft, rank: int, pools: dict[str, tuple[int, ...]], tuples: float = 0.15
+) -> tuple[dict[str, Shape], dict[str, Setting]]:
     """A value along each axis for every option, and the options as a person would give them."""
     values, written = {}, {}
-    lopsided, tupled = rank > 1 and draft.chance(0.2), rank > 1 and draft.chance(0.15)
+    lopsided, tupled = rank > 1 and draft.chance(0.2), rank > 1 and draft.chance(tuples)
     for key, pool in pools.items():
         each = tuple(draft.rng.choice(pool) for _ in range(rank))
         values[key] = each if lopsided else each[:1] * rank
@@ -279,7 +281,10 @@ def conv(transposed: bool, depthwise: bool = False) -> Placer:
         pools |= {"padding": (0, 1, 1, 1, 2, 3)} if draft.chance(0.55) else {}
         pools |= {"output_padding": (0, 1, 1)} if transposed and "stride" in pools and draft.chance(0.5) else {}
         pools |= {"dilation": (1, 2, 2, 3)} if draft.chance(0.2) else {}
-        values, written = _window(draft, len(shape) - 2, pools)
+        if spelled_out := draft.chance(0.2):  # As a layer that passes on every option, defaults too.
+            unused = {"stride": (1,), "padding": (0,)} | ({"output_padding": (0,)} if transposed else {})
+            pools = pools | (unused | ({"dilation": (1,)} if draft.chance(0.6) else {})) | pools
+        values, written = _window(draft, len(shape) - 2, pools, 0.4 if spelled_out else 0.15)
         other = shape[1] if depthwise else rng.choice(IN_CHANNELS[draft.size])
         before, after = (other, shape[1]) if draft.first else (shape[1], other)
         sides, out = [], []
@@ -300,7 +305,9 @@ def conv(transposed: bool, depthwise: bool = False) -> Placer:
         options |= written
         if depthwise or draft.chance(0.2):
             options["groups"] = Setting("width" if depthwise else "groups", count)
-        options |= {"bias": Setting("bias", draft.chance(0.2))} if draft.chance(0.3) else {}
+        elif spelled_out and draft.chance(0.7):
+            options["groups"] = Setting("groups", 1)
+        options |= {"bias": Setting("bias", draft.chance(0.2))} if spelled_out or draft.chance(0.3) else {}
         return Placed((shape[0], after, *out), {"args": Options(options, 3)}, geometry=_geometry(written))
 
     return place

@@ -151,7 +151,8 @@ class _Task:
         if self.arguments and style.rarely(0.1):
             self._argument(words.NAMES[style.rng.choice(list(words.NAMES))], style.rng.choice((1, 2, 8, 0.5)))
         names = list(self.arguments)
-        given = style.rng.randint(len(names) // 2, len(names)) if style.rarely(0.3) else len(names)
+        optional = style.rarely(0.3 if len(names) < 6 else 0.5)
+        given = style.rng.randint(len(names) // 2 - (len(names) > 6), len(names)) if optional else len(names)
         defaults = (
             {name: self.arguments[name] for name in names[min(given, style.rng.randint(given // 2, given)) :]}
             if given < len(names)
@@ -183,6 +184,13 @@ class _Task:
             return [*lines[:-1], lines[-1].replace(f"{value} = ", "return ", 1)]
         return [*lines, f"return {value}"]
 
+    def _dtype(self) -> str:
+        """Now and then a task without weights, which would be float32, takes narrow inputs."""
+        weighted = any("nn." in line or "register_buffer" in line for line in self.init)
+        plain = all(given.values == "float" and given.shape for given in self.inputs.values())
+        narrow = plain and not weighted and self.style.rarely(0.08)
+        return f", dtype=torch.{self.style.pick(('float16', 'bfloat16'))}" if narrow else ""
+
     def _tail(self, passed: list[str]) -> list[str]:
         """The sizes, `get_inputs` and `get_init_inputs`."""
         style, shape = self.style, self.program.shape
@@ -203,9 +211,9 @@ class _Task:
             known = (name for name in sizes if settings[name] == value)
             return str(value) if literal or value == 1 else next(known, str(value))
 
-        tensors = {}
+        tensors, dtype = {}, self._dtype()
         for name, given in self.inputs.items():
-            template = DRAWN.get(given.values, f"torch.{'randn' if self.program.signed else 'rand'}({{0}})")
+            template = DRAWN.get(given.values, f"torch.{'randn' if self.program.signed else 'rand'}({{0}}{dtype})")
             named = first if given.shape == shape and not literal else map(written, given.shape)
             tensor = template.format(", ".join(named), written(given.classes))
             number = given.values == "number"
