@@ -3,7 +3,6 @@
 PAIRS is a file for `kernelloop judge --batch`. The harness runs answers with no jail: use a machine that you can lose.
 """
 
-import importlib.util
 import json
 import multiprocessing
 import sys
@@ -55,8 +54,7 @@ def evaluate(checkout: Path, task: str, answer: str, timed: bool, pipe: Connecti
     """With the settings of KernelBench's `eval_from_generations.py`."""
     sys.path.insert(0, str(checkout / "src"))
     for name in "dotenv", "litellm", "openai", "requests":  # For its model clients; unused in evaluation.
-        if importlib.util.find_spec(name) is None:
-            sys.modules[name] = mock.MagicMock()
+        sys.modules.setdefault(name, mock.MagicMock())
     import torch
     from kernelbench.eval import eval_kernel_against_ref
 

@@ -14,11 +14,12 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def main() -> None:
     page = read_text(DOCS / "decoder.md").partition("## Speed")[2]
-    names, times, shares = zip(*re.findall(r"^\| (.+?) \| ([\d.]+) \| (\d+)% \|$", page, re.MULTILINE), strict=True)
+    rows = re.findall(r"^\| ([^|]+) \| ([\d.]+) \| (\d+)% \|", page.replace("`", ""), re.MULTILINE)
+    names, times, shares = zip(*rows, strict=True)
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})
-    figure = Figure(figsize=(7, 2.3), layout="constrained")
+    figure = Figure(figsize=(7, 2.6), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(names, [*map(int, shares)], color=["#8a8f98" if "eager" in name else "#2563a8" for name in names])
+    bars = axes.barh(names, [*map(int, shares)], color=["#2563a8" if "launch" in name else "#8a8f98" for name in names])
     axes.bar_label(bars, [f"{share}%, {ms} ms" for share, ms in zip(shares, times, strict=True)], padding=4)
     gpu = re.findall(r"On an? (\w+)", page)[0]
     axes.set(xlim=(0, 100), xlabel=f"% of copy bandwidth: one decode step of Llama-3.2-1B on an {gpu}")

@@ -69,6 +69,16 @@ def test_the_time_budget_counts_earlier_runs(folder, judge, capsys, rows):
     assert len(rows(folder / "sft.jsonl")) == 6
 
 
+@pytest.mark.parametrize(("retime", "again"), [(True, 6), (False, 1)])
+def test_what_a_gpu_judges_again_after_a_cpu_has_used_up_its_time(folder, judge, rows, monkeypatch, retime, again):
+    first, *others = (row | {"elapsed": 1000.0} for row in rows(folder / "judged.jsonl"))
+    (folder / "judged.jsonl").write_text("\n".join(map(json.dumps, [first | {"status": "unchecked"}, *others])) + "\n")
+    monkeypatch.setattr(judge, "gpu", "a GPU")
+    curate(CONFIG.model_copy(update={"judge_seconds": 999, "retime": retime}), judge, folder)
+    assert sum(row["elapsed"] < 999 for row in rows(folder / "judged.jsonl")) == again
+    assert len(rows(folder / "sft.jsonl")) == 6
+
+
 def test_only_accepted_answers_and_admitted_tasks_are_exported(folder, rows):
     judged, admissions = rows(folder / "judged.jsonl"), rows(folder / "admissions.jsonl")
     admissions.sort(key=lambda row: row["name"])  # The test tasks come first.

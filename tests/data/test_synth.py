@@ -37,6 +37,13 @@ def test_test_tasks_share_no_program_with_the_others(seed, options):
     assert not tested & trained
 
 
+def test_a_share_of_the_training_tasks_is_tiny_and_no_other_task():
+    rows = list(synthesise(CurateConfig(size="gpu", tiny_share=0.5, tasks=100, test_tasks=9, families=["softmax"])))
+    with torch.device("meta"):
+        tiny = [row.split for row in rows if load(row.source)[1]()[0].numel() < 1 << 20]
+    assert 35 < len(tiny) < 65 and set(tiny) == {"train"}
+
+
 def test_held_out_pairs_are_tested_and_never_trained_on():
     options = NARROW | {"ops": ["relu", "sigmoid", "abs", "tanh", "neg", "gelu"], "length": (2, 4)}
     rows = list(synthesise(CurateConfig(tasks=100, test_tasks=10, held_out_pairs=0.2, **options)))

@@ -45,6 +45,16 @@ def test_a_run_continues_elsewhere_from_final_files_alone(after_sft, tmp_path):
         run(tmp_path)
 
 
+def test_a_run_whose_saved_settings_lack_optional_keys_continues(after_sft, tmp_path):
+    folder = shutil.copytree(after_sft, tmp_path / "run")
+    saved = json.loads((folder / "recipe.jsonl").read_text().splitlines()[-1])
+    del saved["recipe"]["curate"]["tiny_share"], saved["recipe"]["curate"]["retime"]
+    (folder / "recipe.jsonl").write_text(json.dumps(saved) + "\n")
+    with pytest.raises(UserError, match=r"curate\.tiny_share was 0 and is now 0\.5"):
+        run(folder, "--until", "sft", "--set=curate.tiny_share=0.5")
+    assert run(folder, "--until", "sft") == {"version": 1, "until": "sft"}
+
+
 def test_an_exported_stage_tells_its_data_and_has_a_recipe_that_loads(after_sft, tmp_path):
     CliRunner().invoke(app, ["export", str(after_sft / "sft"), "--output", str(tmp_path)], catch_exceptions=False)
     card, pairs = (tmp_path / "README.md").read_text(), len((after_sft / "data/sft.jsonl").read_text().splitlines())

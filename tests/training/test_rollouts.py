@@ -134,10 +134,14 @@ def test_sampling_by_pass_rate_leaves_fewer_equal_groups():
 
 def test_each_answer_is_compiled_once_and_before_its_verdict_is_asked_for(undecided, double, judge, tmp_path):
     events, stages = [], judge.backend._stages
+
+    def noted(method):
+        return lambda *arguments: events.append(method.__name__) or method(*arguments)
+
     sizes = {"per_device_train_batch_size": 8, "num_generations": 8, "max_completion_length": 100, "max_steps": 1}
     with pytest.MonkeyPatch.context() as patch:
         for owner, name in (judge, "prepare"), (judge, "submit"), (stages, "record"):
-            patch.setattr(owner, name, lambda *a, n=name, real=getattr(owner, name): events.append(n) or real(*a))
+            patch.setattr(owner, name, noted(getattr(owner, name)))
         summary = train_grpo(GrpoConfig(**sizes, compile_ahead=True), str(undecided), [double.task], judge, tmp_path)
     assert events[: events.index("submit")].count("prepare") == 8
     assert events.count("record") == events.count("submit") == 2

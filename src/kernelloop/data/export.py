@@ -154,6 +154,7 @@ def _funnel(
         "gpus": sorted({pair.gpu for pair in pairs if pair.gpu}),
         "rule": config.select,
         "pairs": len(pairs),
+        "untimed_pairs": sum(not pair.gpu for pair in pairs),
         "sources": [
             {"provenance": name, "licence": licence, "tasks": counts["tasks"], "pairs": counts["pairs"]}
             for (name, licence), counts in sorted(sources.items())

@@ -85,6 +85,8 @@ def _data(path: Path) -> list[str]:
             origins[row["origin"]] += row["pairs"]
         pairs = " and ".join(f"{count:,} {plain(origin)}" for origin, count in origins.items())
         where = plain(", ".join(funnel["gpus"])) or "a CPU. Nothing was timed, so it has learned nothing of speed"
+        if funnel["gpus"] and (untimed := funnel.get("untimed_pairs")):
+            where += f" but for {untimed:,} small ones, which a CPU checked"
         parts = ["## Data", f"The judge accepted {pairs} pairs, on {where}."]
         parts += [FROM_RULES] * (set(origins) == {"rule-generated"})
         if not funnel["suites"]:

@@ -25,7 +25,7 @@ curate:
 
 sft:
   max_steps: 4000
-  max_seconds: 240
+  max_seconds: 210
   renamed_copies: 4
   train_sampling_strategy: group_by_length
   per_device_train_batch_size: 64
@@ -50,7 +50,7 @@ grpo:
   max_completion_length: 1024
   cache_implementation: static
   compile_ahead: true
-  learning_rate: 3e-5
+  learning_rate: 5e-5
   warmup_steps: 2
   logging_steps: 4
   save_seconds: 60
@@ -58,5 +58,5 @@ grpo:
   shard_megabytes: 15
 
 evaluate:
-  samples: 4
+  samples: 3
   max_new_tokens: 1024
