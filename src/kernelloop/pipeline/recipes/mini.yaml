@@ -24,11 +24,11 @@ curate:
   select: all # Slow schedules stay, so that GRPO has something to prefer.
 
 sft:
-  max_steps: 4000
-  max_seconds: 210
+  max_steps: 4200
+  max_seconds: 200
   renamed_copies: 4
   train_sampling_strategy: group_by_length
-  per_device_train_batch_size: 64
+  per_device_train_batch_size: 80
   dataloader_drop_last: true
   muon: true
   learning_rate: 2e-3
@@ -41,10 +41,10 @@ sft:
   shard_megabytes: 15
 
 grpo:
-  max_steps: 64
+  max_steps: 96
   max_seconds: 130
-  # 32 tasks a batch, and four updates from it.
-  num_generations: 8
+  # 16 tasks a batch, and four updates from it.
+  num_generations: 16
   generation_batch_size: 256
   per_device_train_batch_size: 64
   max_completion_length: 1024
