@@ -20,7 +20,7 @@ curate:
   dedupe: tests
   schedules: [1, 1]
   split_share: 0.03
-  judge_seconds: 270
+  judge_seconds: 220
   select: all # Slow schedules stay, so that GRPO has something to prefer.
 
 sft:

@@ -88,14 +88,14 @@ def _survey(reference: Reference, own: Variant) -> None:
     mutated = tuple(name for name in inputs if not identical(inputs[name], again[name]))
     del inputs, again
     if not reference.as_kernelbench:
-        if not all(map(_finite, outputs)):
+        if not all(map(math.isfinite, scales := [*map(_scale, outputs)])):
             raise refuse("the reference's output is not finite on the task's own inputs")
         start = time.monotonic()
         second = making_room(outputs, lambda: _call_again(reference, model, own))
         torch.get_device_module(reference.device).synchronize()
         learned["seconds"] = time.monotonic() - start
-        for a, b in zip(outputs, second, strict=True):
-            loose = tolerance.widest(_scale(a), reference.outline.trace.precision)
+        for a, b, scale in zip(outputs, second, scales, strict=True):
+            loose = tolerance.widest(scale, reference.outline.trace.precision)
             if not passes(a, b, loose):
                 raise refuse("the reference does not agree with itself: it is random, or keeps state between calls")
         del a, b, second
@@ -141,10 +141,6 @@ def _candidates(reference: Reference, passing: set[str]) -> Iterator[list[Varian
     for inputs in ("signed", "large"):
         if passing and weighted:
             yield [Variant.model_validate({"inputs": inputs, "signed": True, "seed": secret(), "weights": -1})]
-
-
-def _finite(tensor: Tensor) -> bool:
-    return math.isfinite(_scale(tensor))
 
 
 def _scale(tensor: Tensor) -> float:

@@ -125,8 +125,16 @@ def making_room(held: list[Tensor], work: Callable[[], list[Tensor]]) -> list[Te
         if not isinstance(error.__cause__ or error, torch.OutOfMemoryError):
             raise
     gc.collect()
-    held[:] = [tensor.cpu() for tensor in held]
+    held[:] = map(_on_the_host, held)
     return work()
+
+
+def _on_the_host(tensor: Tensor) -> Tensor:
+    """Pinned memory is reused from one trial to the next, and copies far faster than new pageable memory."""
+    try:
+        return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor) if tensor.is_cuda else tensor
+    except RuntimeError:
+        return tensor.cpu()
 
 
 def _is_fresh(task: Any, tensor: Tensor) -> bool:

@@ -112,6 +112,8 @@ class Worker:
             if self.gpu:
                 torch.cuda.synchronize()
                 clock.trim_memory()
+                if large and hasattr(torch._C, "_host_emptyCache"):  # What `making_room` pinned. It has no public name.
+                    torch._C._host_emptyCache()
         except RuntimeError:
             return False
         return True
