@@ -58,6 +58,14 @@ def test_a_run_continues_from_torn_files(finished, folder, judge, rows):
     assert len(rows(folder / "judged.jsonl")) == 6
 
 
+def test_only_tasks_that_lack_a_sample_are_answered_again(folder, capsys):
+    whole = (folder / "samples.jsonl").read_text().splitlines(keepends=True)
+    (folder / "samples.jsonl").write_text("".join(whole[1:]))
+    curate(CONFIG, None, folder, ["generate"])
+    assert "Writing: 1/1" in capsys.readouterr().err
+    assert (folder / "samples.jsonl").read_text() == "".join([*whole[1:], whole[0]])
+
+
 def test_the_time_budget_counts_earlier_runs(folder, judge, capsys, rows):
     (folder / "judged.jsonl").write_text(
         "".join(json.dumps(row | {"elapsed": 1000.0}) + "\n" for row in rows(folder / "judged.jsonl")[:5])

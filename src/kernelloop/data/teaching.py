@@ -99,7 +99,8 @@ def _imported(config: CurateConfig, tasks: Mapping[str, TaskRow], folder: Folder
 
 
 def _write(config: CurateConfig, tasks: list[TaskRow], done: set[SampleKey], journal: Journal) -> None:
-    skipped = []
+    skipped, numbers = [], range(config.schedules[1])
+    tasks = [task for task in tasks if any((task.name, "", number, 0) not in done for number in numbers)]
     for task in track(tasks, "Writing", len(tasks)) if tasks else ():
         try:
             samples = write_samples(config, task)
