@@ -11,6 +11,7 @@ from kernelloop.policy import build_prompt, extract, format_reply
 from kernelloop.sft import SftConfig, train_sft
 from kernelloop.sft.renaming import renamed
 from kernelloop.sft.samples import Sample
+from kernelloop.sft.trainer import with_lengths
 
 
 def prompt_for(task, judge):
@@ -51,6 +52,13 @@ def test_a_name_that_may_mean_something_elsewhere_stays(base, line):
     assert list(islice(renamed([sample], seed=0), 20)) == [[sample]] * 20
 
 
-def test_sft_trains_on_the_copies_too(undecided, samples, tmp_path):
-    config = SftConfig(max_steps=1, renamed_copies=2, train_sampling_strategy="batch_rebalance")
+def test_a_sampler_gets_the_lengths_as_a_list_and_not_row_by_row():
+    dataset = with_lengths([{"input_ids": [7] * length} for length in (3, 1, 2)], "length")
+    assert type(dataset["length"]) is list and dataset["length"] == [3, 1, 2]
+    assert [row["input_ids"].tolist() for row in dataset.__getitems__([2, 1])] == [[7, 7], [7]]
+
+
+@pytest.mark.parametrize("strategy", ["batch_rebalance", "group_by_length"])
+def test_sft_trains_on_the_copies_too(undecided, samples, tmp_path, strategy):
+    config = SftConfig(max_steps=1, renamed_copies=2, train_sampling_strategy=strategy)
     assert train_sft(config, str(undecided), samples, tmp_path, "cpu").rows == 12

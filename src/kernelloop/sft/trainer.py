@@ -51,11 +51,10 @@ def run(config: SftConfig, model: str | Scratch, samples: list[Sample], folder: 
         left_out = f"{len(rows) - len(kept):,} left out as over {args.max_length:,} tokens"
         say(f"SFT: {len(kept):,} samples of {tokens // len(kept):,} tokens on average; {left_out}")
 
-    dataset, collator = Dataset.from_list(kept), None
-    if not (args.packing or args.padding_free):
-        # Without this column, a sampler that sorts by length would first read every row.
-        dataset = dataset.add_column(args.length_column_name, [len(row["input_ids"]) for row in kept])
-        dataset, collator = dataset.with_format("numpy"), collate
+    if args.packing or args.padding_free:
+        dataset, collator = Dataset.from_list(kept), None
+    else:
+        dataset, collator = with_lengths(kept, args.length_column_name), collate
         args.dataset_kwargs, args.remove_unused_columns = {"skip_prepare_dataset": True}, False
     policy = models.load_model(name, tokenizer, config.lora, args, init)
     with loop.refusals():
@@ -63,6 +62,19 @@ def run(config: SftConfig, model: str | Scratch, samples: list[Sample], folder: 
             model=policy, args=args, train_dataset=dataset, data_collator=collator, processing_class=tokenizer
         )
     return loop.fit(trainer, config, "SFT", SHOWN, too_long=len(rows) - len(kept))
+
+
+class _WholeColumns(Dataset):
+    """A column is a list. The lazy one of `datasets` costs a sampler that sorts it 0.3 ms a row, in every epoch."""
+
+    def __getitem__(self, key: Any) -> Any:
+        found = super().__getitem__(key)
+        return list(found[:]) if isinstance(key, str) else found
+
+
+def with_lengths(rows: Sequence[dict[str, Any]], column: str) -> Dataset:
+    """Without that column, a sampler that sorts by length would first read every row."""
+    return _WholeColumns.from_list([row | {column: len(row["input_ids"])} for row in rows]).with_format("numpy")
 
 
 def tokenize(tokenizer: PreTrainedTokenizerBase, samples: Sequence[Sample]) -> list[dict[str, Any]]:

@@ -25,7 +25,7 @@ curate:
 
 sft:
   max_steps: 4200
-  max_seconds: 200
+  max_seconds: 400
   renamed_copies: 4
   train_sampling_strategy: group_by_length
   per_device_train_batch_size: 80
@@ -42,7 +42,7 @@ sft:
 
 grpo:
   max_steps: 96
-  max_seconds: 130
+  max_seconds: 300
   # 16 tasks a batch, and four updates from it.
   num_generations: 16
   generation_batch_size: 256
@@ -50,8 +50,8 @@ grpo:
   max_completion_length: 1024
   cache_implementation: static
   compile_ahead: true
-  learning_rate: 5e-5
-  warmup_steps: 2
+  learning_rate: 3e-5
+  warmup_steps: 8
   logging_steps: 4
   save_seconds: 60
   save_dtype: float16
