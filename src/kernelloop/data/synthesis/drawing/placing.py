@@ -282,8 +282,12 @@ def conv(transposed: bool, depthwise: bool = False) -> Placer:
         pools |= {"output_padding": (0, 1, 1)} if transposed and "stride" in pools and draft.chance(0.5) else {}
         pools |= {"dilation": (1, 2, 2, 3)} if draft.chance(0.2) else {}
         if spelled_out := draft.chance(0.2):  # As a layer that passes on every option, defaults too.
-            unused = {"stride": (1,), "padding": (0,)} | ({"output_padding": (0,)} if transposed else {})
-            pools = pools | (unused | ({"dilation": (1,)} if draft.chance(0.6) else {})) | pools
+            pools.setdefault("stride", (1,))
+            pools.setdefault("padding", (0,))
+            if transposed:
+                pools.setdefault("output_padding", (0,))
+            if draft.chance(0.6):
+                pools.setdefault("dilation", (1,))
         values, written = _window(draft, len(shape) - 2, pools, 0.4 if spelled_out else 0.15)
         other = shape[1] if depthwise else rng.choice(IN_CHANNELS[draft.size])
         before, after = (other, shape[1]) if draft.first else (shape[1], other)
