@@ -17,6 +17,7 @@ from kernelloop.policy import extract
 from kernelloop.sft import SftConfig, train_sft
 from kernelloop.sft.samples import read_samples
 from kernelloop.training.callbacks import Clock
+from kernelloop.training.config import Scratch
 from kernelloop.training.muon import Muon
 from kernelloop.training.output import checkpoints, last_checkpoint, read_summary
 
@@ -120,3 +121,21 @@ def test_muon_agrees_with_torchs_own_optimisers(undecided):
             optimiser.step()
     for a, b, origin in zip(ours.parameters(), theirs.parameters(), start.parameters(), strict=True):
         assert (a - b).norm() < 0.05 * (b - origin).norm()  # Torch's works in bfloat16.
+
+
+def test_compiled_layers_share_one_graph_for_every_length_and_learn_the_same(tmp_path):
+    data, graphs, weights = tmp_path / "sft.jsonl", [], []
+    data.write_text("".join(json.dumps({"prompt": "a", "completion": "1" * n}) + "\n" for n in range(5, 11)))
+
+    def counting(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    for compiled in (False, True):
+        config = SftConfig(max_steps=3, per_device_train_batch_size=2, learning_rate=1e-2, compile_layers=compiled)
+        with torch.compiler.set_stance(force_backend=counting):
+            train_sft(config, Scratch(layers=3, width=32, heads=2), data, tmp_path / str(compiled), "cpu")
+        assert len(graphs) == compiled
+        weights.append(load_file(tmp_path / str(compiled) / "model.safetensors"))
+    torch.testing.assert_close(*weights)

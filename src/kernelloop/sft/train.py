@@ -29,6 +29,8 @@ class SftConfig(TrainConfig):
     }
 
     renamed_copies: int | None = Field(default=None, ge=1, le=64)
+    compile_layers: bool = False
+    """Compile each layer, for any length. All layers share the result, so it takes far less long than `torch_compile`."""
 
 
 def train_sft(

@@ -57,6 +57,8 @@ def run(config: SftConfig, model: str | Scratch, samples: list[Sample], folder: 
         dataset, collator = with_lengths(kept, args.length_column_name), collate
         args.dataset_kwargs, args.remove_unused_columns = {"skip_prepare_dataset": True}, False
     policy = models.load_model(name, tokenizer, config.lora, args, init)
+    if config.compile_layers:
+        models.compile_layers(policy)
     with loop.refusals():
         trainer = SFTTrainer(
             model=policy, args=args, train_dataset=dataset, data_collator=collator, processing_class=tokenizer

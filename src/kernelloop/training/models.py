@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase, set_seed
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from kernelloop.errors import UserError
 from kernelloop.policy import Messages
@@ -98,6 +99,15 @@ def load_model(name: str, tokenizer: PreTrainedTokenizerBase, lora: Lora | None,
             target_modules=lora.targets,
         )
         return get_peft_model(model, adapter)
+
+
+def compile_layers(model: Any) -> None:
+    """In place, so that the weights keep their names."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise UserError(f"compile_layers: {type(model).__name__} does not mark its layers, so use torch_compile")
+    for layer in layers:
+        layer.compile(dynamic=True)
 
 
 def end_with(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -19,7 +19,7 @@ from kernelloop.training.launch import is_main_rank
 SETTINGS = "settings.jsonl"
 SUMMARY = "training.json"
 SEAL = "whole.json"
-ASSUMED = {"tiny_share": 0, "retime": True, "compile_ahead": False}
+ASSUMED = {"tiny_share": 0, "retime": True, "compile_ahead": False, "compile_layers": False}
 """What saved settings mean where they lack one of these keys."""
 
 
