@@ -30,7 +30,7 @@ class SftConfig(TrainConfig):
 
     renamed_copies: int | None = Field(default=None, ge=1, le=64)
     compile_layers: bool = False
-    """Compile each layer, for any length. All layers share the result, so it takes far less long than `torch_compile`."""
+    """Compile one layer for any length, and use it for all."""
 
 
 def train_sft(

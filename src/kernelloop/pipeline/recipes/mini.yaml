@@ -20,15 +20,16 @@ curate:
   dedupe: tests
   schedules: [1, 1]
   split_share: 0.03
-  judge_seconds: 220
+  judge_seconds: 240
   select: all # Slow schedules stay, so that GRPO has something to prefer.
 
 sft:
-  max_steps: 4200
-  max_seconds: 400
-  renamed_copies: 4
+  max_steps: 6000
+  max_seconds: 340
+  renamed_copies: 8
+  compile_layers: true
   train_sampling_strategy: group_by_length
-  per_device_train_batch_size: 80
+  per_device_train_batch_size: 128
   dataloader_drop_last: true
   muon: true
   learning_rate: 2e-3
@@ -41,22 +42,22 @@ sft:
   shard_megabytes: 15
 
 grpo:
-  max_steps: 96
-  max_seconds: 300
-  # 16 tasks a batch, and four updates from it.
-  num_generations: 16
-  generation_batch_size: 256
+  max_steps: 128
+  max_seconds: 280
+  # 64 tasks a batch, and eight updates from it.
+  num_generations: 8
+  generation_batch_size: 512
   per_device_train_batch_size: 64
   max_completion_length: 1024
   cache_implementation: static
   compile_ahead: true
-  learning_rate: 3e-5
+  learning_rate: 2e-5
   warmup_steps: 8
-  logging_steps: 4
+  logging_steps: 8
   save_seconds: 60
   save_dtype: float16
   shard_megabytes: 15
 
 evaluate:
-  samples: 3
+  samples: 4
   max_new_tokens: 1024
