@@ -4,7 +4,7 @@ model: {layers: 6, width: 384, heads: 6, context: 4096, vocabulary: 3072, line_s
 
 judge:
   device: cuda
-  timeout: 20
+  timeout: 10
 
 curate:
   size: gpu
@@ -20,20 +20,22 @@ curate:
   dedupe: tests
   schedules: [1, 1]
   split_share: 0.03
-  judge_seconds: 240
+  judge_seconds: 190
   select: all # Slow schedules stay, so that GRPO has something to prefer.
 
 sft:
   max_steps: 6000
-  max_seconds: 340
+  max_seconds: 280
   renamed_copies: 8
   compile_layers: true
   train_sampling_strategy: group_by_length
   per_device_train_batch_size: 128
   dataloader_drop_last: true
+  dataloader_num_workers: 1
+  logging_nan_inf_filter: false # It would wait for the GPU in every step.
   muon: true
   learning_rate: 2e-3
-  weight_decay: 0.15
+  weight_decay: 0.7 # Each pair is seen dozens of times.
   adam_beta2: 0.98
   warmup_steps: 50
   logging_steps: 50
@@ -43,12 +45,12 @@ sft:
 
 grpo:
   max_steps: 128
-  max_seconds: 280
+  max_seconds: 130
   # 64 tasks a batch, and eight updates from it.
   num_generations: 8
   generation_batch_size: 512
   per_device_train_batch_size: 64
-  max_completion_length: 1024
+  max_completion_length: 768
   cache_implementation: static
   compile_ahead: true
   learning_rate: 2e-5
@@ -59,5 +61,5 @@ grpo:
   shard_megabytes: 15
 
 evaluate:
-  samples: 4
+  samples: 1
   max_new_tokens: 1024
