@@ -1,12 +1,13 @@
 version: 1
-model: {layers: 4, width: 128, heads: 4, context: 2048, vocabulary: 2048, line_share: 0.02}
+model: {layers: 6, width: 384, heads: 6, context: 4096, vocabulary: 3072, line_share: 0.01}
 judge: {policy: null, protocol: kernelloop, baseline: eager}
 curate:
   seed: 0
-  tasks: 5400
-  test_tasks: 200
-  rl_tasks: 128
-  size: tiny
+  tasks: 21000
+  test_tasks: 400
+  rl_tasks: 512
+  size: gpu
+  tiny_share: 0.75
   families: [pointwise, pointwise, reduction, reduction, softmax, scan, norm, norm, pool, loss, matmul, linear, linear, linear,
     conv, conv, conv, conv]
   ops: [relu, sigmoid, tanh, abs, neg, square, gelu, swish, mish, softplus, softsign, selu, hardsigmoid, hardswish, elu, leaky_relu,
@@ -20,19 +21,20 @@ curate:
     bce_loss, hinge_loss, kl_loss, cross_entropy, triplet_loss, cosine_loss, linear, matmul, matmul_tn, matmul_nt, matmul_tt,
     bmm, scores, tensor_matmul, matvec, matmul_column, matmul_weight, conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d,
     conv_transpose3d, depthwise_conv1d, depthwise_conv2d]
-  length: [1, 5]
+  length: [1, 6]
   constants: null
   surface: varied
   held_out_pairs: 0.05
   schedules: [1, 1]
-  split_share: 0.0
+  split_share: 0.03
   library_share: 1.0
   imports: []
   test_share: 0.1
   exclude: [KernelBench, decoder]
   dedupe: tests
   teacher: null
-  judge_seconds: null
+  judge_seconds: 190.0
+  retime: false
   select: all
   noise: 0.02
   rl_pass_rate: null
@@ -40,17 +42,18 @@ curate:
   format: jsonl
   validation_share: 0.0
   plots: false
-sft: {seed: 0, lora: null, muon: true, max_seconds: null, save_seconds: 120.0, save_dtype: null, shard_megabytes: null, renamed_copies: 7,
-  max_steps: 4800, train_sampling_strategy: batch_rebalance, per_device_train_batch_size: 2, gradient_accumulation_steps: 4,
-  learning_rate: 0.004, weight_decay: 0.1, adam_beta2: 0.98, warmup_steps: 40.0, logging_steps: 50.0}
+sft: {seed: 0, lora: null, muon: true, max_seconds: 280.0, save_seconds: 60.0, save_dtype: float16, shard_megabytes: 15, renamed_copies: 8,
+  compile_layers: true, max_steps: 6000, train_sampling_strategy: group_by_length, per_device_train_batch_size: 128, dataloader_drop_last: true,
+  dataloader_num_workers: 1, logging_nan_inf_filter: false, learning_rate: 0.002, weight_decay: 0.7, adam_beta2: 0.98, warmup_steps: 50.0,
+  logging_steps: 50.0}
 grpo:
   seed: 0
   lora: null
   muon: false
-  max_seconds: null
+  max_seconds: 130.0
   save_seconds: 60.0
-  save_dtype: null
-  shard_megabytes: null
+  save_dtype: float16
+  shard_megabytes: 15
   reward: {preset: ours, speed_weight: 0.9, max_speedup: 8.0, step: 0.1, bandwidth_weight: 0.5, bandwidth_tb_s: 3.0, tie: 0.02,
     tie_us: 0.4}
   max_prompt_length: null
@@ -58,11 +61,14 @@ grpo:
   discount: 0.4
   sampler: uniform
   language: triton
-  max_steps: 8
+  compile_ahead: true
+  max_steps: 128
   num_generations: 8
-  generation_batch_size: 64
-  per_device_train_batch_size: 8
-  gradient_accumulation_steps: 8
-  max_completion_length: 640
-  learning_rate: 3.0e-05
+  generation_batch_size: 512
+  per_device_train_batch_size: 64
+  max_completion_length: 768
+  cache_implementation: static
+  learning_rate: 2.0e-05
+  warmup_steps: 8.0
+  logging_steps: 8.0
 evaluate: {samples: 1, temperature: null, max_new_tokens: 1024, seed: 0}
