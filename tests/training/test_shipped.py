@@ -57,7 +57,7 @@ def test_blanks_at_the_ends_of_lines_change_nothing(judge):
 
 def test_exporting_it_keeps_its_card(tmp_path):
     export(SHIPPED, tmp_path, shard_megabytes=15)
-    for name in "README.md", "recipe.yaml", *(shard.name for shard in FOLDER.glob("*.safetensors")):
+    for name in "README.md", "recipe.yaml", "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors":
         assert (tmp_path / name).read_bytes() == (FOLDER / name).read_bytes()
 
 
