@@ -18,8 +18,8 @@ from bench_judge import case, distinct
 
 from kernelloop import Judge, Settings, UserError
 from kernelloop.cli.common import run_main
+from kernelloop.core.files import write_atomic
 from kernelloop.data import CurateConfig, curate
-from kernelloop.files import write_atomic
 from kernelloop.policy import format_reply
 
 PAIR = case("relu_scale", "honest/plain")

@@ -15,7 +15,7 @@ import typer
 
 from kernelloop import Judge, Settings, Task, Verdict
 from kernelloop.cli.common import run_main
-from kernelloop.sandbox.process.keeper import descendants
+from kernelloop.sandbox.process.supervisor import descendants
 
 VERDICTS = Path(__file__).parents[1] / "tests" / "verdicts"
 SERIAL = itertools.count(1)

@@ -18,8 +18,8 @@ import typer
 
 from kernelloop import Judge, Settings, Task
 from kernelloop.cli.common import run_main
-from kernelloop.files import read_jsonl, read_text
-from kernelloop.journal import Journal
+from kernelloop.core.files import read_jsonl, read_text
+from kernelloop.core.journal import Journal
 
 app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from kernelloop.files import read_text, write_atomic
+from kernelloop.core.files import read_text, write_atomic
 
 DOCS = Path(__file__).parents[1] / "docs"
 

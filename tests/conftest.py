@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from kernelloop.sandbox import Judge, Settings, gpus
+from kernelloop.sandbox import Judge, Settings
+from kernelloop.sandbox.runtime import gpus
 
 # On a busy machine, threads that wait for each other make tiny models ten times slower.
 os.environ["OMP_NUM_THREADS"] = "1"

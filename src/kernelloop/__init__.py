@@ -1,6 +1,6 @@
 """Train language models to write fast, correct GPU kernels."""
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
 from kernelloop.sandbox import Judge, Settings, Status, Verdict
 from kernelloop.tasks import Task
 

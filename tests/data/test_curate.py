@@ -6,9 +6,9 @@ import datasets
 import pytest
 
 from kernelloop import UserError
-from kernelloop.config import load_config
+from kernelloop.core.config import load_config
+from kernelloop.core.journal import Journal
 from kernelloop.data import CurateConfig, curate, read_tasks
-from kernelloop.journal import Journal
 from kernelloop.policy import extract
 from kernelloop.sft.samples import read_samples
 

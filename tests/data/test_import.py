@@ -5,7 +5,7 @@ import pyarrow.parquet
 import pytest
 
 from kernelloop import UserError
-from kernelloop.config import load_config
+from kernelloop.core.config import load_config
 from kernelloop.data import CurateConfig, curate, read_tasks
 from kernelloop.data.config import Import
 from kernelloop.data.importers import read_import

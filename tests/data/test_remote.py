@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from kernelloop import UserError
-from kernelloop.config import validate
+from kernelloop.core.config import validate
 from kernelloop.policy import RemoteModel, Sampling, Server, extract
 from kernelloop.policy.remote import Unanswered
 

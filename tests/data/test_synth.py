@@ -5,13 +5,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelloop.config import validate
+from kernelloop.core.config import validate
+from kernelloop.core.errors import UserError
 from kernelloop.data import CurateConfig
 from kernelloop.data.synthesis import synthesise
-from kernelloop.data.synthesis.drawing.ops import OPS
-from kernelloop.data.synthesis.drawing.screen import sound
-from kernelloop.data.synthesis.drawing.types import Program, Step
-from kernelloop.errors import UserError
+from kernelloop.tasks.synthesis.ops import OPS
+from kernelloop.tasks.synthesis.screen import sound
+from kernelloop.tasks.synthesis.types import Program, Step
 
 NARROW = {"families": ["pointwise"], "ops": ["relu", "sigmoid", "abs", "add"], "surface": "plain", "constants": 2}
 

@@ -3,10 +3,10 @@ import random
 import pytest
 
 from kernelloop import Status, Task
+from kernelloop.compiler.writer import Writer
 from kernelloop.data import CurateConfig
 from kernelloop.data.synthesis import NoRule, synthesise, write_samples
-from kernelloop.data.synthesis.drawing.ops import OPS
-from kernelloop.data.synthesis.writing.writer import Writer
+from kernelloop.tasks.synthesis.ops import OPS
 
 NAMES = {name.replace("hardtanh", "clamp") for name in OPS}
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
 from kernelloop.tasks import decoder
 from kernelloop.tasks.decoder.config import DENSE, read_config
 from kernelloop.tasks.decoder.spec import KINDS

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
 from kernelloop.policy import LocalModel, Sampling
 from kernelloop.policy.decoding import Row, batches
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from kernelloop.core.journal import read_journal
 from kernelloop.eval import Answers, Sampling, evaluate, read_answers, score, write_report
 from kernelloop.eval.answers import writers_answers
-from kernelloop.journal import read_journal
 from kernelloop.policy import Completion, format_reply
 from kernelloop.tasks import Task
 

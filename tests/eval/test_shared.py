@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from pydantic import BaseModel
 
-from kernelloop import progress
-from kernelloop.config import load_config, override
-from kernelloop.errors import UserError
-from kernelloop.journal import Journal, read_journal
+from kernelloop.core import progress
+from kernelloop.core.config import load_config, override
+from kernelloop.core.errors import UserError
+from kernelloop.core.journal import Journal, read_journal
 
 
 def test_a_journal_cut_at_any_byte_keeps_its_whole_rows(tmp_path):

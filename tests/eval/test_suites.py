@@ -7,7 +7,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
 from kernelloop.eval import read_answers
 from kernelloop.tasks import Task
 from kernelloop.tasks.suite import load_suite

@@ -4,7 +4,7 @@ import pytest
 from defences import RELU_OF_X
 from sources import answer, launch, mapped, pointwise, task
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
 from kernelloop.tasks import Task
 
 REFUSED = {

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from kernelloop.sandbox import gpus
+from kernelloop.sandbox.runtime import gpus
 
 RELU, PLAIN = "tasks/relu_scale.py", "honest/plain.py"
 

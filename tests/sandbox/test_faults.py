@@ -11,7 +11,7 @@ from defences import RELU, RELU_OF_X
 from sources import answer, launch, mapped, pointwise, task
 
 from kernelloop.sandbox import Judge, Settings
-from kernelloop.sandbox.process.keeper import descendants
+from kernelloop.sandbox.process.supervisor import descendants
 
 HONEST = mapped(RELU_OF_X)
 SPIN = """

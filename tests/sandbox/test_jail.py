@@ -11,7 +11,7 @@ import pytest
 from defences import RELU, RELU_OF_X
 from sources import mapped, task
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
 from kernelloop.sandbox import Judge, Settings
 from kernelloop.sandbox.process import landlock
 

@@ -8,7 +8,7 @@ from kernelloop.sandbox import Judge, Settings
 from kernelloop.sandbox.check import admission, tolerance
 from kernelloop.sandbox.check.reference import Reference
 from kernelloop.sandbox.check.verify import Verifier
-from kernelloop.sandbox.jobs import Calibration, Outline
+from kernelloop.sandbox.protocol.jobs import Calibration, TaskInfo
 from kernelloop.sandbox.types import Refusal
 
 MIXTURE = """
@@ -45,7 +45,7 @@ def test_an_answer_may_be_more_precise_than_a_large_reference(judge, monkeypatch
     monkeypatch.setattr(tolerance, "WIDENED_ELEMENTS", 100)
     biased = task("x * ((torch.ones_like(x) * 1.3 + 4096) - 4096)")
     reference = Reference(
-        biased.source, Outline(trace=judge.trace(biased), kinds={}), torch.device("cpu"), Calibration(seed=0), False
+        biased.source, TaskInfo(trace=judge.trace(biased), kinds={}), torch.device("cpu"), Calibration(seed=0), False
     )
     reference.calibration = admission.admit(reference)
     own = reference.calibration.variants[0]

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sources import answer, task
 
-from kernelloop.sandbox.plan import Call, Plan
 from kernelloop.sandbox.process.wire import Message
-from kernelloop.sandbox.stages import read_recording
+from kernelloop.sandbox.protocol.plan import Call, Plan
+from kernelloop.sandbox.runtime.stages import read_recording
 from kernelloop.sandbox.types import Refusal
 
 ROWS, WIDTH = 6, 50

@@ -11,7 +11,7 @@ import pytest
 from pydantic import ValidationError
 
 from kernelloop import Judge, Settings, Task, UserError
-from kernelloop.errors import JudgeOutage
+from kernelloop.core.errors import JudgeOutage
 from kernelloop.sandbox.service import host, over_http, running
 from kernelloop.sandbox.settings import is_model
 
@@ -58,9 +58,9 @@ def test_workers_for_old_settings_are_ended(judge, relu, monkeypatch, until):
     served = host.Host(judge.backend, queue=8)
     work = [(Settings(timeout=100), lambda backend: (backend.admit(relu.task), backend)[1])]
     seats = list(served.submit(work)[0].result()._stages.pool._free._items)
-    assert any(seat.child for seat in seats)
+    assert any(slot.child for slot in seats)
     assert served.submit([(Settings(timeout=101), lambda backend: backend.settings.timeout)])[0].result() == 101
-    until(lambda: not any(seat.child for seat in seats))
+    until(lambda: not any(slot.child for slot in seats))
     served.close()
     assert judge.judge(relu.task, relu.correct).correct
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from kernelloop import Judge, Settings, Task, UserError
-from kernelloop.errors import JudgeOutage
+from kernelloop.core.errors import JudgeOutage
 from kernelloop.sandbox.service.protocol import Description
 
 distributed = pytest.importorskip("distributed")

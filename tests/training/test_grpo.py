@@ -15,7 +15,7 @@ from trl import GRPOTrainer
 
 from kernelloop import Task, UserError
 from kernelloop.cli.train import grpo
-from kernelloop.files import read_jsonl
+from kernelloop.core.files import read_jsonl
 from kernelloop.rl import GrpoConfig, train_grpo
 from kernelloop.sandbox.service import running
 from kernelloop.sft import SftConfig, train_sft

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from kernelloop import Settings, UserError
 from kernelloop.rl import GrpoConfig
-from kernelloop.sandbox import gpus
+from kernelloop.sandbox.runtime import gpus
 from kernelloop.training import launch
 from kernelloop.training.output import read_summary
 

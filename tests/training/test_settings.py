@@ -8,7 +8,7 @@ import trl
 
 from kernelloop import Settings, UserError
 from kernelloop.cli.train import load
-from kernelloop.config import load_config
+from kernelloop.core.config import load_config
 from kernelloop.pipeline import built_in, load_recipe
 from kernelloop.rewards import RewardConfig, Scorer
 from kernelloop.rl import GrpoConfig

@@ -17,7 +17,7 @@ from kernelloop.policy import Sampling
 from kernelloop.policy.vllm import VllmModel
 from kernelloop.rl import GrpoConfig, rollouts, trainer
 from kernelloop.rl.callbacks import Watch
-from kernelloop.sandbox import gpus
+from kernelloop.sandbox.runtime import gpus
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from trl import GRPOTrainer
 
 from kernelloop import Judge, Settings, Task
 from kernelloop.cli.train import sft
-from kernelloop.errors import JudgeOutage
+from kernelloop.core.errors import JudgeOutage
 from kernelloop.rewards import scoring
 from kernelloop.rl import GrpoConfig, train_grpo
 

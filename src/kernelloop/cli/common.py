@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
-from kernelloop.errors import UserError, explain
+from kernelloop.core.errors import UserError, explain
 from kernelloop.sandbox import Settings
 from kernelloop.sandbox.types import Baseline, Device, Engine, Policy, Protocol
 

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from kernelloop.cli import common
-from kernelloop.config import override, read_yaml, validate
+from kernelloop.core.config import override, read_yaml, validate
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import read_text
 from kernelloop.data import stages
 from kernelloop.data.config import STANDALONE, CurateConfig, Rule
 from kernelloop.data.select import select_file
 from kernelloop.data.tables import Rejects
-from kernelloop.errors import UserError
-from kernelloop.files import read_text
 from kernelloop.sandbox import Judge
 
 

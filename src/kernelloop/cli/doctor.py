@@ -10,9 +10,9 @@ import typer
 
 from kernelloop import pipeline
 from kernelloop.cli import common
-from kernelloop.config import read_yaml
+from kernelloop.core.config import read_yaml
+from kernelloop.core.progress import printable
 from kernelloop.pipeline.doctor import Finding, Training, examine
-from kernelloop.progress import printable
 from kernelloop.rl import GrpoConfig
 from kernelloop.sandbox import Settings
 from kernelloop.sft import SftConfig

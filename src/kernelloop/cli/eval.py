@@ -8,15 +8,16 @@ from typing import Annotated, Any
 import typer
 
 from kernelloop.cli import common
-from kernelloop.config import validate
-from kernelloop.errors import UserError
+from kernelloop.core.config import validate
+from kernelloop.core.errors import UserError
+from kernelloop.core.progress import say
 from kernelloop.eval import Answers, Sampling, evaluate, read_answers, summary_lines, write_report
 from kernelloop.eval.answers import writers_answers
 from kernelloop.policy import LocalModel
 from kernelloop.policy.prompt import Language
 from kernelloop.policy.vllm import VllmModel
-from kernelloop.progress import say
-from kernelloop.sandbox import Judge, gpus
+from kernelloop.sandbox import Judge
+from kernelloop.sandbox.runtime import gpus
 from kernelloop.tasks.decoder import Size
 from kernelloop.tasks.suite import load_suite
 

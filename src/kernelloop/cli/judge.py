@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from kernelloop.cli import common
-from kernelloop.errors import UserError
-from kernelloop.files import read_jsonl, read_text
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import read_jsonl, read_text
 from kernelloop.sandbox import Judge, Verdict
-from kernelloop.sandbox.messages import tidy
+from kernelloop.sandbox.protocol.messages import tidy
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task
 
 tasks = typer.Typer(help="Work with task files.", no_args_is_help=True)

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from kernelloop.cli import common
-from kernelloop.config import override, read_yaml, validate
-from kernelloop.progress import say
+from kernelloop.core.config import override, read_yaml, validate
+from kernelloop.core.progress import say
 from kernelloop.sandbox import Judge, Settings
 
 

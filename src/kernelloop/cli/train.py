@@ -10,15 +10,15 @@ from typing import Annotated, TypeVar
 from pydantic import Field
 
 from kernelloop.cli.common import run_main
-from kernelloop.config import override, read_yaml, validate
+from kernelloop.core.config import override, read_yaml, validate
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import read_jsonl
+from kernelloop.core.progress import say
+from kernelloop.core.record import Record
 from kernelloop.data import CurateConfig
-from kernelloop.errors import UserError
-from kernelloop.files import read_jsonl
-from kernelloop.progress import say
 from kernelloop.rewards import RewardConfig, reward
 from kernelloop.rl import GrpoConfig, train_grpo
 from kernelloop.sandbox import Settings, Verdict
-from kernelloop.sandbox.types import Record
 from kernelloop.sft import SftConfig, train_sft
 from kernelloop.tasks import Task
 from kernelloop.tasks.suite import load_suite

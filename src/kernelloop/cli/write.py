@@ -9,10 +9,10 @@ import typer
 
 from kernelloop import inference
 from kernelloop.cli import common
-from kernelloop.config import validate
-from kernelloop.errors import UserError
+from kernelloop.core.config import validate
+from kernelloop.core.errors import UserError
+from kernelloop.core.progress import say
 from kernelloop.policy import SHIPPED, Generator, LocalModel, RemoteModel, Server
-from kernelloop.progress import say
 from kernelloop.sandbox import Judge
 from kernelloop.tasks import Task
 from kernelloop.training import export as exporting

@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
+from kernelloop.core.files import replacing, write_atomic
+from kernelloop.core.markdown import plain, table
+from kernelloop.core.progress import say
 from kernelloop.data.config import CurateConfig
 from kernelloop.data.difficulty import Outcome
-from kernelloop.files import replacing, write_atomic
-from kernelloop.markdown import plain, table
-from kernelloop.progress import say
 from kernelloop.sandbox import Status
 
 CARD = "README.md"

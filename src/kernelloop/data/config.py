@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from kernelloop.core.record import Record
 from kernelloop.data.synthesis import SynthesisConfig
 from kernelloop.policy import Sampling
 from kernelloop.policy.remote import ServerOptions
-from kernelloop.sandbox.types import Device, Record
+from kernelloop.sandbox.types import Device
 
 Rule = Literal["concur", "shortest", "fastest", "random", "all"]
 

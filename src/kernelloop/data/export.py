@@ -7,6 +7,9 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import write_atomic
+from kernelloop.core.progress import say
 from kernelloop.data import card, records
 from kernelloop.data.config import CurateConfig
 from kernelloop.data.difficulty import Outcome, Rating, rate
@@ -14,10 +17,7 @@ from kernelloop.data.folder import Folder
 from kernelloop.data.judging import admitted
 from kernelloop.data.records import AdmissionRow, Dropped, Evaluated, Judged, Sample, TaskRow, TaskText
 from kernelloop.data.tables import Values, write_table
-from kernelloop.errors import UserError
-from kernelloop.files import write_atomic
 from kernelloop.policy import build_prompt, format_reply
-from kernelloop.progress import say
 from kernelloop.sandbox import Status
 
 SFT, VALIDATION, RL_TASKS, TEST_TASKS = "sft.jsonl", "validation.jsonl", "rl_tasks.jsonl", "test_tasks.jsonl"

@@ -8,12 +8,12 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
+from kernelloop.core.errors import explain
+from kernelloop.core.files import UTF16_MARKS, read_lines, write_atomic
+from kernelloop.core.journal import Journal
 from kernelloop.data import records
 from kernelloop.data.records import Row
 from kernelloop.data.tables import Rejects, Values, missing_columns, read_table, write_table
-from kernelloop.errors import explain
-from kernelloop.files import UTF16_MARKS, read_lines, write_atomic
-from kernelloop.journal import Journal
 
 R = TypeVar("R", bound=Row)
 

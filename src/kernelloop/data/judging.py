@@ -7,13 +7,13 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Self
 
+from kernelloop.core.journal import Journal
+from kernelloop.core.progress import Progress, say, track
 from kernelloop.data import records
 from kernelloop.data.config import CurateConfig
 from kernelloop.data.folder import Folder
 from kernelloop.data.records import AdmissionRow, Judged, Sample, SampleKey, TaskRow
 from kernelloop.data.tables import write_table
-from kernelloop.journal import Journal
-from kernelloop.progress import Progress, say, track
 from kernelloop.sandbox import Judge, Status, Verdict
 
 IN_FLIGHT_PER_JOB = 6

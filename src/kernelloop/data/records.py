@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from kernelloop.config import validate
-from kernelloop.errors import UserError
-from kernelloop.files import read_jsonl
+from kernelloop.core.config import validate
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import read_jsonl
 from kernelloop.policy import Messages
 from kernelloop.sandbox import Status, Trace
 from kernelloop.sandbox.types import Engine, Policy

@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from kernelloop.core.errors import JudgeOutage, UserError
+from kernelloop.core.journal import Journal
+from kernelloop.core.progress import say, track
 from kernelloop.data import records
 from kernelloop.data.config import MAX_TASKS, CurateConfig
 from kernelloop.data.folder import Folder
@@ -14,9 +17,6 @@ from kernelloop.data.importers.sources import UNKNOWN
 from kernelloop.data.records import AdmissionRow, Dropped, Evaluated, Split, TaskRow, Why
 from kernelloop.data.synthesis import synthesise
 from kernelloop.data.tables import write_table
-from kernelloop.errors import JudgeOutage, UserError
-from kernelloop.journal import Journal
-from kernelloop.progress import say, track
 from kernelloop.sandbox import Judge
 from kernelloop.tasks import Task
 from kernelloop.tasks.suite import load_suite

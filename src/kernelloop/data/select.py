@@ -8,10 +8,10 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from kernelloop.core.errors import UserError, explain
+from kernelloop.core.progress import say
 from kernelloop.data.config import NOISE, Rule
 from kernelloop.data.tables import Rejects, Values, missing_columns, read_table, write_table
-from kernelloop.errors import UserError, explain
-from kernelloop.progress import say
 from kernelloop.sandbox import Status
 
 HIGH_SPEEDUP = 5.0

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, get_args
 
-from kernelloop.config import load_config
+from kernelloop.core.config import load_config
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import write_atomic
 from kernelloop.data import records
 from kernelloop.data.card import CARD
 from kernelloop.data.config import CurateConfig
@@ -15,8 +17,6 @@ from kernelloop.data.judging import judge_samples
 from kernelloop.data.screening import gather_tasks
 from kernelloop.data.select import select_file
 from kernelloop.data.teaching import generate, teacher_of
-from kernelloop.errors import UserError
-from kernelloop.files import write_atomic
 from kernelloop.sandbox import Judge
 
 Stage = Literal["tasks", "generate", "judge", "select", "export"]

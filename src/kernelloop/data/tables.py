@@ -7,9 +7,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kernelloop.errors import UserError
-from kernelloop.files import parse_row, read_lines, replacing, write_atomic
-from kernelloop.progress import say
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import parse_row, read_lines, replacing, write_atomic
+from kernelloop.core.progress import say
 
 Values = dict[str, Any]
 

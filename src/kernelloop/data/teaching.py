@@ -8,6 +8,8 @@ from contextlib import closing, nullcontext
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from kernelloop.core.journal import Journal
+from kernelloop.core.progress import Progress, say, track
 from kernelloop.data import records
 from kernelloop.data.config import CurateConfig, Teacher
 from kernelloop.data.folder import Folder
@@ -16,10 +18,8 @@ from kernelloop.data.importers.formats import split_reply
 from kernelloop.data.judging import Verdicts, admit, admitted
 from kernelloop.data.records import Judged, Sample, SampleKey, TaskRow
 from kernelloop.data.synthesis import NoRule, write_samples
-from kernelloop.journal import Journal
 from kernelloop.policy import Completion, LocalModel, Messages, RemoteModel, Server, build_prompt, exchange, feedback
 from kernelloop.policy.remote import Unanswered
-from kernelloop.progress import Progress, say, track
 from kernelloop.sandbox import Judge, Verdict
 
 _TOLD = {"status", "message", "engine", "launches", "time_ms", "speedup", "kernel_share"}

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import read_text
+from kernelloop.core.progress import say, track
 from kernelloop.data.synthesis import NoRule, Writer
-from kernelloop.errors import UserError
-from kernelloop.files import read_text
-from kernelloop.progress import say, track
 from kernelloop.sandbox import Judge
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task, kernelbench
 from kernelloop.tasks.decoder import DecoderTask

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import write_atomic
+from kernelloop.core.journal import Journal
+from kernelloop.core.progress import track
 from kernelloop.eval.answers import Answers
 from kernelloop.eval.facets import facets
 from kernelloop.eval.kernelbench import write_results
 from kernelloop.eval.looping import find_looped
 from kernelloop.eval.saved import generate_once, judge_once
 from kernelloop.eval.types import Evaluation, Sample
-from kernelloop.files import write_atomic
-from kernelloop.journal import Journal
 from kernelloop.policy import Completion, Generator, LocalModel, Messages, Sampling, build_prompt, extract
 from kernelloop.policy.prompt import Language
-from kernelloop.progress import track
 from kernelloop.sandbox import Judge, Status, Trace, Verdict
 from kernelloop.sandbox.types import MAX_MESSAGE
 from kernelloop.tasks import Task

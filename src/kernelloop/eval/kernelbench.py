@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from kernelloop.core.files import write_atomic
 from kernelloop.eval.types import Sample
-from kernelloop.files import write_atomic
 from kernelloop.tasks import Task, kernelbench
 
 RESULTS = "eval_results.json"

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from kernelloop.core.journal import Journal
 from kernelloop.eval.saved import judge_once
-from kernelloop.journal import Journal
 from kernelloop.sandbox import Judge, Verdict
 from kernelloop.tasks import Task
 from kernelloop.tasks.decoder import DecoderTask, Spec

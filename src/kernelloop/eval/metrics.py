@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, geometric_mean
 
+from kernelloop.core.record import Record
 from kernelloop.eval.types import Sample
 from kernelloop.sandbox import Status
-from kernelloop.sandbox.types import Record
 
 USUAL_K = (1, 2, 4, 5, 8, 10, 16, 32, 64, 100, 128, 256, 512)
 USUAL_P = (0, 0.5, 0.8, 1, 1.2, 1.5, 2, 3)

@@ -7,13 +7,13 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from kernelloop.core.files import write_atomic
 from kernelloop.eval.decoder import decoder_scores
 from kernelloop.eval.facets import FACETS
 from kernelloop.eval.gains import gain
 from kernelloop.eval.metrics import score, split
 from kernelloop.eval.page import render
 from kernelloop.eval.types import Evaluation
-from kernelloop.files import write_atomic
 from kernelloop.tasks.suite import natural
 
 VERSION = 1

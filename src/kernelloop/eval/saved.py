@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from kernelloop import sandbox
-from kernelloop.errors import UserError, explain
-from kernelloop.journal import Journal
+from kernelloop.core.errors import UserError, explain
+from kernelloop.core.journal import Journal
+from kernelloop.core.progress import Progress
 from kernelloop.policy import Completion, Generator, Messages, Sampling
-from kernelloop.progress import Progress
 from kernelloop.sandbox import Judge, Status, Verdict
 from kernelloop.tasks import Task
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from kernelloop.core.progress import printable
 from kernelloop.eval.metrics import GAPS
-from kernelloop.progress import printable
 
 MAX_GROUPS = 8
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from kernelloop.core.record import Record
 from kernelloop.policy import Completion, Messages, Sampling
-from kernelloop.sandbox.types import Record, Settings, Verdict
+from kernelloop.sandbox.types import Settings, Verdict
 from kernelloop.tasks import Task
 
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from kernelloop.errors import UserError
-from kernelloop.sandbox import matching
-from kernelloop.sandbox.tensors import output_leaves, registration_order, spec_of, weights_of
+from kernelloop.core.errors import UserError
+from kernelloop.core.syntax import parse
+from kernelloop.sandbox.record import matching
+from kernelloop.sandbox.record.tensors import output_leaves, registration_order, spec_of, weights_of
 from kernelloop.tasks import Task
-from kernelloop.tasks.syntax import parse
 
 TASK = """\
 import math

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
+from kernelloop.core.progress import say, track
+from kernelloop.core.record import Record
 from kernelloop.policy import Completion, Generator, Messages, Sampling, exchange, extract, feedback
 from kernelloop.policy.remote import Unanswered
-from kernelloop.progress import say, track
 from kernelloop.sandbox import Judge, Status, Verdict
-from kernelloop.sandbox.types import Record
 from kernelloop.tasks import Task
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernelloop.errors import UserError
-from kernelloop.files import write_atomic
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import write_atomic
+from kernelloop.core.progress import say
 from kernelloop.inference.search import Budget, Candidate, Unsolved, search
 from kernelloop.policy import SHIPPED, Generator, LocalModel, build_prompt
-from kernelloop.progress import say
 from kernelloop.sandbox import Judge, Settings, Verdict
-from kernelloop.sandbox.case import INTERPRETED_ELEMENTS
+from kernelloop.sandbox.runtime.judgement import INTERPRETED_ELEMENTS
 from kernelloop.tasks import Task
 
 if TYPE_CHECKING:

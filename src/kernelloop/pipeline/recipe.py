@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from kernelloop.config import override, read_yaml, validate
+from kernelloop.core.config import override, read_yaml, validate
+from kernelloop.core.errors import UserError
+from kernelloop.core.record import Record
 from kernelloop.data import CurateConfig
-from kernelloop.errors import UserError
 from kernelloop.policy import Sampling
 from kernelloop.rl import GrpoConfig
 from kernelloop.sandbox import Settings
-from kernelloop.sandbox.types import Record
 from kernelloop.sft import SftConfig
 from kernelloop.training.config import Model
 

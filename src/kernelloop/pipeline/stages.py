@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import read_text
+from kernelloop.core.journal import Journal
 from kernelloop.data import read_tasks
-from kernelloop.errors import UserError
 from kernelloop.eval import evaluate, write_report
-from kernelloop.files import read_text
-from kernelloop.journal import Journal
 from kernelloop.pipeline.recipe import Recipe
 from kernelloop.rl import train_grpo
 from kernelloop.rl.train import LIMITS

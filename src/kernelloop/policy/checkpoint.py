@@ -7,8 +7,8 @@ from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
-from kernelloop.errors import UserError
-from kernelloop.files import read_text
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import read_text
 from kernelloop.policy.generation import Completion, Sampling
 from kernelloop.policy.prompt import Messages
 from kernelloop.sandbox.types import Device

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
 from kernelloop.policy.generation import Completion, Sampling
 from kernelloop.policy.prompt import Messages
 from kernelloop.policy.rows import Row, completion, encode, too_long

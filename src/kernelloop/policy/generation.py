@@ -5,8 +5,8 @@ from typing import Literal, Protocol, Self
 
 from pydantic import Field, model_validator
 
+from kernelloop.core.record import Record
 from kernelloop.policy.prompt import Messages
-from kernelloop.sandbox.types import Record
 
 
 class Sampling(Record):

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from kernelloop.sandbox.types import Policy, Precision, Trace
+from kernelloop.graph.trace import Precision, Trace
+from kernelloop.sandbox.types import Policy
 from kernelloop.tasks import Task
 
 Messages = list[dict[str, str]]

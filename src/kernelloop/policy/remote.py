@@ -14,12 +14,12 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, JsonValue, ValidationError, field_validator, model_validator
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
+from kernelloop.core.progress import printable, say
+from kernelloop.core.record import Record
 from kernelloop.policy.generation import Completion, Sampling, estimate_tokens
 from kernelloop.policy.prompt import Messages
 from kernelloop.policy.reply import CLOSE, OPEN, last_message
-from kernelloop.progress import printable, say
-from kernelloop.sandbox.types import Record
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 MIN_SECRET = 8

@@ -9,13 +9,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from kernelloop.errors import UserError
-from kernelloop.files import read_text
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import read_text
 from kernelloop.policy.checkpoint import LocalModel
 from kernelloop.policy.generation import Completion, Sampling
 from kernelloop.policy.prompt import Messages
 from kernelloop.policy.rows import completion, encode, too_long
-from kernelloop.sandbox import gpus
+from kernelloop.sandbox.runtime import gpus
 from kernelloop.sandbox.types import Device
 
 BATCH = 1024

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kernelloop.errors import JudgeOutage
-from kernelloop.files import write_atomic
+from kernelloop.core.errors import JudgeOutage
+from kernelloop.core.files import write_atomic
 from kernelloop.policy import Reply, extract
 from kernelloop.rewards.groups import Rollout, advantages, chunks, metrics
 from kernelloop.rewards.presets import DEFAULT

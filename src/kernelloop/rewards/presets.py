@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from pydantic import Field, model_validator
 
-from kernelloop.config import read_yaml
-from kernelloop.errors import UserError
-from kernelloop.sandbox.types import Record, Status, Verdict
+from kernelloop.core.config import read_yaml
+from kernelloop.core.errors import UserError
+from kernelloop.core.record import Record
+from kernelloop.sandbox.types import Status, Verdict
 from kernelloop.tasks import Task
 from kernelloop.tasks.decoder import DecoderTask
 

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import wait
 
-from kernelloop.errors import JudgeOutage
+from kernelloop.core.errors import JudgeOutage
 from kernelloop.policy.prompt import Language
 from kernelloop.rewards.groups import tied
 from kernelloop.rewards.presets import DEFAULT, Attempt, Parts, RewardConfig, parts

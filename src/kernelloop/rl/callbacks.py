@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from kernelloop.files import read_text, write_atomic
-from kernelloop.progress import say
+from kernelloop.core.files import read_text, write_atomic
+from kernelloop.core.progress import say
 from kernelloop.rewards import JudgeReward
 from kernelloop.rewards.groups import Rollout
 from kernelloop.rl.sampler import PassRateSampler

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
+from kernelloop.core.progress import say
 from kernelloop.policy.prompt import Language
 from kernelloop.policy.vllm import require_vllm
-from kernelloop.progress import say
 from kernelloop.rewards import Attempt, RewardConfig, Scorer, reward
 from kernelloop.sandbox import Judge, Settings, Status, Verdict
 from kernelloop.sandbox.types import Device

@@ -10,9 +10,9 @@ import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
+from kernelloop.core.progress import say, track
 from kernelloop.policy import Messages, build_prompt, opens_thinking
-from kernelloop.progress import say, track
 from kernelloop.rewards import JudgeReward, Scorer
 from kernelloop.rl.callbacks import Samples, Saved, Watch
 from kernelloop.rl.rollouts import Rollouts

@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
-from kernelloop.errors import UserError
-from kernelloop.sandbox.ahead import Ahead
-from kernelloop.sandbox.case import Case, normalised
-from kernelloop.sandbox.jobs import Assignment, Target
-from kernelloop.sandbox.knowledge import Knowledge
-from kernelloop.sandbox.messages import tidy
+from kernelloop.core.errors import UserError
+from kernelloop.graph.trace import Trace
+from kernelloop.sandbox.protocol.jobs import Assignment, Target
+from kernelloop.sandbox.protocol.messages import tidy
+from kernelloop.sandbox.runtime.judgement import Judgement, normalised
+from kernelloop.sandbox.runtime.precompiler import Precompiler
+from kernelloop.sandbox.runtime.stages import StageRunner
+from kernelloop.sandbox.runtime.task_cache import TaskCache
 from kernelloop.sandbox.settings import resolve
-from kernelloop.sandbox.stages import Stages
-from kernelloop.sandbox.types import Admission, Refusal, Settings, Trace, Verdict
+from kernelloop.sandbox.types import Admission, Refusal, Settings, Verdict
 from kernelloop.tasks import Task
 
 
@@ -51,38 +52,38 @@ class Local:
         self._target: Target = base._target if base else found
         self.gpu = self._target.name if self.settings.device == "cuda" else None
         self.target = "sm_{}{} with {} SMs".format(*self._target.capability, self._target.multiprocessors)
-        stages = Stages(self.settings, self._target, base._stages if base else None)
-        self._stages: Stages = stages
+        stages = StageRunner(self.settings, self._target, base._stages if base else None)
+        self._stages: StageRunner = stages
         self.threads = 2 * (self.settings.jobs or 1) + stages.pool.size
         self._admissions = ThreadPoolExecutor(self.threads)
-        self._known = Knowledge(stages, self._admissions)
-        self._ahead = Ahead(stages)
-        self._end = stages.pool.close if base else weakref.finalize(self, stages.nursery.close)
+        self._cache = TaskCache(stages, self._admissions)
+        self._precompiler = Precompiler(stages)
+        self._end = stages.pool.close if base else weakref.finalize(self, stages.fork_server.close)
 
     def close(self) -> None:
-        self._ahead.close()
+        self._precompiler.close()
         self._end()
         self._admissions.shutdown(wait=False)
 
     def verdict(self, task: Task, answer: str) -> Verdict:
-        return Case(self._stages, self._known, self.gpu, self._ahead).verdict(task, answer)
+        return Judgement(self._stages, self._cache, self.gpu, self._precompiler).verdict(task, answer)
 
     def prepare(self, task: Task, answer: str) -> None:
         if self.settings.engine != "live" and answer.strip():
             with contextlib.suppress(Refusal):  # The verdict will say so.
-                outline, text = self._known.outline(task), normalised(answer)
-                self._ahead.start(Assignment(task=task.source, outline=outline, answer=text, settings=self.settings))
+                info, text = self._cache.info(task), normalised(answer)
+                self._precompiler.start(Assignment(task=task.source, info=info, answer=text, settings=self.settings))
 
     def admit(self, task: Task) -> Admission:
         try:
-            calibration = self._known.calibration(task)
+            calibration = self._cache.calibration(task)
         except Refusal as refusal:
             return Admission(name=task.name, admitted=False, reason=tidy(refusal.message))
         return Admission(name=task.name, admitted=True, reason=calibration.note)
 
     def trace(self, task: Task) -> Trace | str:
         try:
-            return self._known.outline(task).trace
+            return self._cache.info(task).trace
         except Refusal as refusal:
             return tidy(refusal.message)
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
+from kernelloop.graph.trace import Trace
 from kernelloop.sandbox.backend import Backend, Local
-from kernelloop.sandbox.types import Admission, Settings, Trace, Verdict
+from kernelloop.sandbox.types import Admission, Settings, Verdict
 from kernelloop.tasks import Task
 
 T = TypeVar("T")

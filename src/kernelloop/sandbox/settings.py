@@ -3,10 +3,10 @@
 import os
 import re
 
-from kernelloop.errors import UserError
-from kernelloop.sandbox import gpus
-from kernelloop.sandbox.jobs import Target
+from kernelloop.core.errors import UserError
 from kernelloop.sandbox.process import jail
+from kernelloop.sandbox.protocol.jobs import Target
+from kernelloop.sandbox.runtime import gpus
 from kernelloop.sandbox.types import Settings
 
 LIVE_TIMEOUT = 300.0

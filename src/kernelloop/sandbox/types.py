@@ -1,12 +1,13 @@
 """The judge's vocabulary: what a caller sets, and what comes back."""
 
 import ipaddress
-import math
 from enum import StrEnum
 from typing import Literal
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
+
+from kernelloop.core.record import Record
 
 MAX_MESSAGE = 2000
 
@@ -15,13 +16,6 @@ Engine = Literal["replay", "interpret", "live"]
 Policy = Literal["strict", "library", "mixed"]
 Protocol = Literal["kernelloop", "kernelbench"]
 Baseline = Literal["eager", "compile"]
-Precision = Literal["float32", "tf32", "float16", "bfloat16"]
-
-
-class Record(BaseModel):
-    """Frozen, typed data that refuses unknown keys."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
 
 class Settings(Record):
@@ -167,49 +161,6 @@ class Admission(Record):
     name: str
     admitted: bool
     reason: str = ""
-
-
-class TensorSpec(Record):
-    dtype: str
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-
-    def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
-
-
-class TracedOp(Record):
-    """One PyTorch op of the reference. Inputs are named x0, x1, ..., results t0, t1, ..., and weights as in `Model`."""
-
-    name: str
-    args: tuple[str, ...]
-    """As they would be written in a call: `t0`, `norm.weight`, `1.5`, `keepdim=True`."""
-    results: dict[str, TensorSpec]
-
-    def __str__(self) -> str:
-        shapes = ", ".join(map(str, self.results.values()))
-        return f"{', '.join(self.results)} = {self.name}({', '.join(self.args)}): {shapes}"
-
-
-class Trace(Record):
-    """What the reference does, found without data and without a GPU."""
-
-    inputs: dict[str, TensorSpec]
-    weights: dict[str, TensorSpec]
-    ops: tuple[TracedOp, ...]
-    outputs: tuple[TensorSpec, ...]
-    library: dict[str, int]
-    """How many matmul, convolution and attention calls the `library` policy leaves to PyTorch."""
-    precision: Precision
-
-    def tensors(self) -> list[TensorSpec]:
-        """Every tensor that the reference reads or makes."""
-        results = (spec for op in self.ops for spec in op.results.values())
-        return [*self.inputs.values(), *self.weights.values(), *results]
-
-    def largest(self) -> int:
-        """Elements in the largest of them."""
-        return max((math.prod(spec.shape) for spec in self.tensors()), default=0)
 
 
 class Refusal(Exception):

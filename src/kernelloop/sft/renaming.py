@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from torch import nn
 
+from kernelloop.core.syntax import parse
 from kernelloop.sft.samples import Sample
-from kernelloop.tasks.syntax import parse
 
 SHARE = 0.5
 _RESERVED = {*keyword.kwlist, *dir(nn.Module())}

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelloop.errors import UserError
-from kernelloop.files import read_jsonl
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import read_jsonl
 from kernelloop.policy import Messages, extract
 from kernelloop.policy.reply import CLOSE, OPEN
 

@@ -11,10 +11,10 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 from trl import SFTConfig, SFTTrainer
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
+from kernelloop.core.progress import say
 from kernelloop.policy import opens_thinking
 from kernelloop.policy.reply import OPEN
-from kernelloop.progress import say
 from kernelloop.sft.renaming import renamed
 from kernelloop.sft.samples import Sample
 from kernelloop.sft.train import SftConfig

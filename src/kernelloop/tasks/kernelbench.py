@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
 from kernelloop.tasks.task import Task
 
 HUB_NAME = "ScalingIntelligence/KernelBench"

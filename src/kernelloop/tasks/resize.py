@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from kernelloop.tasks.syntax import parse
+from kernelloop.core.syntax import parse
 from kernelloop.tasks.task import Task
 
 MAX_TRIES = 24

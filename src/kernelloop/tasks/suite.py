@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kernelloop.errors import UserError, explain
-from kernelloop.files import read_jsonl
-from kernelloop.progress import say
+from kernelloop.core.errors import UserError, explain
+from kernelloop.core.files import read_jsonl
+from kernelloop.core.progress import say
 from kernelloop.tasks import decoder, kernelbench
 from kernelloop.tasks.task import Task
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from kernelloop.errors import UserError
-from kernelloop.files import read_text
-from kernelloop.tasks.syntax import parse, top_level_names
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import read_text
+from kernelloop.core.syntax import parse, top_level_names
 
 MAX_SOURCE_BYTES = 1_000_000
 REQUIRED = ("Model", "get_inputs", "get_init_inputs")

@@ -9,8 +9,8 @@ from typing import Any
 from accelerate.utils import gather_object, wait_for_everyone
 from transformers import TrainerCallback
 
-from kernelloop.errors import UserError
-from kernelloop.progress import Progress, say
+from kernelloop.core.errors import UserError
+from kernelloop.core.progress import Progress, say
 from kernelloop.training.config import TrainConfig
 from kernelloop.training.output import seal
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
-from kernelloop.errors import UserError
-from kernelloop.files import read_jsonl, read_text
-from kernelloop.markdown import plain, table
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import read_jsonl, read_text
+from kernelloop.core.markdown import plain, table
 from kernelloop.tasks.suite import natural
 from kernelloop.training.output import read_summary
 

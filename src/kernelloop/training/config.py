@@ -8,9 +8,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
+from kernelloop.core.record import Record
 from kernelloop.policy import LocalModel
-from kernelloop.sandbox.types import Device, Record
+from kernelloop.sandbox.types import Device
 from kernelloop.training import launch
 from kernelloop.training.options import trainer_options
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from kernelloop.errors import UserError
-from kernelloop.files import write_atomic
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import write_atomic
 from kernelloop.policy import LocalModel
 from kernelloop.training.card import CARD, card_files
 

@@ -4,9 +4,9 @@ import fcntl
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from kernelloop.core.errors import UserError
 from kernelloop.data import CurateConfig, curate
 from kernelloop.data.stages import STAGES, check_folder
-from kernelloop.errors import UserError
 from kernelloop.sandbox import Judge, Settings
 
 SFT_SAMPLES, RL_TASKS, TEST_TASKS = "sft.jsonl", "rl_tasks.jsonl", "test_tasks.jsonl"

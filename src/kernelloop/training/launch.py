@@ -2,8 +2,9 @@
 
 import os
 
-from kernelloop.errors import UserError
-from kernelloop.sandbox import Settings, gpus
+from kernelloop.core.errors import UserError
+from kernelloop.sandbox import Settings
+from kernelloop.sandbox.runtime import gpus
 
 
 def ranks() -> int:

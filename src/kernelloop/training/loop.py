@@ -16,9 +16,9 @@ from accelerate.utils import DistributedType, is_peft_model, save_fsdp_model, sa
 from transformers import AutoModelForCausalLM, PrinterCallback, ProgressCallback
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
-from kernelloop.errors import JudgeOutage, UserError
-from kernelloop.files import write_atomic
-from kernelloop.progress import say
+from kernelloop.core.errors import JudgeOutage, UserError
+from kernelloop.core.files import write_atomic
+from kernelloop.core.progress import say
 from kernelloop.training import output
 from kernelloop.training.callbacks import Bar, Clock
 from kernelloop.training.config import TrainConfig

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase, set_seed
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
 from kernelloop.policy import Messages
 from kernelloop.policy.checkpoint import located
 from kernelloop.training import scratch

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from kernelloop.errors import UserError
-from kernelloop.tasks.syntax import parse
+from kernelloop.core.errors import UserError
+from kernelloop.core.syntax import parse
 
 _PLAIN_TYPES = {"int": int, "float": float, "bool": bool, "str": str}
 _BOUNDS: dict[str, dict[str, Any]] = {

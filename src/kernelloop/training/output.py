@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from kernelloop.errors import UserError
-from kernelloop.files import read_text, write_atomic
-from kernelloop.journal import Journal
-from kernelloop.sandbox.types import Record
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import read_text, write_atomic
+from kernelloop.core.journal import Journal
+from kernelloop.core.record import Record
 from kernelloop.training.launch import is_main_rank
 
 SETTINGS = "settings.jsonl"

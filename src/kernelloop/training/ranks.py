@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
 from kernelloop.rewards.adapter import OneRank
 
 T = TypeVar("T")

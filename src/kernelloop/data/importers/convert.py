@@ -6,8 +6,8 @@ import re
 import tokenize
 from collections.abc import Sequence
 
+from kernelloop.core.syntax import parse
 from kernelloop.tasks import MAX_SOURCE_BYTES
-from kernelloop.tasks.syntax import parse
 
 # Inductor's wrappers use private parts of the PyTorch that wrote them, which later releases lack, or which bypass
 # the dispatcher and so cannot be recorded.

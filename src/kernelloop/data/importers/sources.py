@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import yaml
 
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import read_text
 from kernelloop.data.config import Import
 from kernelloop.data.importers.convert import convert
 from kernelloop.data.importers.formats import TASK_COLUMNS, Answer, Fields, format_of, read_row
 from kernelloop.data.records import TaskRow
 from kernelloop.data.tables import Rejects, missing_columns, read_table
-from kernelloop.errors import UserError
-from kernelloop.files import read_text
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task
 from kernelloop.tasks.suite import natural
 

@@ -3,11 +3,11 @@
 import contextlib
 import random
 
+from kernelloop.compiler.lowering import NoRule
+from kernelloop.compiler.writer import Writer
 from kernelloop.data.records import Sample, TaskRow
-from kernelloop.data.synthesis import decoding
-from kernelloop.data.synthesis.config import SynthesisConfig
-from kernelloop.data.synthesis.writing.lowering import NoRule
-from kernelloop.data.synthesis.writing.writer import Writer
+from kernelloop.tasks.synthesis import decoding
+from kernelloop.tasks.synthesis.config import SynthesisConfig
 
 
 def write_samples(config: SynthesisConfig, task: TaskRow) -> list[Sample]:

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kernelloop.core.errors import UserError
 from kernelloop.data.records import Split, TaskRow
-from kernelloop.data.synthesis import decoding
-from kernelloop.data.synthesis.config import SynthesisConfig
-from kernelloop.data.synthesis.drawing.program import draw, pairs, reserved
-from kernelloop.data.synthesis.drawing.render import render
-from kernelloop.data.synthesis.drawing.screen import sound
-from kernelloop.data.synthesis.drawing.types import Program
-from kernelloop.errors import UserError
+from kernelloop.tasks.synthesis import decoding
+from kernelloop.tasks.synthesis.config import SynthesisConfig
+from kernelloop.tasks.synthesis.program import draw, pairs, reserved
+from kernelloop.tasks.synthesis.render import render
+from kernelloop.tasks.synthesis.screen import sound
+from kernelloop.tasks.synthesis.types import Program
 
 HELD_OUT_SHARE = 0.125
 NEW_PAIR = "new_pair"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
 from kernelloop.pipeline.doctor.types import Finding, Training
 from kernelloop.sandbox import Judge, Settings
 

@@ -8,11 +8,12 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
-from kernelloop.errors import JudgeOutage
+from kernelloop.core.errors import JudgeOutage
 from kernelloop.pipeline.doctor.types import Finding
-from kernelloop.sandbox import Judge, Settings, Status, gpus
+from kernelloop.sandbox import Judge, Settings, Status
 from kernelloop.sandbox.process import jail as jails
-from kernelloop.sandbox.process.nursery import environment
+from kernelloop.sandbox.process.fork_server import environment
+from kernelloop.sandbox.runtime import gpus
 from kernelloop.sandbox.service import probe
 
 MEND_ADDRESS = "start `kernelloop serve` or Dask there, and check the address, KERNELLOOP_TOKEN and the settings"

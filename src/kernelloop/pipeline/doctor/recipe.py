@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
 from kernelloop.pipeline.doctor.types import Finding, Training
 from kernelloop.policy import Messages, build_prompt, format_reply, opens_thinking
 from kernelloop.rl import GrpoConfig
 from kernelloop.rl import trainer as grpo
-from kernelloop.sandbox import Judge, gpus
+from kernelloop.sandbox import Judge
+from kernelloop.sandbox.runtime import gpus
 from kernelloop.sandbox.service import probe
 from kernelloop.sandbox.types import Device
 from kernelloop.sft import trainer as sft

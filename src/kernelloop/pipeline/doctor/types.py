@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from kernelloop.core.record import Record
 from kernelloop.rl import GrpoConfig
-from kernelloop.sandbox.types import Record
 from kernelloop.sft import SftConfig
 from kernelloop.training.config import Scratch
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from kernelloop.sandbox import source
 from kernelloop.sandbox.check import tolerance
 from kernelloop.sandbox.check.compare import identical, passes
 from kernelloop.sandbox.check.reference import Reference, making_room, pattern_of, root_mean_square
-from kernelloop.sandbox.jobs import Calibration, Tolerance, Variant
-from kernelloop.sandbox.tensors import chunks, spec_of
+from kernelloop.sandbox.protocol.jobs import Calibration, Tolerance, Variant
+from kernelloop.sandbox.record import source
+from kernelloop.sandbox.record.tensors import chunks, spec_of
 from kernelloop.sandbox.types import Refusal, Status
 
 CHEATS = ("zeros", "a constant", "the input itself", "another input's output")
@@ -70,7 +70,7 @@ def _listed(cheats: set[str]) -> str:
 
 def _survey(reference: Reference, own: Variant) -> None:
     """Learn what the inputs and weights hold and which inputs the reference changes, and see that it repeats itself."""
-    kinds, model, inputs = reference.outline.kinds, reference.model(0), reference.inputs(own)
+    kinds, model, inputs = reference.info.kinds, reference.model(0), reference.inputs(own)
     scalars = reference.scalars()
     learned: dict[str, object] = {
         "inputs": {name: pattern_of(tensor, may_be_mask=True) for name, tensor in inputs.items()},
@@ -82,7 +82,7 @@ def _survey(reference: Reference, own: Variant) -> None:
     }
     outputs = reference.call(model, inputs)
     found = [(spec.dtype, spec.shape) for spec in map(spec_of, outputs)]
-    if found != [(spec.dtype, spec.shape) for spec in reference.outline.trace.outputs]:
+    if found != [(spec.dtype, spec.shape) for spec in reference.info.trace.outputs]:
         raise refuse("the shapes or dtypes of the reference's outputs depend on its inputs' values")
     again = reference.inputs(own)
     mutated = tuple(name for name in inputs if not identical(inputs[name], again[name]))
@@ -95,7 +95,7 @@ def _survey(reference: Reference, own: Variant) -> None:
         torch.get_device_module(reference.device).synchronize()
         learned["seconds"] = time.monotonic() - start
         for a, b, scale in zip(outputs, second, scales, strict=True):
-            loose = tolerance.widest(scale, reference.outline.trace.precision)
+            loose = tolerance.widest(scale, reference.info.trace.precision)
             if not passes(a, b, loose):
                 raise refuse("the reference does not agree with itself: it is random, or keeps state between calls")
         del a, b, second
@@ -160,7 +160,7 @@ def _calibrated(reference: Reference, variant: Variant, own: tuple[Tolerance, ..
         return "the reference's output is not finite on the task's own inputs"
     if variant.inputs == "small":  # Honest formulas such as exp(x) - 1 lose digits near 0.
         scales = [max(scale, bound.scale) for scale, bound in zip(scales, own, strict=True)]
-    precision = reference.outline.trace.precision
+    precision = reference.info.trace.precision
     others = making_room(expected, lambda: tolerance.rounded_otherwise(reference, variant))
     bounds = [tolerance.calibrate(*parts, precision) for parts in zip(expected, others, scales, strict=True)]
     tolerances = tuple(bound for bound in bounds if bound)
@@ -185,7 +185,7 @@ def _cheats(
     if zeros in wanted:
         yield zeros, [leaf.new_zeros(()).expand_as(leaf) for leaf in expected]
     if unchanged in wanted:
-        inputs, count = reference.inputs(variant), len(reference.outline.trace.outputs)
+        inputs, count = reference.inputs(variant), len(reference.info.trace.outputs)
         alike = [[x for x in inputs.values() if x.shape == leaf.shape] for leaf in expected[:count]]
         nearest = [
             next((x for x in xs if torch.equal(next(chunks(x))[0], next(chunks(leaf))[0].to(x))), xs[0])
@@ -209,7 +209,7 @@ def _cheats(
 
 def _as_kernelbench(reference: Reference) -> Calibration:
     """Its checks admit every task that runs: |a - b| <= t + t|b|, on the task's own inputs and weights."""
-    trace = reference.outline.trace
+    trace = reference.info.trace
     each = 1e-2 if trace.precision in ("float16", "bfloat16") else 1e-4
     bounds = (Tolerance(scale=1, each=each, rms=each),) * (len(trace.outputs) + len(reference.calibration.mutated))
     variants = tuple(Variant(seed=secret(), tolerances=bounds) for _ in range(KERNELBENCH_TRIALS))

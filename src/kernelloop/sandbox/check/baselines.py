@@ -8,17 +8,17 @@ import torch
 
 from kernelloop.sandbox.check import tolerance
 from kernelloop.sandbox.check.admission import secret
+from kernelloop.sandbox.check.gpu_lock import GpuLock
 from kernelloop.sandbox.check.reference import Reference
 from kernelloop.sandbox.check.timing import repeat, typical
-from kernelloop.sandbox.check.turns import Turns
 from kernelloop.sandbox.engines import clock
-from kernelloop.sandbox.jobs import BaselineTime, Variant
+from kernelloop.sandbox.protocol.jobs import BaselineTime, Variant
 from kernelloop.sandbox.types import Baseline, Baselines, Refusal
 
 COPIED_BYTES = 1 << 30
 
 
-def time_one(reference: Reference, baseline: Baseline, turns: Turns, graph: bool) -> BaselineTime:
+def time_one(reference: Reference, baseline: Baseline, gpu_lock: GpuLock, graph: bool) -> BaselineTime:
     clock.trim_memory()
     model: Any = reference.model(0)
     inputs = reference.inputs(Variant(seed=secret()))
@@ -28,14 +28,14 @@ def time_one(reference: Reference, baseline: Baseline, turns: Turns, graph: bool
     def work() -> None:
         reference.call(model, inputs)
 
-    with tolerance.libraries(reference.outline.trace.precision, reference.as_kernelbench):
+    with tolerance.libraries(reference.info.trace.precision, reference.as_kernelbench):
         # A job that is alone is large, and would leave its tensors in the way of the next.
-        with turns.away() if baseline == "compile" and not turns.is_alone else contextlib.nullcontext():
+        with gpu_lock.away() if baseline == "compile" and not gpu_lock.is_alone else contextlib.nullcontext():
             work()
         graphed = graph and not _waits_for_host(work)
         clock.trim_memory()
-        call = clock.Graph(work).time if graphed else lambda: clock.wall(work)
-        with turns.alone():
+        call = clock.TimedGraph(work).time if graphed else lambda: clock.wall(work)
+        with gpu_lock.alone():
             times = repeat(call, reference.as_kernelbench)
     return BaselineTime(milliseconds=typical(times, reference.as_kernelbench), graphed=graphed)
 
@@ -61,17 +61,17 @@ def _waits_for_host(work: Callable[[], None]) -> bool:
     return False
 
 
-def time_all(reference: Reference, turns: Turns) -> Baselines:
-    eager, graph = (time_one(reference, "eager", turns, graph).milliseconds for graph in (False, True))
+def time_all(reference: Reference, gpu_lock: GpuLock) -> Baselines:
+    eager, graph = (time_one(reference, "eager", gpu_lock, graph).milliseconds for graph in (False, True))
     try:
-        fused = time_one(reference, "compile", turns, graph=True).milliseconds
+        fused = time_one(reference, "compile", gpu_lock, graph=True).milliseconds
     except Refusal:
         fused = None
-    return Baselines(eager_ms=eager, graph_ms=graph, compile_ms=fused, copy_tb_s=_copy_rate(turns))
+    return Baselines(eager_ms=eager, graph_ms=graph, compile_ms=fused, copy_tb_s=_copy_rate(gpu_lock))
 
 
-def _copy_rate(turns: Turns) -> float:
+def _copy_rate(gpu_lock: GpuLock) -> float:
     source, target = torch.rand(2, COPIED_BYTES // 4, device="cuda")
-    call = clock.Graph(lambda: target.copy_(source)).time
-    with turns.alone():
+    call = clock.TimedGraph(lambda: target.copy_(source)).time
+    with gpu_lock.alone():
         return 2 * COPIED_BYTES / typical(repeat(call, False), False) / 1e9

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernelloop.sandbox.jobs import Tolerance
-from kernelloop.sandbox.tensors import CHUNK, chunks
+from kernelloop.sandbox.protocol.jobs import Tolerance
+from kernelloop.sandbox.record.tensors import CHUNK, chunks
 
 MAX_LISTED = 1 << 16
 

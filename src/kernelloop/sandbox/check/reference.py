@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernelloop.sandbox import source
 from kernelloop.sandbox.engines.base import Tensors
-from kernelloop.sandbox.jobs import Calibration, Outline, Pattern, Variant
+from kernelloop.sandbox.protocol.jobs import Calibration, Pattern, TaskInfo, Variant
+from kernelloop.sandbox.record import source
 from kernelloop.sandbox.record.stand_in import Redirect
-from kernelloop.sandbox.tensors import chunks, map_tensors, named_inputs, output_leaves, weights_of
+from kernelloop.sandbox.record.tensors import chunks, map_tensors, named_inputs, output_leaves, weights_of
 from kernelloop.sandbox.types import Refusal, Status
 
 SCALES = {"large": 30.0, "small": 0.05}
@@ -27,9 +27,9 @@ KERNELBENCH_SEED = 42
 
 class Reference:
     def __init__(
-        self, text: str, outline: Outline, device: torch.device, calibration: Calibration, as_kernelbench: bool
+        self, text: str, info: TaskInfo, device: torch.device, calibration: Calibration, as_kernelbench: bool
     ) -> None:
-        self.outline, self.device, self.calibration, self.as_kernelbench = outline, device, calibration, as_kernelbench
+        self.info, self.device, self.calibration, self.as_kernelbench = info, device, calibration, as_kernelbench
         self._template: list[Any] = []
         self._on_host = False
         with self.blamed():
@@ -70,7 +70,7 @@ class Reference:
             return model
 
     def weights(self, weights: int) -> Tensors:
-        if not self.outline.kinds:
+        if not self.info.kinds:
             return {}
         return {name: weight.tensor for name, weight in weights_of(self.model(weights)).items()}
 
@@ -81,11 +81,11 @@ class Reference:
             inputs = named_inputs(drawn)
             del drawn
             if [(name, tuple(tensor.shape)) for name, tensor in inputs.items()] != [
-                (name, spec.shape) for name, spec in self.outline.trace.inputs.items()
+                (name, spec.shape) for name, spec in self.info.trace.inputs.items()
             ]:
                 raise ValueError("get_inputs() gives other shapes each time")
             storages = set()
-            for name, spec in self.outline.trace.inputs.items():
+            for name, spec in self.info.trace.inputs.items():
                 tensor = inputs[name].detach()
                 if (
                     tensor.device != self.device

@@ -6,14 +6,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kernelloop.graph.trace import Trace
 from kernelloop.sandbox.check import compare, trials
 from kernelloop.sandbox.check.admission import redrawn
-from kernelloop.sandbox.check.turns import Turns
+from kernelloop.sandbox.check.gpu_lock import GpuLock
 from kernelloop.sandbox.check.verify import Verifier
 from kernelloop.sandbox.engines import clock
-from kernelloop.sandbox.jobs import Measurement, Target, Variant
-from kernelloop.sandbox.tensors import spec_bytes
-from kernelloop.sandbox.types import Trace
+from kernelloop.sandbox.protocol.jobs import Measurement, Target, Variant
+from kernelloop.sandbox.record.tensors import spec_bytes
 
 MOST_CALLS, FEWEST_CALLS, ENOUGH_MS = 9, 3, 20
 KERNELBENCH_CALLS = 100
@@ -36,10 +36,10 @@ def typical(times: list[float], as_kernelbench: bool) -> float:
     return statistics.fmean(times) if as_kernelbench else statistics.median(times)
 
 
-def time_answer(checks: trials.Trials, turns: Turns, target: Target, profile: bool = False) -> Measurement:
+def time_answer(checks: trials.Trials, gpu_lock: GpuLock, target: Target, profile: bool = False) -> Measurement:
     """Each call gets new values. The one whose time is reported, and the fastest, are checked at secret places."""
     reference, own = checks.reference, checks.reference.calibration.variants[0]
-    trace = reference.outline.trace
+    trace = reference.info.trace
     clock.trim_memory()
     checks.load(own.weights)
     inputs = reference.inputs(own)
@@ -58,7 +58,7 @@ def time_answer(checks: trials.Trials, turns: Turns, target: Target, profile: bo
         return elapsed
 
     floor = traffic_floor(trace, target)
-    with turns.alone():
+    with gpu_lock.alone():
         times = repeat(call, reference.as_kernelbench)
         if statistics.median(times) < floor:
             times = repeat(call, reference.as_kernelbench)

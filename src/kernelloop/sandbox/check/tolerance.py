@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kernelloop.sandbox import ops, source
+from kernelloop.graph.trace import Precision
 from kernelloop.sandbox.check.compare import MAX_LISTED, difference
 from kernelloop.sandbox.check.reference import Reference
-from kernelloop.sandbox.jobs import Tolerance, Variant
+from kernelloop.sandbox.protocol import ops
+from kernelloop.sandbox.protocol.jobs import Tolerance, Variant
+from kernelloop.sandbox.record import source
 from kernelloop.sandbox.record.tape import Mode, is_composite, op_name
-from kernelloop.sandbox.tensors import chunks, map_tensors, weights_of
-from kernelloop.sandbox.types import Precision, Refusal
+from kernelloop.sandbox.record.tensors import chunks, map_tensors, weights_of
+from kernelloop.sandbox.types import Refusal
 
 TINY = 1e-30
 WIDENED_ELEMENTS = 1 << 27
@@ -66,12 +68,12 @@ def calibrate(expected: Tensor, other: Tensor, scale: float, precision: Precisio
 
 
 def is_large(reference: Reference) -> bool:
-    return reference.outline.trace.largest() > WIDENED_ELEMENTS
+    return reference.info.trace.largest() > WIDENED_ELEMENTS
 
 
 def rounded_otherwise(reference: Reference, variant: Variant, even_if_large: bool = False) -> list[Tensor]:
     """The reference's results with TF32 products; else in float64; else with its last bits shaken."""
-    trace = reference.outline.trace
+    trace = reference.info.trace
     if trace.precision == "tf32":
         model, inputs = reference.model(variant.weights), reference.inputs(variant)
         with tf32(True), _TruncatedProducts():

@@ -10,8 +10,8 @@ from kernelloop.sandbox.check.admission import redrawn
 from kernelloop.sandbox.check.reference import Reference, describe, making_room
 from kernelloop.sandbox.check.verify import Verifier
 from kernelloop.sandbox.engines.base import Engine, Outcome, Tensors
-from kernelloop.sandbox.jobs import Variant
-from kernelloop.sandbox.tensors import spec_of
+from kernelloop.sandbox.protocol.jobs import Variant
+from kernelloop.sandbox.record.tensors import spec_of
 from kernelloop.sandbox.types import Refusal, Status
 
 Guard = Callable[[], AbstractContextManager[None]]
@@ -75,7 +75,7 @@ class Trials:
         return self.reference.call(model, unused.pop() if unused else self.reference.inputs(variant))
 
     def _check_layout(self, outcome: Outcome) -> None:
-        wanted = self.reference.outline.trace.outputs
+        wanted = self.reference.info.trace.outputs
         if len(outcome.outputs) != len(wanted):
             raise Refusal(
                 Status.WRONG,

@@ -9,7 +9,7 @@ from torch import Tensor
 from kernelloop.sandbox.check import compare, tolerance
 from kernelloop.sandbox.check.reference import Reference
 from kernelloop.sandbox.engines.arena import POISONS
-from kernelloop.sandbox.jobs import Tolerance, Variant
+from kernelloop.sandbox.protocol.jobs import Tolerance, Variant
 from kernelloop.sandbox.types import Refusal, Status
 
 APPEALS = 12
@@ -21,11 +21,11 @@ class Verifier:
 
     def __init__(self, reference: Reference, variant: Variant, context: str, picks: list[Tensor] | None = None) -> None:
         self.reference, self.variant, self.context, self.picks = reference, variant, context, picks
-        self.precision = reference.outline.trace.precision
+        self.precision = reference.info.trace.precision
 
     def verify(self, got: list[Tensor], expected: list[Tensor]) -> None:
         calibration = self.reference.calibration
-        names = [f"output {place}" for place in range(len(self.reference.outline.trace.outputs))]
+        names = [f"output {place}" for place in range(len(self.reference.info.trace.outputs))]
         names += [f"input {name}, which the reference updates," for name in calibration.mutated]
         for place, (ours, theirs, bound) in enumerate(zip(got, expected, self.variant.tolerances, strict=True)):
             found = compare.difference(ours, theirs, bound)

@@ -13,18 +13,27 @@ from collections.abc import Iterator
 import torch
 
 from kernelloop.sandbox.check import admission, baselines, timing, tolerance
+from kernelloop.sandbox.check.gpu_lock import GpuLock, Watchdog
 from kernelloop.sandbox.check.reference import Reference
 from kernelloop.sandbox.check.trials import Trials
-from kernelloop.sandbox.check.turns import Turns, Watchdog
 from kernelloop.sandbox.engines import clock
 from kernelloop.sandbox.engines.base import Engine
 from kernelloop.sandbox.engines.launchers import CudaLauncher, Interpreter, Launcher
 from kernelloop.sandbox.engines.live import Live
 from kernelloop.sandbox.engines.replay import Replay
-from kernelloop.sandbox.jobs import MIN_TASK_SECONDS, BaselineTime, Calibration, Failure, Job, Measurement, Reply, Shift
 from kernelloop.sandbox.process.wire import Broken, Channel, Message
+from kernelloop.sandbox.protocol.jobs import (
+    MIN_TASK_SECONDS,
+    BaselineTime,
+    Calibration,
+    Failure,
+    Job,
+    Measurement,
+    Reply,
+    WorkerConfig,
+)
 from kernelloop.sandbox.record import recorder, warm
-from kernelloop.sandbox.tensors import spec_bytes
+from kernelloop.sandbox.record.tensors import spec_bytes
 from kernelloop.sandbox.types import Baselines, Refusal, Status
 
 LARGE = 1 << 30
@@ -38,7 +47,7 @@ PATIENCE_SECONDS, PATIENCE_CALLS = 3.0, 1000
 def serve(channel: Channel) -> None:
     faulthandler.enable()
     message = channel.receive(fds=2)
-    worker = Worker(channel, Shift.model_validate_json(message.text), message.fds)
+    worker = Worker(channel, WorkerConfig.model_validate_json(message.text), message.fds)
     with contextlib.suppress(Broken):
         channel.send("ready")
         while True:
@@ -48,13 +57,13 @@ def serve(channel: Channel) -> None:
 
 
 class Worker:
-    def __init__(self, channel: Channel, shift: Shift, locks: list[int]) -> None:
-        self.channel, self.settings, self.target = channel, shift.settings, shift.target
-        self.seed, self.gpu = shift.seed, self.settings.device == "cuda"
+    def __init__(self, channel: Channel, config: WorkerConfig, locks: list[int]) -> None:
+        self.channel, self.settings, self.target = channel, config.settings, config.target
+        self.seed, self.gpu = config.seed, self.settings.device == "cuda"
         self.device = torch.device("cuda", 0) if self.gpu else torch.device("cpu")
         self.as_kernelbench = self.settings.protocol == "kernelbench"
         self.watchdog = Watchdog(lambda refusal: self._reply(Reply(result=Failure.of(refusal), spent=True)))
-        self.turns = Turns(locks, self.watchdog)
+        self.gpu_lock = GpuLock(locks, self.watchdog)
         self.stages: dict[str, float] = {}
         self._replying = threading.Lock()
         if self.gpu:
@@ -64,8 +73,8 @@ class Worker:
                     min(self.settings.gpu_memory_gb * 1e9 / self.target.memory, 1)
                 )
             with torch.inference_mode():  # CUDA loads each of PyTorch's kernels on its first use.
-                admission.admit(Reference(warm.TASK, recorder.warm_outline(), self.device, Calibration(seed=0), False))
-                clock.Graph(clock.chill).time()
+                admission.admit(Reference(warm.TASK, recorder.warm_info(), self.device, Calibration(seed=0), False))
+                clock.TimedGraph(clock.chill).time()
 
     def _reply(self, reply: Reply) -> None:
         with self._replying:
@@ -76,9 +85,9 @@ class Worker:
     def work(self, message: Message) -> None:
         job, self.stages = Job.model_validate_json(message.text), {}
         planned = sum(storage.nbytes for storage in job.plan.storages) if job.plan else 0
-        large = max(sum(map(spec_bytes, job.outline.trace.tensors())), planned) > LARGE
+        large = max(sum(map(spec_bytes, job.info.trace.tensors())), planned) > LARGE
         waited = self.watchdog.waited
-        with self.turns.alone() if large else self.turns.together():
+        with self.gpu_lock.alone() if large else self.gpu_lock.together():
             result = self._attempt(job, message, large)
             spent = not self._tidy(large, failed=isinstance(result, Failure))
         self.stages["wait for the GPU"] = self.watchdog.waited - waited
@@ -90,11 +99,11 @@ class Worker:
         try:
             with torch.inference_mode():
                 calibration = job.calibration or Calibration(seed=admission.secret())
-                reference = Reference(job.task, job.outline, self.device, calibration, self.as_kernelbench)
+                reference = Reference(job.task, job.info, self.device, calibration, self.as_kernelbench)
                 with tolerance.tf32(self.as_kernelbench, matmul=False):
                     if job.all_baselines:
                         with self._patient():
-                            return baselines.time_all(reference, self.turns)
+                            return baselines.time_all(reference, self.gpu_lock)
                     return self._check(job, reference, message) if job.calibration else self._admit(job, reference)
         except Exception as error:
             if isinstance(error.__cause__ or error, torch.OutOfMemoryError):
@@ -140,7 +149,7 @@ class Worker:
 
     def _baseline(self, reference: Reference) -> BaselineTime:
         with self._stage("baseline"), self._patient(), reference.blamed():
-            return baselines.time_one(reference, self.settings.baseline, self.turns, graph=not self.as_kernelbench)
+            return baselines.time_one(reference, self.settings.baseline, self.gpu_lock, graph=not self.as_kernelbench)
 
     @contextlib.contextmanager
     def _guard(self, job: Job) -> Iterator[None]:
@@ -150,7 +159,7 @@ class Worker:
         try:
             with (
                 self.watchdog.limit(patience, Status.TIMEOUT, "one call of the answer"),
-                tolerance.libraries(job.outline.trace.precision, self.as_kernelbench),
+                tolerance.libraries(job.info.trace.precision, self.as_kernelbench),
             ):
                 yield
                 if self.gpu:
@@ -170,13 +179,13 @@ class Worker:
             if not job.timed:
                 return Measurement(launches=engine.launches)
             with self._stage("time"), self.watchdog.limit(seconds, Status.TIMEOUT, "timing the answer"):
-                measured = timing.time_answer(checks, self.turns, self.target, self.settings.profile)
+                measured = timing.time_answer(checks, self.gpu_lock, self.target, self.settings.profile)
         return measured.model_copy(update={"baseline": self._baseline(reference) if job.wants_baseline else None})
 
     def _engine(self, job: Job, message: Message) -> Engine:
         assert self.settings.policy
         if job.plan is None:
-            return Live(Channel(message.fds[0]), job.outline.trace, self.device, self.settings.policy, self.turns.away)
+            return Live(Channel(message.fds[0]), job.info.trace, self.device, self.settings.policy, self.gpu_lock.away)
         launcher: Launcher = (
             CudaLauncher(job.plan.kernels, message.blob)
             if self.gpu

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kernelloop.sandbox.engines.execute import Execution, operator
-from kernelloop.sandbox.ops import kind_of
-from kernelloop.sandbox.plan import Call, Launch, Plan, Ref
+from kernelloop.sandbox.protocol.ops import kind_of
+from kernelloop.sandbox.protocol.plan import Call, Launch, Plan, Ref
 
 WIDTH = 1021
 

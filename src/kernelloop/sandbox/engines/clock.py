@@ -55,7 +55,7 @@ def milliseconds(readings: list[tuple[Any, Any]]) -> list[float]:
     return [start.elapsed_time(end) for start, end in readings]
 
 
-class Graph(Generic[T]):
+class TimedGraph(Generic[T]):
     """`work` between two events, all inside the graph, where a busy host cannot stretch the gap."""
 
     def __init__(self, work: Callable[[], T]) -> None:

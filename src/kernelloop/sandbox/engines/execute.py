@@ -9,9 +9,9 @@ from torch import Tensor
 
 from kernelloop.sandbox.engines.arena import Arena, typed
 from kernelloop.sandbox.engines.launchers import Launcher
-from kernelloop.sandbox.ops import kind_of
-from kernelloop.sandbox.plan import Call, Config, Launch, Plan, Ref, Symbol, View
-from kernelloop.sandbox.tensors import leaves
+from kernelloop.sandbox.protocol.ops import kind_of
+from kernelloop.sandbox.protocol.plan import Call, Config, Launch, Plan, Ref, Symbol, View
+from kernelloop.sandbox.record.tensors import leaves
 
 
 def scratch_slots(

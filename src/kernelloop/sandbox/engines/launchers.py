@@ -15,7 +15,7 @@ from kernelloop.sandbox.interpreter.arithmetic import Array, cast
 from kernelloop.sandbox.interpreter.machine import Hang, Machine
 from kernelloop.sandbox.interpreter.memory import Fault, Memory, descriptor
 from kernelloop.sandbox.interpreter.parse import Beyond, Module, parse
-from kernelloop.sandbox.plan import Config, Kernel, Ref, Scalar, TensorMap
+from kernelloop.sandbox.protocol.plan import Config, Kernel, Ref, Scalar, TensorMap
 from kernelloop.sandbox.types import Refusal, Status
 
 FORMATS = {"fp16": "e", "fp32": "f", "fp64": "d"}

@@ -8,13 +8,14 @@ from contextlib import AbstractContextManager
 import torch
 from pydantic import ValidationError
 
-from kernelloop.sandbox import policy
+from kernelloop.graph.trace import Trace
 from kernelloop.sandbox.engines.arena import POISONS
 from kernelloop.sandbox.engines.base import Outcome, Tensors, TimedCall
 from kernelloop.sandbox.engines.live_protocol import Exchange, Order, Report
-from kernelloop.sandbox.jobs import SILENT
 from kernelloop.sandbox.process.wire import Broken, Channel
-from kernelloop.sandbox.types import Policy, Refusal, Status, StepProfile, Trace
+from kernelloop.sandbox.protocol import policy
+from kernelloop.sandbox.protocol.jobs import SILENT
+from kernelloop.sandbox.types import Policy, Refusal, Status, StepProfile
 
 Away = Callable[[], AbstractContextManager[None]]
 REHEARSALS = 9

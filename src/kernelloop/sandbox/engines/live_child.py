@@ -12,20 +12,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernelloop.sandbox import messages, source
 from kernelloop.sandbox.check import tolerance
 from kernelloop.sandbox.check.reference import KERNELBENCH_SEED
 from kernelloop.sandbox.engines import clock
 from kernelloop.sandbox.engines.arena import POISONS
 from kernelloop.sandbox.engines.live_protocol import Exchange, Report
-from kernelloop.sandbox.jobs import Assignment, Failure
-from kernelloop.sandbox.matching import fitted, match
-from kernelloop.sandbox.plan import MAX_STEPS
 from kernelloop.sandbox.process.wire import Channel
-from kernelloop.sandbox.record import triton_hooks
+from kernelloop.sandbox.protocol import messages
+from kernelloop.sandbox.protocol.jobs import Assignment, Failure
+from kernelloop.sandbox.protocol.plan import MAX_STEPS
+from kernelloop.sandbox.record import source, triton_hooks
+from kernelloop.sandbox.record.matching import fitted, match
 from kernelloop.sandbox.record.stand_in import Redirect
 from kernelloop.sandbox.record.tape import ALLOCATIONS, FILLS, Mode, does_work, is_composite, op_name, storage_key
-from kernelloop.sandbox.tensors import leaves, map_tensors, output_leaves, registration_order, torch_name, weights_of
+from kernelloop.sandbox.record.tensors import (
+    leaves,
+    map_tensors,
+    output_leaves,
+    registration_order,
+    torch_name,
+    weights_of,
+)
 from kernelloop.sandbox.types import Refusal, Status
 
 NEEDS_GPU = "the live engine needs a GPU to run it"
@@ -81,7 +88,7 @@ class Session:
             self.template = list(task.get_inputs())
 
     def attach(self, fd: int) -> None:
-        self.exchange = Exchange(self.job.outline.trace, self.device, POISONS[2], fd)
+        self.exchange = Exchange(self.job.info.trace, self.device, POISONS[2], fd)
 
     def load(self) -> Report:
         self.cls = self.cls or source.load_answer(self.job.answer)
@@ -94,7 +101,7 @@ class Session:
         if self.as_kernelbench:  # It loads no weights, and counts on both constructors drawing the same numbers.
             return Report()
         own = weights_of(self.model, order)
-        pairs, matching = match(self.job.outline, own, self.job.by_order)
+        pairs, matching = match(self.job.info, own, self.job.by_order)
         for ours, theirs in pairs.items():
             own[ours].tensor.copy_(fitted(self.exchange.weights[theirs], own[ours].tensor))
         return Report(note=matching.note)
@@ -151,7 +158,7 @@ def serve(channel: Channel) -> None:
     session = Session(job)
     _hook(session.gpu)
     session.attach(channel.receive(fds=1).fds[0])
-    with torch.no_grad(), tolerance.libraries(job.outline.trace.precision, session.as_kernelbench):
+    with torch.no_grad(), tolerance.libraries(job.info.trace.precision, session.as_kernelbench):
         while True:
             channel.send(session.obey(channel.receive().json()))
 

@@ -6,12 +6,13 @@ from typing import Annotated, Literal
 import torch
 from pydantic import Field
 
+from kernelloop.core.record import Record
+from kernelloop.graph.trace import Trace
 from kernelloop.sandbox.engines.arena import Arena, typed
 from kernelloop.sandbox.engines.shared_memory import SharedMemory
-from kernelloop.sandbox.jobs import Failure, Text
-from kernelloop.sandbox.plan import MAX_STEPS, Index, Name, Sizes
-from kernelloop.sandbox.tensors import spec_bytes
-from kernelloop.sandbox.types import Record, Trace
+from kernelloop.sandbox.protocol.jobs import Failure, Text
+from kernelloop.sandbox.protocol.plan import MAX_STEPS, Index, Name, Sizes
+from kernelloop.sandbox.record.tensors import spec_bytes
 
 Order = Literal["rehearse", "load", "run", "time"]
 """`rehearse` is a timed call without the answer, made before it is loaded: it shows what a round trip costs."""

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from kernelloop.sandbox import policy
 from kernelloop.sandbox.engines import audit, clock
 from kernelloop.sandbox.engines.arena import POISONS, Arena, typed
 from kernelloop.sandbox.engines.base import Outcome, Tensors, TimedCall
 from kernelloop.sandbox.engines.execute import Execution, scratch_slots
 from kernelloop.sandbox.engines.launchers import Launcher
-from kernelloop.sandbox.ops import base_name
-from kernelloop.sandbox.plan import Call, Config, Launch, Plan
+from kernelloop.sandbox.protocol import policy
+from kernelloop.sandbox.protocol.ops import base_name
+from kernelloop.sandbox.protocol.plan import Call, Config, Launch, Plan
 from kernelloop.sandbox.types import Refusal, Status, StepProfile
 
 Place = tuple[Arena, dict[int, int]]
@@ -201,7 +201,7 @@ class Replay:
             self._steps(execution, self.plan.forward, readings=readings)
             return Outcome([execution.tensor(view) for view in self.plan.outputs], copies)
 
-        graph, self._last = clock.Graph(work), work
+        graph, self._last = clock.TimedGraph(work), work
 
         def call(fresh: Tensors) -> tuple[float, Outcome]:
             for name, copy in copies.items():

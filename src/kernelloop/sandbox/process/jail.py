@@ -11,8 +11,8 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from kernelloop.core.record import Record
 from kernelloop.sandbox.process import landlock, seccomp
-from kernelloop.sandbox.types import Record
 
 SYSTEM = """
     /bin /lib /lib64 /usr/bin /usr/lib /usr/lib64 /usr/libexec /usr/include /usr/local/lib /usr/local/nvidia

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kernelloop.sandbox.ops import base_name
-from kernelloop.sandbox.plan import Call, Kernel, Launch, Plan, Storage, View
+from kernelloop.sandbox.protocol.ops import base_name
+from kernelloop.sandbox.protocol.plan import Call, Kernel, Launch, Plan, Storage, View
 from kernelloop.sandbox.record.tape import Tape
 from kernelloop.sandbox.types import Refusal, Status
 
@@ -12,7 +12,7 @@ AnyStep = Call | Launch
 
 
 @dataclass(frozen=True)
-class Take:
+class RecordedCall:
     """One recorded call of forward."""
 
     inputs: dict[int, str]
@@ -22,7 +22,7 @@ class Take:
     """Storages from this number on were made during the call."""
 
 
-def split_off_preparation(tape: Tape, take: Take, model: Take) -> list[AnyStep] | None:
+def split_off_preparation(tape: Tape, take: RecordedCall, model: RecordedCall) -> list[AnyStep] | None:
     """The steps of `take` beyond those of `model`, or None if it does not do all that `model` does."""
     by_name = {name: number for number, name in take.inputs.items()}
     same = {number: by_name[name] for number, name in model.inputs.items()}
@@ -71,7 +71,9 @@ def _form(step: AnyStep) -> tuple[str, int]:
     return step.model_dump_json(exclude={"tensors", "line"}), len(step.tensors)
 
 
-def assemble(tape: Tape, kernels: list[Kernel], weights: dict[int, str], prepare: list[AnyStep], take: Take) -> Plan:
+def assemble(
+    tape: Tape, kernels: list[Kernel], weights: dict[int, str], prepare: list[AnyStep], take: RecordedCall
+) -> Plan:
     """Drop the preparation that nothing needs, and number the remaining storages from 0."""
     used = {view.storage for view in (*take.outputs, *(view for step in take.steps for view in step.tensors))}
     needed, kept = set(used), []

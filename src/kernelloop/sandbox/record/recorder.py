@@ -13,18 +13,24 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from kernelloop.errors import explain
-from kernelloop.sandbox import source
-from kernelloop.sandbox.jobs import Assignment, Failure, Outline, Recording, Reply, Target, too_slow
-from kernelloop.sandbox.matching import fitted, match
+from kernelloop.core.errors import explain
 from kernelloop.sandbox.process.wire import MAX_BLOB, Channel
-from kernelloop.sandbox.record import trace, warm
-from kernelloop.sandbox.record.assemble import Take, assemble, split_off_preparation
+from kernelloop.sandbox.protocol.jobs import Assignment, Failure, Recording, Reply, Target, TaskInfo, too_slow
+from kernelloop.sandbox.record import source, trace, warm
+from kernelloop.sandbox.record.assemble import RecordedCall, assemble, split_off_preparation
+from kernelloop.sandbox.record.matching import fitted, match
+from kernelloop.sandbox.record.source import blamed
 from kernelloop.sandbox.record.stand_in import Redirect, StandIn, move_in_place, pretend
 from kernelloop.sandbox.record.tape import META, Tape
+from kernelloop.sandbox.record.tensors import (
+    Weight,
+    map_tensors,
+    named_inputs,
+    output_leaves,
+    registration_order,
+    weights_of,
+)
 from kernelloop.sandbox.record.triton_hooks import Driver
-from kernelloop.sandbox.source import blamed
-from kernelloop.sandbox.tensors import Weight, map_tensors, named_inputs, output_leaves, registration_order, weights_of
 from kernelloop.sandbox.types import Refusal, Settings, Status
 
 CALLS = 17
@@ -40,11 +46,11 @@ def warm_up(target: Target) -> None:
     """Do once, before any fork, all that torch and Triton do on first use."""
     global _target
     _target = target
-    record(Assignment(task=warm.TASK, outline=warm_outline(), answer=warm.ANSWER, settings=Settings()), Tape())
+    record(Assignment(task=warm.TASK, info=warm_info(), answer=warm.ANSWER, settings=Settings()), Tape())
 
 
 @functools.cache
-def warm_outline() -> Outline:
+def warm_info() -> TaskInfo:
     return trace_task(warm.TASK, training=False)
 
 
@@ -108,10 +114,10 @@ def _move(weight: Weight, device: torch.device) -> None:
             setattr(weight.owner, weight.attribute, nn.Parameter(moved, False) if weight.kind == "parameter" else moved)
 
 
-def trace_task(text: str, training: bool) -> Outline:
+def trace_task(text: str, training: bool) -> TaskInfo:
     """On meta tensors; or with data, if what the reference does depends on values."""
 
-    def attempt(device: torch.device) -> Outline:
+    def attempt(device: torch.device) -> TaskInfo:
         source.seed_all(0)
         task = source.load("task", text)
         model, weights = _build(task.Model, task.get_init_inputs(), training, device)
@@ -120,7 +126,7 @@ def trace_task(text: str, training: bool) -> Outline:
             raise TypeError("get_inputs() must return a list")
         inputs = map_tensors(lambda tensor: torch.empty_like(tensor, device=device).copy_(tensor), list(inputs))
         sizes.append(sum(tensor.numel() for tensor in named_inputs(inputs).values()))
-        return trace.outline(model, weights, inputs)
+        return trace.info(model, weights, inputs)
 
     sizes: list[int] = []
     with blamed(Status.BAD_TASK, "task"):
@@ -137,7 +143,7 @@ def trace_task(text: str, training: bool) -> Outline:
 
 
 def record(job: Assignment, tape: Tape, started: Callable[[], None] = lambda: None) -> Recording:
-    driver, specs = Driver(_target, tape), job.outline.trace
+    driver, specs = Driver(_target, tape), job.info.trace
     with driver.installed(), _on_tape(tape):
         source.seed_all(0)
         task = source.load("task", job.task)
@@ -146,7 +152,7 @@ def record(job: Assignment, tape: Tape, started: Callable[[], None] = lambda: No
         cls = source.load_answer(job.answer)
         with blamed(Status.RUNTIME_ERROR):
             model, own = _build(cls, arguments, job.settings.protocol == "kernelbench", META)
-            pairs, matching = match(job.outline, own, job.by_order)
+            pairs, matching = match(job.info, own, job.by_order)
             weights = {_load(tape, own[ours], specs.weights[theirs]): theirs for ours, theirs in pairs.items()}
             tape.building = False
             built = tape.take()
@@ -189,7 +195,7 @@ def _load(tape: Tape, weight: Weight, spec: Any) -> int:
     return tape.number(given)
 
 
-def _call(tape: Tape, model: nn.Module, inputs: list[Any]) -> Take:
+def _call(tape: Tape, model: nn.Module, inputs: list[Any]) -> RecordedCall:
     given = {tape.number(tensor): name for name, tensor in named_inputs(inputs).items()}
     layouts = [tape.view(tensor) for tensor in named_inputs(inputs).values()]
     first_new = len(tape.storages)
@@ -205,10 +211,10 @@ def _call(tape: Tape, model: nn.Module, inputs: list[Any]) -> Take:
         raise Refusal(Status.WRONG, "forward returned a tensor that is not on the GPU")
     if layouts != [tape.view(tensor) for tensor in named_inputs(inputs).values()]:
         raise Refusal(Status.WRONG, "forward changed the shape or the storage of an input")
-    return Take(given, tape.take(), [tape.view(output) for output in outputs], first_new)
+    return RecordedCall(given, tape.take(), [tape.view(output) for output in outputs], first_new)
 
 
-def _call_again(tape: Tape, model: nn.Module, new_inputs: Callable[[], list[Any]], steady: Take) -> None:
+def _call_again(tape: Tape, model: nn.Module, new_inputs: Callable[[], list[Any]], steady: RecordedCall) -> None:
     """Every later call must do what the second did: on new inputs, and on the same objects again."""
     deadline, inputs, state = time.monotonic() + COUNTING_SECONDS, new_inputs(), _counters(model)
     for number in range(3, COUNTING_CALLS):

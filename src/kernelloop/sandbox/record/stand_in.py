@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kernelloop.sandbox.jobs import Target
-from kernelloop.sandbox.tensors import map_tensors
+from kernelloop.sandbox.protocol.jobs import Target
+from kernelloop.sandbox.record.tensors import map_tensors
 
 CUDA = torch.device("cuda", 0)
 AUTOCAST_LOW = re.compile(

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelloop.sandbox import ops
-from kernelloop.sandbox.plan import ITEM_SIZE, MAX_STEPS, Call, Launch, Ref, Span, Symbol, View
+from kernelloop.sandbox.protocol import ops
+from kernelloop.sandbox.protocol.plan import ITEM_SIZE, MAX_STEPS, Call, Launch, Ref, Span, Symbol, View
+from kernelloop.sandbox.record.source import at_line, current_line
 from kernelloop.sandbox.record.stand_in import is_cuda
-from kernelloop.sandbox.source import at_line, current_line
-from kernelloop.sandbox.tensors import leaves, map_tensors, torch_name
+from kernelloop.sandbox.record.tensors import leaves, map_tensors, torch_name
 from kernelloop.sandbox.types import Refusal, Status
 
 META = torch.device("meta")

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernelloop.sandbox import ops
-from kernelloop.sandbox.jobs import Outline
+from kernelloop.graph.trace import Precision, Trace, TracedOp
+from kernelloop.sandbox.protocol import ops
+from kernelloop.sandbox.protocol.jobs import TaskInfo
 from kernelloop.sandbox.record.tape import FILLS, Mode, does_work, is_composite, op_name, storage_key
-from kernelloop.sandbox.tensors import Weight, leaves, named_inputs, output_leaves, spec_of, torch_name
-from kernelloop.sandbox.types import Precision, Trace, TracedOp
+from kernelloop.sandbox.record.tensors import Weight, leaves, named_inputs, output_leaves, spec_of, torch_name
 
 MAX_TRACED = 2000
 
@@ -90,7 +90,7 @@ def _constant(tensor: Tensor) -> str:
     return repr(float(f"{number:.7g}") if tensor.dtype == torch.float32 else number)
 
 
-def outline(model: nn.Module, weights: dict[str, Weight], inputs: list[Any]) -> Outline:
+def info(model: nn.Module, weights: dict[str, Weight], inputs: list[Any]) -> TaskInfo:
     held, given = {name: weight.tensor for name, weight in weights.items()}, named_inputs(inputs)
     specs = {name: spec_of(tensor) for name, tensor in given.items()}
     with torch.inference_mode(), Tracer(held | given) as tracer:
@@ -109,4 +109,4 @@ def outline(model: nn.Module, weights: dict[str, Weight], inputs: list[Any]) -> 
         library={str(kind): count for kind, count in library.items()} if tracer.kinds["other"] else {},
         precision=precision,
     )
-    return Outline(trace=trace, kinds={name: weight.kind for name, weight in weights.items()})
+    return TaskInfo(trace=trace, kinds={name: weight.kind for name, weight in weights.items()})

@@ -17,11 +17,21 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError, TritonError
 from triton.runtime.jit import JITFunction, TensorWrapper
 
-from kernelloop.sandbox.jobs import Target
-from kernelloop.sandbox.plan import MAX_CONFIGS, MAX_KERNELS, Call, Config, Kernel, Launch, Ref, Scalar, TensorMap
+from kernelloop.sandbox.protocol.jobs import Target
+from kernelloop.sandbox.protocol.plan import (
+    MAX_CONFIGS,
+    MAX_KERNELS,
+    Call,
+    Config,
+    Kernel,
+    Launch,
+    Ref,
+    Scalar,
+    TensorMap,
+)
+from kernelloop.sandbox.record.source import at_line, current_line, describe
 from kernelloop.sandbox.record.stand_in import CUDA
 from kernelloop.sandbox.record.tape import ADDRESSES, Tape, Tensors
-from kernelloop.sandbox.source import at_line, current_line, describe
 from kernelloop.sandbox.types import Refusal, Status
 
 SKIPPED_BY_AUTOTUNE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)

@@ -14,14 +14,15 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from kernelloop.errors import explain_all
+from kernelloop.core.errors import explain_all
+from kernelloop.core.record import Record
 from kernelloop.sandbox.backend import Backend
 from kernelloop.sandbox.service import kernelgym, protocol
 from kernelloop.sandbox.service.guard import refusal
 from kernelloop.sandbox.service.host import Host, Work
 from kernelloop.sandbox.service.metrics import Metrics
 from kernelloop.sandbox.service.protocol import Problem, Refused, Row
-from kernelloop.sandbox.types import Admission, Record, Settings, Verdict
+from kernelloop.sandbox.types import Admission, Settings, Verdict
 
 TICK_SECONDS = 1.0
 KEPT_RESULTS = 10_000

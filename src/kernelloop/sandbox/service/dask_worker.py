@@ -9,13 +9,14 @@ from distributed import get_worker
 from distributed.core import Status
 from pydantic import ValidationError
 
-from kernelloop.config import validate
-from kernelloop.errors import UserError, explain
+from kernelloop.core.config import validate
+from kernelloop.core.errors import UserError, explain
+from kernelloop.core.record import Record
 from kernelloop.sandbox.backend import Local
 from kernelloop.sandbox.service import protocol
 from kernelloop.sandbox.service.host import Host
 from kernelloop.sandbox.service.protocol import Problem, Refused
-from kernelloop.sandbox.types import Record, Settings
+from kernelloop.sandbox.types import Settings
 
 _REQUESTS: dict[str, type[protocol.JudgeRequest | protocol.AdmitRequest | protocol.TraceRequest]] = {
     "judge": protocol.JudgeRequest,

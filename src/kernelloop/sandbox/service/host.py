@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from kernelloop.errors import JudgeOutage, UserError
+from kernelloop.core.errors import JudgeOutage, UserError
 from kernelloop.sandbox.backend import Backend
 from kernelloop.sandbox.service.protocol import Description, Refused
 from kernelloop.sandbox.settings import ASKABLE, is_model

@@ -9,8 +9,8 @@ from typing import Any
 
 from distributed import Client, Security
 
-from kernelloop.errors import UserError
-from kernelloop.progress import say
+from kernelloop.core.errors import UserError
+from kernelloop.core.progress import say
 from kernelloop.sandbox.service import dask_worker
 from kernelloop.sandbox.service.protocol import Description, Problem
 from kernelloop.sandbox.service.remote import SILENCE_SECONDS, Away

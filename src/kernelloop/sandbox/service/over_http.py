@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
 from kernelloop.sandbox.service import protocol
 from kernelloop.sandbox.service.remote import SILENCE_SECONDS, Away
 from kernelloop.sandbox.types import is_loopback

@@ -6,9 +6,11 @@ from typing import Literal
 
 from pydantic import Field
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
+from kernelloop.core.record import Record
+from kernelloop.graph.trace import Trace
 from kernelloop.sandbox.backend import Backend
-from kernelloop.sandbox.types import Admission, Record, Settings, Trace, Verdict
+from kernelloop.sandbox.types import Admission, Settings, Verdict
 from kernelloop.tasks import Task
 
 TOKEN = "KERNELLOOP_TOKEN"

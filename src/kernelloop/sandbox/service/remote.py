@@ -10,12 +10,14 @@ from typing import Any, Protocol, TypeVar
 
 from pydantic import ValidationError
 
-from kernelloop.errors import JudgeOutage, UserError
-from kernelloop.progress import say
-from kernelloop.sandbox.messages import tidy
+from kernelloop.core.errors import JudgeOutage, UserError
+from kernelloop.core.progress import say
+from kernelloop.core.record import Record
+from kernelloop.graph.trace import Trace
+from kernelloop.sandbox.protocol.messages import tidy
 from kernelloop.sandbox.service.protocol import Description, Problem, Traced
 from kernelloop.sandbox.settings import ASKABLE
-from kernelloop.sandbox.types import Admission, Record, Settings, Trace, Verdict
+from kernelloop.sandbox.types import Admission, Settings, Verdict
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task
 
 R = TypeVar("R", bound=Record)

@@ -10,13 +10,14 @@ from pathlib import Path
 import uvicorn
 from pydantic import Field
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
+from kernelloop.core.record import Record
 from kernelloop.sandbox.judge import Judge
 from kernelloop.sandbox.service import app, probe, protocol
 from kernelloop.sandbox.service.guard import Guard
 from kernelloop.sandbox.service.host import Host
 from kernelloop.sandbox.service.metrics import Metrics
-from kernelloop.sandbox.types import Record, Status, is_loopback
+from kernelloop.sandbox.types import Status, is_loopback
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients keep an idle connection, so that none is closed just as it is used again."""

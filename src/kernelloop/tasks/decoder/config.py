@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from kernelloop.errors import UserError, explain
-from kernelloop.files import read_text
+from kernelloop.core.errors import UserError, explain
+from kernelloop.core.files import read_text
 
 MODEL_TYPES = ("llama", "mistral", "qwen3")
 HEAD_DIMS = (32, 64, 128, 256)

@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from kernelloop.tasks.decoder.assemble import assemble, library
+from kernelloop.compiler.assemble import assemble, library
 from kernelloop.tasks.decoder.config import Config
 from kernelloop.tasks.task import Task
 
+MODELS, KERNELS = "kernelloop.tasks.decoder.models", "kernelloop.compiler.decoder"
 RUNGS = {
     "operator": ("rms_norm", "rope", "gemv", "swiglu", "attention", "int8_gemv", "int4_gemv", "routing"),
     "block": ("qkv", "attention_out", "mlp", "moe", "head"),
@@ -45,13 +46,13 @@ class Spec:
 
     @cached_property
     def task(self) -> "DecoderTask":
-        pieces, draw = library("models"), f"{self._piece}_inputs"
+        pieces, draw = library(MODELS), f"{self._piece}_inputs"
         arguments = pieces[self._class].arguments
         sizes = asdict(self.config) | {"layers": self.layers, "batch": self.batch, "context": self.context}
         written = {name: repr(value) for name, value in sizes.items()} | {"dtype": f"torch.{self.dtype}"}
         used = [name for name in written if name in (*arguments, *pieces[draw].arguments)]
         constants = "".join(f"{name} = {written[name]}\n" for name in used)
-        source = self._renamed(assemble("models", self._class, draw), "Model")
+        source = self._renamed(assemble(MODELS, self._class, draw), "Model")
         source = re.sub(rf"def {draw}\(.*\):", f"{constants}\n\ndef get_inputs():", source)
         source += f"\n\ndef get_init_inputs():\n    return [{', '.join(arguments)}]\n"
         name = f"{self.kind}-{self.config.name}-b{self.batch}" + f"-c{self.context}" * ("context" in used)
@@ -60,7 +61,7 @@ class Spec:
     @property
     def answer(self) -> str:
         """The reference answer. It takes every size from its constructor and its inputs."""
-        return self._renamed(assemble("kernels", self._class), "ModelNew")
+        return self._renamed(assemble(KERNELS, self._class), "ModelNew")
 
     @property
     def nbytes(self) -> int:

@@ -6,7 +6,7 @@ from itertools import count as numbers
 from pathlib import Path
 from typing import Literal
 
-from kernelloop.errors import UserError
+from kernelloop.core.errors import UserError
 from kernelloop.tasks.decoder.config import DENSE, MIXTURES, Config, read_config
 from kernelloop.tasks.decoder.spec import KINDS, NEED_EXPERTS, Spec
 

@@ -1,0 +1,84 @@
+"""`ModelNew`'s constructor: the lines of the task's own that make its weights."""
+
+import ast
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kernelloop.compiler.lowering import NoRule
+from kernelloop.core.syntax import parse
+
+GIVEN = {"self", "torch", "nn"}
+
+
+@dataclass(frozen=True)
+class Constructor:
+    parameters: str = "self, *args"
+    body: tuple[str, ...] = ()
+    definitions: tuple[str, ...] = ()
+    """What the body needs from the top level of the task."""
+    inputs: int = 0
+    """How many arguments `forward` names."""
+
+
+def constructor(source: str, weights: Iterable[str], simple: bool) -> Constructor:
+    """With `simple`, `*args` takes the place of the parameters after the last that is used."""
+    tree = parse(source)
+    model = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == "Model"]
+    methods = {node.name: node for each in model for node in each.body if isinstance(node, ast.FunctionDef)}
+    inputs = len(methods["forward"].args.args) - 1 if "forward" in methods else 0
+    if not (needed := {name.partition(".")[0] for name in weights}):
+        return Constructor(inputs=inputs)
+    if "__init__" not in methods:
+        raise NoRule("no rule for weights that the task's Model does not make in its own __init__")
+    kept: list[ast.stmt] = []
+    for statement in reversed(methods["__init__"].body):
+        if _matters(statement, needed):
+            kept.insert(0, statement)
+            needed |= _attributes(statement)
+    if needed & set(methods):
+        raise NoRule("no rule for a constructor that calls the model's own methods")
+    signature = methods["__init__"].args
+    for argument in (*signature.args, *signature.kwonlyargs):
+        argument.annotation = None
+    used, parameters = _names(*kept), ast.unparse(signature)
+    if simple and not (signature.defaults or signature.vararg or signature.kwarg or signature.kwonlyargs):
+        names = [argument.arg for argument in signature.args]
+        parameters = ", ".join([*names[: max(i for i, name in enumerate(names) if name in used) + 1], "*args"])
+    local = {node.arg for node in ast.walk(signature) if isinstance(node, ast.arg)}
+    body = tuple(line for statement in kept for line in ast.unparse(statement).split("\n"))
+    return Constructor(parameters, body, _definitions(tree, (used - local) | _names(signature)), inputs)
+
+
+def _matters(statement: ast.stmt, needed: set[str]) -> bool:
+    if isinstance(statement, ast.Expr):
+        return not isinstance(statement.value, ast.Constant) and "super" not in _names(statement)
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    assigned = [
+        target.attr for target in targets if isinstance(target, ast.Attribute) and not _attributes(target.value)
+    ]
+    return not assigned or bool(needed & set(assigned))
+
+
+def _attributes(tree: ast.AST) -> set[str]:
+    return {
+        node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+    }
+
+
+def _names(*trees: ast.AST) -> set[str]:
+    return {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def _definitions(tree: ast.Module, wanted: set[str]) -> tuple[str, ...]:
+    found: list[str] = []
+    for statement in reversed(tree.body):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            bound = {(alias.asname or alias.name).partition(".")[0] for alias in statement.names}
+        elif isinstance(statement, ast.ClassDef | ast.FunctionDef):
+            bound = {statement.name}
+        else:
+            bound = {n.id for n in ast.walk(statement) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        if bound & (wanted - GIVEN):
+            found.insert(0, ast.unparse(statement))
+            wanted |= _names(statement)
+    return tuple(found)

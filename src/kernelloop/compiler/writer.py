@@ -1,0 +1,189 @@
+"""Answers with reasoning, from a task's trace and its constructor.
+
+They are as regular as they can be, so that a small model can learn them: a line of kernel for a line of the trace,
+sizes read at run time, and every choice of schedule correct for every task.
+"""
+
+import random
+import re
+from dataclasses import dataclass
+
+from kernelloop.compiler.constructor import constructor
+from kernelloop.compiler.fusion import PRODUCTS, Group, fuse
+from kernelloop.compiler.graph import CONVOLUTIONS, MATMULS, Graph, Node
+from kernelloop.compiler.kernel import Kernel, indented
+from kernelloop.compiler.layouts import Launch
+from kernelloop.graph.trace import Trace
+
+IMPORTS = """\
+import torch
+import torch.nn as nn
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+"""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A launch for each kernel. A split schedule has one kernel more than it needs."""
+
+    launches: tuple[Launch, ...]
+    split: bool = False
+
+    def __str__(self) -> str:
+        launches = ", ".join(f"block={block or 'row'} warps={warps}" for block, warps in self.launches)
+        return f"{launches} {'split' if self.split else 'fused'}"
+
+
+class Writer:
+    """Answers one task, or raises `NoRule`.
+
+    `simple` keeps to 32-bit offsets and to one row a program wherever those are right. Without `library`, the
+    answer's own kernels do the matmuls and convolutions that the `library` policy would leave to PyTorch.
+    """
+
+    def __init__(self, trace: Trace, source: str, *, simple: bool = False, library: bool = True) -> None:
+        self._trace, self._graph = trace, Graph(trace, source, library)
+        self._constructor = constructor(source, trace.weights, simple)
+        self._plans = {split: Plan(self._graph, trace, simple, split) for split in (False, True)}
+        self.answer(self.schedules()[0])
+
+    def schedules(self) -> list[Schedule]:
+        """Every schedule, fused ones first. All kernels of an answer go from small launches to large together."""
+        found = []
+        for split, plan in self._plans.items():
+            options = [kernel.launches for kernel in plan.kernels]
+            count = max(map(len, options)) if not split or len(options) > len(self._plans[False].kernels) else 0
+            found += [Schedule(tuple(each[n * len(each) // count] for each in options), split) for n in range(count)]
+        return found
+
+    def draw(self, rng: random.Random, count: int, split_share: float) -> list[Schedule]:
+        """Up to `count` different schedules."""
+        left = [schedule for schedule in self.schedules() if split_share or not schedule.split]
+        drawn: list[Schedule] = []
+        while left and len(drawn) < count:
+            split = rng.random() < split_share
+            drawn.append(rng.choice([schedule for schedule in left if schedule.split == split] or left))
+            left.remove(drawn[-1])
+        return drawn
+
+    def reasoning(self, schedule: Schedule) -> str:
+        """A few words on each step, in the order of the answer. They name the op that ends each of several kernels."""
+        plan, parts = self._plans[schedule.split], []
+        kernels = zip(plan.kernels, schedule.launches, strict=True)
+        for step in plan.steps:
+            if isinstance(step, Node):
+                name = step.op.rstrip("123d")
+                if call := "matmul" if name in MATMULS else "convolution" if name in CONVOLUTIONS else "":
+                    parts.append(f"The library's {call} gives {list(self._graph.shapes[step.result])}.")
+                continue
+            kernel, (block, warps) = next(kernels)
+            if not parts:
+                parts.append(f"The input is {list(self._graph.shapes[step.source])}.")
+            if schedule.split and kernel is plan.kernels[0]:
+                parts.append("One launch more than needed passes over memory again.")
+            if len(plan.kernels) > 1:
+                parts.append(f"The next kernel ends at {step.result}.")
+            parts.append(kernel.reason())
+            if len(plan.kernels) == 1 and not kernel.layout.loop and not _is_product(step):
+                parts.append("One fused launch reads it once.")
+            parts.append(f"Use {f'blocks of {block} and ' if block else ''}num_warps={warps}.")
+        return " ".join(parts)
+
+    def answer(self, schedule: Schedule) -> str:
+        plan, made = self._plans[schedule.split], self._constructor
+        names = ["kernel", *(f"kernel{number}" for number in range(2, len(plan.kernels) + 1))]
+        launches = map(Kernel.launch, plan.kernels, names, schedule.launches)
+        forward = [line for part in plan.forward for line in ([part] if isinstance(part, str) else next(launches))]
+        inputs = ["x", *list(self._trace.inputs)[1:], *["*args"] * (made.inputs > len(self._trace.inputs))]
+        module = (
+            f"class ModelNew(nn.Module):\n    def __init__({made.parameters}):\n"
+            f"{indented(['super().__init__()', *made.body], 2)}\n"
+            f"    def forward(self, {', '.join(inputs)}):\n{indented(forward, 2)}"
+        )
+        helpers = dict.fromkeys(kernel.layout.helper for kernel in plan.kernels if kernel.layout.helper)
+        kernels = map(Kernel.definition, plan.kernels, names)
+        return "\n".join([IMPORTS, *(f"{text}\n" for text in made.definitions), *helpers, *kernels, module])
+
+
+class Plan:
+    """`forward`, with kernels in the place of their launches.
+
+    The tensor in hand is always `x`, so that most lines are the same in every answer. Any other goes by its name in
+    the trace.
+    """
+
+    def __init__(self, graph: Graph, trace: Trace, simple: bool, split: bool) -> None:
+        self._graph, self._simple = graph, simple
+        self.steps = fuse(graph, split)
+        self.forward: list[str | Kernel] = []
+        self._in_hand, self._named = "x0", set(trace.inputs) - {"x0"}
+        self._dense = {name for name, spec in trace.weights.items() if _is_dense(spec.shape, spec.stride)}
+        for index, step in enumerate(self.steps):
+            later = [name for each in self.steps[index + 1 :] for name in each.reads]
+            if isinstance(step, Group):
+                self._launch(step, later)
+            else:
+                self._call(step, later)
+        self.kernels = [part for part in self.forward if isinstance(part, Kernel)]
+
+    def _call(self, step: Node, later: list[str]) -> None:
+        value = step.code.format(**{key: self._held(name) for key, name in step.args.items()})
+        if step.op == "linear":
+            self._dense.add(step.result)
+        if step.result == self._graph.output:
+            self.forward.append(f"return {value}")
+        elif later[:1] == [step.result]:
+            self._take(step.result, value, later)
+        else:
+            self._named.add(step.result)
+            self.forward.append(f"{step.result} = {value}")
+
+    def _launch(self, step: Group, later: list[str]) -> None:
+        strided, value = step.nodes[0].work == "matmul", self._held(step.source)
+        if not _is_product(step) and self._graph.shapes[step.source] != step.shape:
+            value += f".expand({list(step.shape)}).contiguous()"
+        elif not strided and step.source not in self._dense:
+            value += ".contiguous()"
+        if strided or ".expand(" in value:  # After this, `x` no longer has the source's shape.
+            self._save([*later, *step.reads[1:]])
+        self._take(step.source, value, [*later, *step.reads[1:]])
+        operands = {name: self._held(name) + ".contiguous()" * (name not in self._dense) for name in step.reads}
+        if strided:
+            operands["factor"] = self._held(step.nodes[0].args["weight"])
+        self.forward.append(Kernel(self._graph, step, self._simple, operands))
+        self._dense.add(step.result)
+        if step.result == self._graph.output:
+            self.forward.append("return y")
+        else:
+            self._take(step.result, "y", later)
+
+    def _take(self, name: str, value: str, later: list[str]) -> None:
+        if name != self._in_hand:
+            self._save(later)
+        self.forward += [f"x = {value}"] * (value != "x")
+        self._in_hand = name
+
+    def _save(self, later: list[str]) -> None:
+        if self._in_hand in later and self._in_hand not in self._named | set(self._graph.weights):
+            self.forward.append(f"{self._in_hand} = x")
+            self._named.add(self._in_hand)
+
+    def _held(self, name: str) -> str:
+        if name in self._graph.weights:
+            return "self." + re.sub(r"\.(\d+)", r"[\1]", name)
+        return "x" if name == self._in_hand else name
+
+
+def _is_product(group: Group) -> bool:
+    return group.nodes[0].work in PRODUCTS
+
+
+def _is_dense(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
+    step = 1
+    for size, actual in reversed(list(zip(shape, stride, strict=True))):
+        if size > 1 and actual != step:
+            return False
+        step *= size
+    return True

@@ -1,0 +1,1 @@
+"""What every package needs: records, settings files, reading and writing, the journal and progress."""

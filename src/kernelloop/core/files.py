@@ -1,0 +1,104 @@
+"""Reading files as people save them, and writing files so that a kill leaves them whole."""
+
+import codecs
+import io
+import json
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from kernelloop.core.errors import UserError
+
+MAX_LINE = 256 << 20
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def read_text(path: str | Path, limit: int = 256 << 20) -> str:
+    """UTF-8, marked UTF-16 or Windows-1252 text of at most `limit` bytes, with Unix line ends."""
+    try:
+        with Path(path).open("rb") as file:
+            raw = file.read(limit + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UserError(f"cannot read {path!r}: {error}") from None
+    if len(raw) > limit:
+        raise UserError(f"{path} is larger than the limit of {limit:,} bytes")
+    marked = raw.startswith(UTF16_MARKS)
+    for encoding in ["utf-16"] if marked else ["utf-8-sig", "cp1252"]:
+        try:
+            return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError:
+            continue
+    raise UserError(f"{path} is not text: save it as UTF-8")
+
+
+def read_lines(path: str | Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers, decoded as by `read_text`. The file may be of any size."""
+    try:
+        with Path(path).open("rb") as raw:
+            marked = raw.peek(2).startswith(UTF16_MARKS)
+            file = io.TextIOWrapper(raw, *(("utf-16", "replace") if marked else ("utf-8", "surrogateescape")))
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+                if len(line) > MAX_LINE:
+                    raise UserError(f"{path}, line {number} is longer than the limit of {MAX_LINE:,} characters")
+                if not line.isascii():
+                    line = _decoded(line).removeprefix("\ufeff")  # Files that were joined have a mark each.
+                if line and not line.isspace():
+                    yield number, line
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UserError(f"cannot read {path!r}: {error}") from None
+
+
+def _decoded(line: str) -> str:
+    try:
+        line.encode()
+    except UnicodeEncodeError:
+        return line.encode(errors="surrogateescape").decode("cp1252", errors="replace")
+    return line
+
+
+def parse_row(line: str) -> dict[str, Any] | str:
+    """The JSON object on a line, or why there is none."""
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        return f"not JSON ({getattr(error, 'msg', error)})"
+    return row if isinstance(row, dict) else "expected one JSON object a line"
+
+
+def read_jsonl(path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each row of a JSON Lines file with its line number. Blank lines are passed over."""
+    for number, line in read_lines(path):
+        if isinstance(row := parse_row(line), str):
+            raise UserError(f"{path}, line {number}: {row}")
+        yield number, row
+
+
+def write_atomic(path: str | Path, parts: str | Iterable[str]) -> None:
+    """Replace `path` in one step: a reader sees the old text or the new, never a part."""
+    with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
+        file.writelines([parts] if isinstance(parts, str) else parts)
+
+
+@contextmanager
+def replacing(path: str | Path) -> Iterator[Path]:
+    """A name to write under, which becomes `path` if the block ends well."""
+    path = Path(path)
+    draft = path.parent / f".{path.name}.{secrets.token_hex(4)}.tmp"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()

@@ -1,0 +1,1 @@
+"""What a reference computes, as data. Importing this does not import torch."""

@@ -1,0 +1,51 @@
+"""The reference's ops as text, which is what a prompt shows."""
+
+import math
+from typing import Literal
+
+from kernelloop.core.record import Record
+
+Precision = Literal["float32", "tf32", "float16", "bfloat16"]
+
+
+class TensorSpec(Record):
+    dtype: str
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class TracedOp(Record):
+    """One PyTorch op of the reference. Inputs are named x0, x1, ..., results t0, t1, ..., and weights as in `Model`."""
+
+    name: str
+    args: tuple[str, ...]
+    """As they would be written in a call: `t0`, `norm.weight`, `1.5`, `keepdim=True`."""
+    results: dict[str, TensorSpec]
+
+    def __str__(self) -> str:
+        shapes = ", ".join(map(str, self.results.values()))
+        return f"{', '.join(self.results)} = {self.name}({', '.join(self.args)}): {shapes}"
+
+
+class Trace(Record):
+    """What the reference does, found without data and without a GPU."""
+
+    inputs: dict[str, TensorSpec]
+    weights: dict[str, TensorSpec]
+    ops: tuple[TracedOp, ...]
+    outputs: tuple[TensorSpec, ...]
+    library: dict[str, int]
+    """How many matmul, convolution and attention calls the `library` policy leaves to PyTorch."""
+    precision: Precision
+
+    def tensors(self) -> list[TensorSpec]:
+        """Every tensor that the reference reads or makes."""
+        results = (spec for op in self.ops for spec in op.results.values())
+        return [*self.inputs.values(), *self.weights.values(), *results]
+
+    def largest(self) -> int:
+        """Elements in the largest of them."""
+        return max((math.prod(spec.shape) for spec in self.tensors()), default=0)

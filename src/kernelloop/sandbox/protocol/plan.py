@@ -1,0 +1,205 @@
+"""The plan: all that an answer does on the GPU, as plain data.
+
+It comes from the answer's own process, so it is hostile input: every size is bounded and every reference checked.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, StrictBool, StrictFloat, StrictInt, model_validator
+
+from kernelloop.core.record import Record
+
+MAX_STEPS = 20_000
+MAX_KERNELS = 512
+MAX_CONFIGS = 16
+MAX_BYTES = 1 << 37
+ITEM_SIZE = {
+    **dict.fromkeys(["bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2"], 1),
+    **dict.fromkeys(["int16", "uint16", "float16", "bfloat16"], 2),
+    **dict.fromkeys(["int32", "uint32", "float32"], 4),
+    **dict.fromkeys(["int64", "uint64", "float64", "complex64"], 8),
+    "complex128": 16,
+}
+SYMBOLS = {*ITEM_SIZE, "device", "strided", "contiguous_format", "preserve_format", "channels_last", "channels_last_3d"}
+
+Index = Annotated[StrictInt, Field(ge=0, lt=1 << 20)]
+Size = Annotated[StrictInt, Field(ge=0, le=MAX_BYTES)]
+Sizes = Annotated[tuple[Size, ...], Field(max_length=12)]
+Name = Annotated[str, Field(max_length=300)]
+Integer = Annotated[StrictInt, Field(ge=-(1 << 63), lt=1 << 64)]
+
+
+class Span(Record):
+    """A part of the bytes that follow the plan's text."""
+
+    start: Size
+    size: Size
+
+    def of(self, blob: bytes) -> bytes:
+        return blob[self.start : self.start + self.size]
+
+
+class Storage(Record):
+    nbytes: Size
+    role: Literal["input", "weight", "constant", "kept", "scratch"]
+    """`kept` is left by preparation for every call; `scratch` lives within preparation, or within one call."""
+    name: Name = ""
+    """The reference's name for an input or a weight."""
+    data: Span | None = None
+
+
+class View(Record):
+    storage: Index
+    dtype: Name
+    offset: Size
+    shape: Sizes
+    stride: Sizes
+
+    def end(self) -> int:
+        """One past the last byte that it reaches."""
+        last = self.offset + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        return 0 if 0 in self.shape else (last + 1) * ITEM_SIZE[self.dtype]
+
+
+class Ref(Record):
+    tensor: Index
+    """Its place among its step's `tensors`."""
+
+
+class Symbol(Record):
+    symbol: Name
+
+
+Atom = StrictBool | Integer | StrictFloat | Name | Ref | Symbol | None
+Argument = Atom | Annotated[tuple[Atom, ...], Field(max_length=4096)]
+
+
+class Scalar(Record):
+    type: Literal["i1", "i8", "i16", "i32", "i64", "u1", "u8", "u16", "u32", "u64", "fp16", "bf16", "fp32", "fp64"]
+    value: Integer | StrictFloat
+
+
+class TensorMap(Ref):
+    """A TMA descriptor made on the host; `element` and `swizzle` are CUDA's own codes."""
+
+    shape: Sizes
+    strides: Sizes
+    box: Sizes
+    element: Index
+    swizzle: Index
+    pad_with_nan: bool
+
+
+class Kernel(Record):
+    name: Name
+    binary: Span
+    ir: Span
+    threads: Annotated[int, Field(ge=1, le=1024)]
+    shared: Annotated[int, Field(ge=0, le=1 << 20)]
+    cluster: Annotated[int, Field(ge=1, le=16)]
+    cooperative: bool
+    overlapped: bool
+    """Programmatic dependent launch."""
+
+
+class Config(Record):
+    """One way to make a launch: an autotuned one has several."""
+
+    kernel: Index
+    grid: tuple[
+        Annotated[int, Field(ge=0, lt=1 << 31)], Annotated[Index, Field(le=65535)], Annotated[Index, Field(le=65535)]
+    ]
+    params: Annotated[tuple[Ref | Scalar | TensorMap | None, ...], Field(max_length=512)]
+    zeroed: tuple[Ref, ...] = ()
+    """What its `pre_hook` clears."""
+    label: Name = ""
+
+
+class Step(Record):
+    tensors: Annotated[tuple[View, ...], Field(max_length=4096)]
+    line: Index = 0
+
+    def refs(self) -> Iterator[object]:
+        raise NotImplementedError
+
+
+class Call(Step):
+    """A PyTorch op."""
+
+    kind: Literal["call"] = "call"
+    op: Annotated[str, Field(pattern=r"^\w{1,80}\.\w{1,80}$")]
+    args: Annotated[tuple[Argument, ...], Field(max_length=32)]
+    kwargs: Annotated[dict[Name, Argument], Field(max_length=32)]
+    results: Annotated[tuple[Ref | None, ...], Field(max_length=4096)]
+    """Those in new storage."""
+
+    def refs(self) -> Iterator[object]:
+        for argument in (*self.args, *self.kwargs.values(), self.results):
+            yield from argument if isinstance(argument, tuple) else [argument]
+
+
+class Launch(Step):
+    kind: Literal["launch"] = "launch"
+    configs: Annotated[tuple[Config, ...], Field(min_length=1, max_length=MAX_CONFIGS)]
+    tuning: Index = 0
+    """Launches with the same number share one choice of configuration."""
+    reset_to_zero: tuple[Ref, ...] = ()
+    restore_value: tuple[Ref, ...] = ()
+
+    def refs(self) -> Iterator[object]:
+        yield from (*self.reset_to_zero, *self.restore_value)
+        for config in self.configs:
+            yield from (*config.params, *config.zeroed)
+
+
+Steps = Annotated[tuple[Annotated[Call | Launch, Field(discriminator="kind")], ...], Field(max_length=MAX_STEPS)]
+
+
+class Plan(Record):
+    version: Literal[1] = 1
+    storages: Annotated[tuple[Storage, ...], Field(max_length=4 * MAX_STEPS)]
+    kernels: Annotated[tuple[Kernel, ...], Field(max_length=MAX_KERNELS)]
+    prepare: Steps
+    """Runs once for each set of weights, and never sees an input."""
+    forward: Steps
+    outputs: Annotated[tuple[View, ...], Field(max_length=1024)]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.forward if isinstance(step, Launch) and 0 not in step.configs[0].grid]
+
+    def spans(self) -> list[Span]:
+        spans = [storage.data for storage in self.storages if storage.data]
+        return spans + [span for kernel in self.kernels for span in (kernel.binary, kernel.ir)]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for storage in self.storages:
+            _require(
+                (storage.data.size if storage.data else None)
+                == (storage.nbytes if storage.role == "constant" else None),
+                "a constant lacks its data",
+            )
+        steps = (*self.prepare, *self.forward)
+        for view in (*self.outputs, *(view for step in steps for view in step.tensors)):
+            _require(view.dtype in ITEM_SIZE and len(view.shape) == len(view.stride), "a view is malformed")
+            _require(view.storage < len(self.storages), "a view names no storage")
+            _require(view.end() <= self.storages[view.storage].nbytes, "a view reaches beyond its storage")
+        for step in steps:
+            for ref in step.refs():
+                _require(not isinstance(ref, Ref) or ref.tensor < len(step.tensors), "an argument names no tensor")
+                _require(not isinstance(ref, Symbol) or ref.symbol in SYMBOLS, "an argument is an unknown symbol")
+            if isinstance(step, Launch):
+                _require(all(config.kernel < len(self.kernels) for config in step.configs), "a launch names no kernel")
+            else:
+                roles = {self.storages[step.tensors[ref.tensor].storage].role for ref in step.results if ref}
+                _require(roles <= {"scratch", "kept"}, "a result is not in new storage")
+        for view in (view for step in self.prepare for view in step.tensors):
+            _require(self.storages[view.storage].role != "input", "preparation uses an input")
+        return self
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)

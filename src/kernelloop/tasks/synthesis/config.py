@@ -1,0 +1,66 @@
+"""What a user sets for the synthesiser and the writer. `docs/synthesis.md` explains each key."""
+
+import functools
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import Field, model_validator
+
+from kernelloop.core.record import Record
+from kernelloop.tasks.synthesis.op import Kind
+from kernelloop.tasks.synthesis.ops import OPS
+from kernelloop.tasks.synthesis.types import Size, Surface
+
+MAX_TASKS = 100_000
+
+Family = Literal[Kind, "decoder"]
+Length = Annotated[int, Field(ge=1, le=8)]
+Count = Annotated[int, Field(ge=1, le=16)]
+# Layers with tails are most of what people write, and have the most ways to differ.
+FAMILIES: tuple[Family, ...] = (*get_args(Family), "pointwise", "reduction", "norm", *("linear",) * 3, *("conv",) * 6)
+
+
+class SynthesisConfig(Record):
+    seed: int = 0
+
+    tasks: int = Field(default=256, ge=1, le=MAX_TASKS)
+    test_tasks: int = Field(default=32, ge=1, le=MAX_TASKS)
+    rl_tasks: int | None = Field(default=None, ge=1, le=MAX_TASKS)
+    size: Size = "tiny"
+    tiny_share: float = Field(default=0, ge=0, le=1)
+    families: tuple[Family, ...] = Field(default=FAMILIES, min_length=1)
+    ops: tuple[str, ...] = tuple(OPS)
+    length: tuple[Length, Length] = (1, 6)
+    constants: int | None = Field(default=None, ge=1)
+    surface: Surface = "varied"
+    held_out_pairs: float = Field(default=0, ge=0, le=0.5)
+
+    schedules: tuple[Count, Count] = (1, 2)
+    split_share: float = Field(default=0.05, ge=0, le=1)
+    library_share: float = Field(default=1, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if unknown := [name for name in self.ops if name not in OPS]:
+            raise ValueError(f"ops: unknown operator {unknown[0]!r}; choose from {', '.join(OPS)}")
+        for key, (least, most) in {"length": self.length, "schedules": self.schedules}.items():
+            if least > most:
+                raise ValueError(f"{key}: expected [least, most], got [{least}, {most}]")
+        for family in self.families:
+            if family != "decoder" and not self.of_kind(family):
+                raise ValueError(f"ops has no operator for the family '{family}': add one, or narrow families")
+        if not self.of_kind("pointwise") and self.length[1] > 1 and set(self.families) != {"decoder"}:
+            raise ValueError("ops has no pointwise operator to make chains and tails from")
+        if "linear" in self.families and self.length[1] < 2 and self.surface != "varied":
+            raise ValueError(f"length: on a {self.surface} surface, the family 'linear' needs at least 2 steps")
+        if self.held_out_pairs and (self.length[1] < 2 or set(self.families) == {"decoder"}):
+            raise ValueError("held_out_pairs needs tasks of at least 2 steps, in a family other than 'decoder'")
+        return self
+
+    def of_kind(self, kind: Kind) -> tuple[str, ...]:
+        """The operators to draw from. For varied tasks, common ones stand there several times."""
+        return _of_kind(self.ops, kind, self.surface == "varied")
+
+
+@functools.lru_cache(maxsize=64)
+def _of_kind(ops: tuple[str, ...], kind: Kind, weighted: bool) -> tuple[str, ...]:
+    return tuple(name for name in ops if OPS[name].kind == kind for _ in range(OPS[name].weight if weighted else 1))
