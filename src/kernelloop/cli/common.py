@@ -22,6 +22,12 @@ ProtocolOption = Annotated[
 ]
 BaselineOption = Annotated[Baseline | None, typer.Option(help="What speedups are over.", show_default="eager")]
 ExtraShapesOption = Annotated[int | None, typer.Option(help="Also check this many shapes that the task does not show.")]
+SanitizeOption = Annotated[
+    bool | None, typer.Option("--sanitize", help="On a GPU too, look for races, stray reads and false hints.")
+]
+NarrowProductsOption = Annotated[
+    bool | None, typer.Option("--narrow-products", help="Allow products narrower than the task's precision.")
+]
 JudgeOption = Annotated[
     str | None,
     typer.Option("--judge", metavar="URL", help="A `kernelloop serve` or a Dask scheduler.", show_default="in-process"),

@@ -12,7 +12,19 @@ from kernelloop.sandbox.types import Settings
 LIVE_TIMEOUT = 300.0
 """The default limit for the live engine, where nvcc alone takes a minute."""
 ASKABLE = frozenset(
-    {"device", "engine", "policy", "protocol", "baseline", "all_baselines", "profile", "timeout", "extra_shapes"}
+    {
+        "device",
+        "engine",
+        "policy",
+        "protocol",
+        "baseline",
+        "all_baselines",
+        "profile",
+        "timeout",
+        "extra_shapes",
+        "sanitize",
+        "narrow_products",
+    }
 )
 """What a client may choose of a judge elsewhere. The rest belongs to the machine that judges."""
 

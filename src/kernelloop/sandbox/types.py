@@ -28,6 +28,10 @@ class Settings(Record):
     baseline: Baseline = "eager"
     timeout: float = Field(default=60.0, gt=0, le=86_400)
     extra_shapes: int = Field(default=0, ge=0, le=8)
+    sanitize: bool = False
+    """On a GPU too, interpret the kernels to find races, stray reads and false hints."""
+    narrow_products: bool = False
+    """Allow products whose operands are narrower than the task's precision."""
     all_baselines: bool = False
     profile: bool = False
     jobs: int | None = Field(default=None, ge=1, le=512)
@@ -36,6 +40,8 @@ class Settings(Record):
     """Use only GPUs whose name has these words, such as `H100`."""
     workers_per_gpu: int = Field(default=6, ge=1, le=16)
     gpu_memory_gb: float | None = Field(default=None, gt=0)
+    cache_mb: int = Field(default=2048, ge=0)
+    """The size of the cache of tasks on disk. 0 keeps nothing there."""
     unsafe_no_jail: bool = False
     url: str | None = None
     """A judge elsewhere: `http(s)://` for `kernelloop serve`, `tcp://` or `tls://` for a Dask scheduler."""

@@ -1,12 +1,11 @@
-"""The two jobs of a recording process: trace a reference, or turn an answer into a plan."""
+"""The job of a recording process: turn an answer into a plan."""
 
-import contextlib
 import functools
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,20 +15,20 @@ from torch import Tensor, nn
 from kernelloop.core.errors import explain
 from kernelloop.sandbox.process.wire import MAX_BLOB, Channel
 from kernelloop.sandbox.protocol.jobs import Assignment, Failure, Recording, Reply, Target, TaskInfo, too_slow
-from kernelloop.sandbox.record import source, trace, warm
+from kernelloop.sandbox.record import source, warm
 from kernelloop.sandbox.record.assemble import RecordedCall, assemble, split_off_preparation
+from kernelloop.sandbox.record.building import build, move, on_tape
 from kernelloop.sandbox.record.matching import fitted, match
 from kernelloop.sandbox.record.source import blamed
-from kernelloop.sandbox.record.stand_in import Redirect, StandIn, move_in_place, pretend
+from kernelloop.sandbox.record.stand_in import pretend
 from kernelloop.sandbox.record.tape import META, Tape
 from kernelloop.sandbox.record.tensors import (
     Weight,
     map_tensors,
     named_inputs,
     output_leaves,
-    registration_order,
-    weights_of,
 )
+from kernelloop.sandbox.record.tracer import trace_task
 from kernelloop.sandbox.record.triton_hooks import Driver
 from kernelloop.sandbox.types import Refusal, Settings, Status
 
@@ -37,7 +36,6 @@ CALLS = 17
 """The first, and 16 that must agree."""
 COUNTING_CALLS, COUNTING_SECONDS = 1100, 2.0
 """How long to go on while the answer seems to be counting its calls."""
-TRACED_WITH_DATA = 1 << 28
 
 _target = Target()
 
@@ -52,15 +50,6 @@ def warm_up(target: Target) -> None:
 @functools.cache
 def warm_info() -> TaskInfo:
     return trace_task(warm.TASK, training=False)
-
-
-def serve_trace(channel: Channel) -> None:
-    job = channel.receive().json()
-    pretend(_target, lambda what: sys.exit(f"the task {what}"))
-    try:
-        channel.send(Reply(result=trace_task(job["task"], job["training"])))
-    except Refusal as refusal:
-        channel.send(Reply(result=Failure.of(refusal)))
 
 
 def serve(channel: Channel) -> None:
@@ -86,72 +75,16 @@ def serve(channel: Channel) -> None:
     channel.send(reply, blob)
 
 
-@contextlib.contextmanager
-def _on_tape(tape: Tape) -> Iterator[None]:
-    with StandIn(tape.address, tape.reads_values), tape, torch.no_grad():
-        yield
-
-
-def _build(
-    cls: type, arguments: list[Any], training: bool, device: torch.device
-) -> tuple[nn.Module, dict[str, Weight]]:
-    with registration_order() as order:
-        model = cls(*arguments)
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{cls.__name__} is not a torch.nn.Module")
-    for weight in weights_of(model).values():
-        if weight.kind != "attribute" or weight.attribute in weight.owner._buffers:
-            _move(weight, device)
-    return model.train(training), weights_of(model, order)
-
-
-def _move(weight: Weight, device: torch.device) -> None:
-    if device == META and not weight.tensor.is_meta:
-        try:
-            move_in_place(weight.tensor, weight.tensor.to(META))
-        except RuntimeError:  # Something else holds on to it, such as a view.
-            moved = weight.tensor.detach().to(META)
-            setattr(weight.owner, weight.attribute, nn.Parameter(moved, False) if weight.kind == "parameter" else moved)
-
-
-def trace_task(text: str, training: bool) -> TaskInfo:
-    """On meta tensors; or with data, if what the reference does depends on values."""
-
-    def attempt(device: torch.device) -> TaskInfo:
-        source.seed_all(0)
-        task = source.load("task", text)
-        model, weights = _build(task.Model, task.get_init_inputs(), training, device)
-        inputs = task.get_inputs()
-        if not isinstance(inputs, list | tuple):
-            raise TypeError("get_inputs() must return a list")
-        inputs = map_tensors(lambda tensor: torch.empty_like(tensor, device=device).copy_(tensor), list(inputs))
-        sizes.append(sum(tensor.numel() for tensor in named_inputs(inputs).values()))
-        return trace.info(model, weights, inputs)
-
-    sizes: list[int] = []
-    with blamed(Status.BAD_TASK, "task"):
-        try:
-            with _on_tape(Tape()):
-                return attempt(META)
-        except Exception as error:
-            if sum(sizes) <= TRACED_WITH_DATA:
-                with Redirect("cpu"), torch.no_grad():
-                    return attempt(torch.device("cpu"))
-            if isinstance(error, Refusal):
-                raise ValueError("it depends on tensor values, and is too large to trace with data") from None
-            raise
-
-
 def record(job: Assignment, tape: Tape, started: Callable[[], None] = lambda: None) -> Recording:
     driver, specs = Driver(_target, tape), job.info.trace
-    with driver.installed(), _on_tape(tape):
+    with driver.installed(), on_tape(tape):
         source.seed_all(0)
         task = source.load("task", job.task)
         arguments, template = task.get_init_inputs(), list(task.get_inputs())
         started()
         cls = source.load_answer(job.answer)
         with blamed(Status.RUNTIME_ERROR):
-            model, own = _build(cls, arguments, job.settings.protocol == "kernelbench", META)
+            model, own = build(cls, arguments, job.settings.protocol == "kernelbench", META)
             pairs, matching = match(job.info, own, job.by_order)
             weights = {_load(tape, own[ours], specs.weights[theirs]): theirs for ours, theirs in pairs.items()}
             tape.building = False
@@ -183,7 +116,7 @@ def _empty(spec: Any) -> Tensor:
 
 def _load(tape: Tape, weight: Weight, spec: Any) -> int:
     """Load the reference's weight into the answer's, and give the number of the storage that holds it."""
-    _move(weight, META)
+    move(weight, META)
     target, given = (
         getattr(weight.owner, weight.attribute),
         torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=META),

@@ -17,9 +17,9 @@ from kernelloop.sandbox.engines import live_child
 from kernelloop.sandbox.process import jail, supervisor
 from kernelloop.sandbox.process.wire import Broken, Channel
 from kernelloop.sandbox.protocol.jobs import Target
-from kernelloop.sandbox.record import recorder
+from kernelloop.sandbox.record import recorder, tracer
 
-ROLES = {"trace": recorder.serve_trace, "record": recorder.serve, "work": worker.serve, "live": live_child.serve}
+ROLES = {"trace": tracer.serve, "record": recorder.serve, "work": worker.serve, "live": live_child.serve}
 
 
 def main(control: Channel) -> None:

@@ -52,7 +52,7 @@ class StageRunner:
     def __init__(self, settings: Settings, target: Target, base: "StageRunner | None" = None) -> None:
         """With `base`, it shares that one's cores and its fork server, whose locks keep each timing alone on a GPU."""
         assert settings.jobs
-        self.settings = settings
+        self.settings, self.target = settings, target
         self.fork_server: ForkServer = (
             base.fork_server if base else ForkServer(target, enforce=not settings.unsafe_no_jail)
         )
@@ -80,7 +80,8 @@ class StageRunner:
         for _ in range(ATTEMPTS):
             with self._cores.borrowed(), self._child("trace", Limits(memory=16 << 30)) as child:
                 try:
-                    child.channel.send({"task": task.source, "training": self.settings.protocol == "kernelbench"})
+                    training = self.settings.protocol == "kernelbench"
+                    child.channel.send({"task": task.source, "training": training, "target": self.target.model_dump()})
                     result = Reply.model_validate_json(child.channel.receive(timeout=seconds).text).result
                 except TimeoutError:
                     raise Refusal(Status.BAD_TASK, f"the reference did not finish within {seconds:g} s") from None

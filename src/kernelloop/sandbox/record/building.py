@@ -1,0 +1,42 @@
+"""Building a task's or an answer's module on tensors that hold no data."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from kernelloop.sandbox.record.stand_in import StandIn, move_in_place
+from kernelloop.sandbox.record.tape import META, Tape
+from kernelloop.sandbox.record.tensors import (
+    Weight,
+    registration_order,
+    weights_of,
+)
+
+
+@contextlib.contextmanager
+def on_tape(tape: Tape) -> Iterator[None]:
+    with StandIn(tape.address, tape.reads_values), tape, torch.no_grad():
+        yield
+
+
+def build(cls: type, arguments: list[Any], training: bool, device: torch.device) -> tuple[nn.Module, dict[str, Weight]]:
+    with registration_order() as order:
+        model = cls(*arguments)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{cls.__name__} is not a torch.nn.Module")
+    for weight in weights_of(model).values():
+        if weight.kind != "attribute" or weight.attribute in weight.owner._buffers:
+            move(weight, device)
+    return model.train(training), weights_of(model, order)
+
+
+def move(weight: Weight, device: torch.device) -> None:
+    if device == META and not weight.tensor.is_meta:
+        try:
+            move_in_place(weight.tensor, weight.tensor.to(META))
+        except RuntimeError:  # Something else holds on to it, such as a view.
+            moved = weight.tensor.detach().to(META)
+            setattr(weight.owner, weight.attribute, nn.Parameter(moved, False) if weight.kind == "parameter" else moved)
