@@ -11,7 +11,7 @@ from kernelloop.data import CurateConfig
 from kernelloop.data.synthesis import synthesise
 from kernelloop.tasks.synthesis.ops import OPS
 from kernelloop.tasks.synthesis.screen import sound
-from kernelloop.tasks.synthesis.types import Program, Step
+from kernelloop.tasks.synthesis.types import Program, ProgramStep
 
 NARROW = {"families": ["pointwise"], "ops": ["relu", "sigmoid", "abs", "add"], "surface": "plain", "constants": 2}
 
@@ -101,15 +101,19 @@ def test_evaluation_chains_are_never_drawn():
 @pytest.mark.parametrize(
     ("steps", "signed", "expected"),
     [
-        ([Step("relu")], True, True),
-        ([Step("relu")], False, False),  # the identity on its own inputs
-        ([Step("sigmoid"), Step("abs")], True, False),  # an idle step
-        ([Step("tanh"), Step("neg"), Step("neg")], True, False),  # a step undone
-        ([Step("abs"), Step("neg"), Step("relu")], True, False),  # all zeros
-        ([Step("subtract", (2.0,)), Step("relu")], True, False),  # nearly all zeros
-        ([Step("sum", width=128), Step("tanh")], False, False),  # saturated
-        ([Step("min", width=128), Step("softplus")], True, False),  # underflows on large inputs
-        ([Step("multiply", (0.1,)), Step("add", (3.0,)), Step("layer_norm", width=128)], True, False),  # cancellation
+        ([ProgramStep("relu")], True, True),
+        ([ProgramStep("relu")], False, False),  # the identity on its own inputs
+        ([ProgramStep("sigmoid"), ProgramStep("abs")], True, False),  # an idle step
+        ([ProgramStep("tanh"), ProgramStep("neg"), ProgramStep("neg")], True, False),  # a step undone
+        ([ProgramStep("abs"), ProgramStep("neg"), ProgramStep("relu")], True, False),  # all zeros
+        ([ProgramStep("subtract", (2.0,)), ProgramStep("relu")], True, False),  # nearly all zeros
+        ([ProgramStep("sum", width=128), ProgramStep("tanh")], False, False),  # saturated
+        ([ProgramStep("min", width=128), ProgramStep("softplus")], True, False),  # underflows on large inputs
+        (
+            [ProgramStep("multiply", (0.1,)), ProgramStep("add", (3.0,)), ProgramStep("layer_norm", width=128)],
+            True,
+            False,
+        ),  # cancellation
     ],
 )
 def test_screening(steps, signed, expected):

@@ -15,7 +15,7 @@ from kernelloop.data.config import CurateConfig
 from kernelloop.data.difficulty import Outcome, Rating, rate
 from kernelloop.data.folder import Folder
 from kernelloop.data.judging import admitted
-from kernelloop.data.records import AdmissionRow, Dropped, Evaluated, Judged, Sample, TaskRow, TaskText
+from kernelloop.data.records import AdmissionRow, Dropped, Evaluated, Judged, SampleRow, TaskRow, TaskText
 from kernelloop.data.tables import Values, write_table
 from kernelloop.policy import build_prompt, format_reply
 from kernelloop.sandbox import Status
@@ -129,7 +129,7 @@ def _funnel(
     pairs: list[Judged],
 ) -> dict[str, Any]:
     dropped = Counter(row.why for row in folder.rows(records.DROPPED, Dropped))
-    costs = [row.cost for row in folder.rows(records.SAMPLES, Sample)]
+    costs = [row.cost for row in folder.rows(records.SAMPLES, SampleRow)]
     sources: dict[tuple[str, str], Counter[str]] = {}
     for kind, rows in {"tasks": tasks.values(), "pairs": pairs}.items():
         for row in rows:

@@ -12,10 +12,10 @@ from kernelloop.core.errors import explain
 from kernelloop.core.files import UTF16_MARKS, read_lines, write_atomic
 from kernelloop.core.journal import Journal
 from kernelloop.data import records
-from kernelloop.data.records import Row
+from kernelloop.data.records import StageRow
 from kernelloop.data.tables import Rejects, Values, missing_columns, read_table, write_table
 
-R = TypeVar("R", bound=Row)
+R = TypeVar("R", bound=StageRow)
 
 TABLES = (records.TASKS, records.DROPPED, records.ADMISSIONS, records.SAMPLES, records.JUDGED, records.SELECTED)
 
@@ -49,7 +49,7 @@ class Folder:
             raise missing_columns(self / name, ", ".join(missing), columns)
         self.rejects.save()
 
-    def write(self, name: str, rows: Iterable[Row]) -> None:
+    def write(self, name: str, rows: Iterable[StageRow]) -> None:
         write_atomic(self / name, (row.model_dump_json() + "\n" for row in rows))
 
     def values(self, file: Path) -> Iterator[Values]:

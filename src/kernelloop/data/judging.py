@@ -12,7 +12,7 @@ from kernelloop.core.progress import Progress, say, track
 from kernelloop.data import records
 from kernelloop.data.config import CurateConfig
 from kernelloop.data.folder import Folder
-from kernelloop.data.records import AdmissionRow, Judged, Sample, SampleKey, TaskRow
+from kernelloop.data.records import AdmissionRow, Judged, SampleKey, SampleRow, TaskRow
 from kernelloop.data.tables import write_table
 from kernelloop.sandbox import Judge, Status, Verdict
 
@@ -85,7 +85,7 @@ class Verdicts:
     def out_of_time(self) -> bool:
         return self._elapsed() >= self._limit
 
-    def offer(self, samples: Iterable[Sample], shared_gpu: bool) -> None:
+    def offer(self, samples: Iterable[SampleRow], shared_gpu: bool) -> None:
         """Never waits or fails, so no reply is held up or lost. `catch_up` finds what was left, and raises."""
         for sample in samples:
             if len(self._running) < self._backlog and not self.out_of_time and not self._error:
@@ -93,12 +93,12 @@ class Verdicts:
 
     def catch_up(self) -> None:
         """Judge every saved sample that has no verdict. Few are asked for ahead, so little is left at the deadline."""
-        keys = {sample.key for sample in self._folder.rows(records.SAMPLES, Sample)}
+        keys = {sample.key for sample in self._folder.rows(records.SAMPLES, SampleRow)}
         if stray := sorted({key[0] for key in keys} - set(self._tasks)):
             say(f"Passing over the answers to {len(stray):,} tasks that {records.TASKS} lacks, such as {stray[0]}")
         todo = {key for key in keys - self._asked if key[0] in self._tasks}
         with Progress("Judging", len(todo | self._asked), self.judged) as progress:
-            for sample in self._folder.rows(records.SAMPLES, Sample) if todo else ():
+            for sample in self._folder.rows(records.SAMPLES, SampleRow) if todo else ():
                 if sample.key in todo:
                     self._wait_until_below(self._window)
                     if self.out_of_time:
@@ -152,7 +152,7 @@ class Verdicts:
         with self._changed:
             return self._seconds + (time.monotonic() - self._since if self._running else 0)
 
-    def _submit(self, sample: Sample, shared_gpu: bool) -> None:
+    def _submit(self, sample: SampleRow, shared_gpu: bool) -> None:
         future = self._judge.submit(self._tasks[sample.task_id].task, sample.answer)
         with self._changed:
             self._seconds, self._since = self._elapsed(), time.monotonic()
@@ -160,7 +160,7 @@ class Verdicts:
             self._asked.add(sample.key)
         future.add_done_callback(partial(self._save, sample, shared_gpu))
 
-    def _save(self, sample: Sample, shared_gpu: bool, future: Future[Verdict]) -> None:
+    def _save(self, sample: SampleRow, shared_gpu: bool, future: Future[Verdict]) -> None:
         with self._changed:
             try:
                 if not self._closed:

@@ -23,14 +23,14 @@ Why = Literal["not a task", "refused", "matches evaluation", "duplicate"]
 SampleKey = tuple[str, str, int, int]
 
 
-class Row(BaseModel):
+class StageRow(BaseModel):
     """Unknown keys are passed over, so that users can add columns of their own."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
     version: int = Field(default=1, ge=1, le=1)
 
 
-class Credited(Row):
+class Credited(StageRow):
     provenance: str = "kernelloop"
     licence: str = "Apache-2.0"
 
@@ -61,7 +61,7 @@ class Dropped(Credited):
     detail: str
 
 
-class Evaluated(Row):
+class Evaluated(StageRow):
     """An evaluation task, by its keys in `graph.Graph.matching`. One that could not be traced has none."""
 
     suite: str
@@ -69,13 +69,13 @@ class Evaluated(Row):
     graphs: tuple[str, ...]
 
 
-class AdmissionRow(Row):
+class AdmissionRow(StageRow):
     name: str
     admitted: bool
     reason: str = ""
 
 
-class Sample(Credited):
+class SampleRow(Credited):
     task_id: str
     sample: int
     turn: int = 0
@@ -98,7 +98,7 @@ class Sample(Credited):
         return self.task_id, self.author, self.sample, self.turn
 
 
-class Judged(Sample):
+class Judged(SampleRow):
     operators: int | None = None
     status: Status
     message: str = ""

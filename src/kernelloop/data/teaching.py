@@ -16,7 +16,7 @@ from kernelloop.data.folder import Folder
 from kernelloop.data.importers import read_import
 from kernelloop.data.importers.formats import split_reply
 from kernelloop.data.judging import Verdicts, admit, admitted
-from kernelloop.data.records import Judged, Sample, SampleKey, TaskRow
+from kernelloop.data.records import Judged, SampleKey, SampleRow, TaskRow
 from kernelloop.data.synthesis import NoRule, write_samples
 from kernelloop.policy import Completion, LocalModel, Messages, RemoteModel, Server, build_prompt, exchange, feedback
 from kernelloop.policy.remote import Unanswered
@@ -35,7 +35,7 @@ class Question(NamedTuple):
 def generate(config: CurateConfig, judge: Judge | None, folder: Folder) -> None:
     tasks = {row.name: row for row in folder.rows(records.TASKS, TaskRow)}
     with Journal(folder / records.SAMPLES) as journal:
-        done = {row.key for row in folder.rows(records.SAMPLES, Sample)}
+        done = {row.key for row in folder.rows(records.SAMPLES, SampleRow)}
         answered = set()
         for sample in _imported(config, tasks, folder):
             answered.add(sample.task_id)
@@ -71,7 +71,7 @@ def _host(url: str | None) -> str:
         return "localhost" if host.partition(".")[0] == socket.gethostname().lower().partition(".")[0] else host
 
 
-def _imported(config: CurateConfig, tasks: Mapping[str, TaskRow], folder: Folder) -> Iterator[Sample]:
+def _imported(config: CurateConfig, tasks: Mapping[str, TaskRow], folder: Folder) -> Iterator[SampleRow]:
     counts, orphans = Counter[tuple[str, str]](), 0
     for task, answers, dataset in (row for s in config.imports if s.answers for row in read_import(s, folder.rejects)):
         if task.name not in tasks or tasks[task.name].split != "train":
@@ -81,7 +81,7 @@ def _imported(config: CurateConfig, tasks: Mapping[str, TaskRow], folder: Folder
         for turn, answer in enumerate(answers):
             if turn:
                 history = [*history, *exchange(answers[turn - 1].code, answer.said_before)]
-            yield Sample(
+            yield SampleRow(
                 task_id=task.name,
                 sample=counts[task.name, dataset],
                 turn=turn,
@@ -132,7 +132,7 @@ def _teach(
     elif shared:
         say("The teacher may share the judge's GPU, so they take turns; teacher.overlap=true if it has its own")
 
-    model, costs = teacher_of(teacher, judge), {row.key: row.cost for row in folder.rows(records.SAMPLES, Sample)}
+    model, costs = teacher_of(teacher, judge), {row.key: row.cost for row in folder.rows(records.SAMPLES, SampleRow)}
     left = (teacher.token_budget or float("inf")) - sum(costs.values())
     with Verdicts(config, judge, folder, tasks) if overlap or teacher.turns > 1 else nullcontext() as verdicts:
         for turn in range(teacher.turns):
@@ -191,9 +191,9 @@ def _questions(teacher: Teacher, turn: int, tasks: list[TaskRow], folder: Folder
             yield Question(by_name[row.task_id], row.sample, turn, row.history + exchange(row.answer, told))
 
 
-def _sample(question: Question, reply: Completion, teacher: Teacher) -> Sample:
+def _sample(question: Question, reply: Completion, teacher: Teacher) -> SampleRow:
     found, task = split_reply(reply.text, thinking=reply.thinking), question.task
-    return Sample(
+    return SampleRow(
         task_id=task.name,
         sample=question.sample,
         turn=question.turn,

@@ -5,18 +5,18 @@ import random
 
 from kernelloop.compiler.lowering import NoRule
 from kernelloop.compiler.writer import Writer
-from kernelloop.data.records import Sample, TaskRow
+from kernelloop.data.records import SampleRow, TaskRow
 from kernelloop.tasks.synthesis import decoding
 from kernelloop.tasks.synthesis.config import SynthesisConfig
 
 
-def write_samples(config: SynthesisConfig, task: TaskRow) -> list[Sample]:
+def write_samples(config: SynthesisConfig, task: TaskRow) -> list[SampleRow]:
     """One sample for each schedule drawn; the same every time. Raises `NoRule` if the writer cannot answer."""
     if reply := decoding.reply(task.program):
         reasoning, answer = reply
         author = "the decoder's reference answers"
         return [
-            Sample(
+            SampleRow(
                 task_id=task.name, sample=0, reasoning=reasoning, answer=answer, origin="rule-generated", author=author
             )
         ]
@@ -28,7 +28,7 @@ def write_samples(config: SynthesisConfig, task: TaskRow) -> list[Sample]:
         with contextlib.suppress(NoRule):
             writer = Writer(task.trace, task.source, simple=simple, library=False)
     return [
-        Sample(
+        SampleRow(
             task_id=task.name,
             sample=number,
             reasoning=writer.reasoning(schedule),

@@ -11,7 +11,7 @@ Constants = tuple[tuple[float, ...], ...]
 
 
 @dataclass(frozen=True)
-class Op:
+class Operator:
     """In `calls` and `module`, {a} and {b} stand for constants, and other fields for the slots that `place` fills.
 
     The first call is the plainest, and an operator without calls is always a module. `probe` is from `probes.py`.

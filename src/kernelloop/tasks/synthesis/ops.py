@@ -1,4 +1,4 @@
-"""Every operator. To add one, add a row here or in `pointwise.py`, and its ATen ops to `writing/lowering.py`."""
+"""Every operator. To add one, add a row here or in `pointwise.py`, and its ATen ops to `compiler/lowering.py`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kernelloop.tasks.synthesis import probes, shape_rules
-from kernelloop.tasks.synthesis.op import Kind, Op, each
+from kernelloop.tasks.synthesis.op import Kind, Operator, each
 from kernelloop.tasks.synthesis.pointwise import MATRICES, POINTWISE
 
 EPSILON: dict[str, Any] = {"constants": each(1e-05, 1e-06), "parameters": ("eps",)}
@@ -17,20 +17,20 @@ def _fold(probe: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x: probe(x, axis=-1, keepdims=True)
 
 
-def _reduce(probe: Callable[..., Any], *calls: str, several: bool = False, **rest: Any) -> Op:
-    return Op("reduction", _fold(probe), calls, place=shape_rules.reduce(several), **rest)
+def _reduce(probe: Callable[..., Any], *calls: str, several: bool = False, **rest: Any) -> Operator:
+    return Operator("reduction", _fold(probe), calls, place=shape_rules.reduce(several), **rest)
 
 
-def _total(probe: Callable[..., Any], *calls: str) -> Op:
-    return Op("reduction", _fold(probe), calls, place=shape_rules.everything(folds=True), weight=1, last=True)
+def _total(probe: Callable[..., Any], *calls: str) -> Operator:
+    return Operator("reduction", _fold(probe), calls, place=shape_rules.everything(folds=True), weight=1, last=True)
 
 
-def _along(kind: Kind, probe: Callable[..., Any], *calls: str, **rest: Any) -> Op:
-    return Op(kind, probe, calls, place=shape_rules.along, **rest)
+def _along(kind: Kind, probe: Callable[..., Any], *calls: str, **rest: Any) -> Operator:
+    return Operator(kind, probe, calls, place=shape_rules.along, **rest)
 
 
-def _pool(name: str, rank: int, probe: Callable[..., Any]) -> Op:
-    return Op(
+def _pool(name: str, rank: int, probe: Callable[..., Any]) -> Operator:
+    return Operator(
         "pool",
         _fold(probe),
         (f"F.{name}_pool{rank}d(x{{wrap}}, {{args}}){{unwrap}}",),
@@ -42,24 +42,24 @@ def _pool(name: str, rank: int, probe: Callable[..., Any]) -> Op:
     )
 
 
-def _global_pool(name: str, probe: Callable[..., Any], weight: int) -> Op:
+def _global_pool(name: str, probe: Callable[..., Any], weight: int) -> Operator:
     call, module = (
         f"F.adaptive_{name}_pool{{d}}d(x, {{size}}){{unwrap}}",
         f"nn.Adaptive{name.title()}Pool{{d}}d({{size}})",
     )
     applied = "self.{name}(x){unwrap}"
-    return Op(
+    return Operator(
         "pool", _fold(probe), (call,), module, applied, place=shape_rules.global_pool, ranks=IMAGES, weight=weight
     )
 
 
-def _loss(*calls: str, module: str = "", place: shape_rules.Placer | None = None, **rest: Any) -> Op:
+def _loss(*calls: str, module: str = "", place: shape_rules.Placer | None = None, **rest: Any) -> Operator:
     rest = {"applied": "self.{name}(x, {y})", "ranks": (1, 2, 2, 2, 3, 4), "last": True, **rest}
-    return Op("loss", lambda x, *_: x - probes.other(x), calls, module, place=place or shape_rules.loss(), **rest)
+    return Operator("loss", lambda x, *_: x - probes.other(x), calls, module, place=place or shape_rules.loss(), **rest)
 
 
-def _matmul(layout: str, ranks: tuple[int, ...], *calls: str, weight: int = 2) -> Op:
-    return Op(
+def _matmul(layout: str, ranks: tuple[int, ...], *calls: str, weight: int = 2) -> Operator:
+    return Operator(
         "matmul",
         probes.layer,
         calls,
@@ -70,18 +70,20 @@ def _matmul(layout: str, ranks: tuple[int, ...], *calls: str, weight: int = 2) -
     )
 
 
-def _conv(name: str, rank: int, weight: int, **how: bool) -> Op:
+def _conv(name: str, rank: int, weight: int, **how: bool) -> Operator:
     place = shape_rules.conv(name == "ConvTranspose", **how)
-    return Op("conv", probes.layer, module=f"nn.{name}{rank}d({{args}})", place=place, ranks=(rank + 2,), weight=weight)
+    return Operator(
+        "conv", probes.layer, module=f"nn.{name}{rank}d({{args}})", place=place, ranks=(rank + 2,), weight=weight
+    )
 
 
-OPS: dict[str, Op] = {
+OPS: dict[str, Operator] = {
     **POINTWISE,
     "sum": _reduce(np.sum, "torch.sum(x, dim={dim}{keep})", "x.sum(dim={dim}{keep})", several=True, weight=6),
     "mean": _reduce(np.mean, "torch.mean(x, dim={dim}{keep})", "x.mean(dim={dim}{keep})", several=True, weight=7),
     "max": _reduce(np.max, "torch.amax(x, dim={dim}{keep})", "torch.max(x, dim={dim}{keep})[0]", weight=5),
     "min": _reduce(np.min, "torch.amin(x, dim={dim}{keep})", "torch.min(x, dim={dim}{keep})[0]", weight=4),
-    "logsumexp": Op(
+    "logsumexp": Operator(
         "reduction",
         probes.log_sum_exp,
         ("torch.logsumexp(x, dim={dim}{keep})",),
@@ -115,8 +117,12 @@ OPS: dict[str, Op] = {
     "cumprod": _along("scan", lambda x: probes.sigmoid(x).cumsum(-1), "torch.cumprod(torch.sigmoid(x), dim={dim})"),
     "reverse_cumsum": _along("scan", lambda x: x.cumsum(-1), "x.flip({dim}).cumsum({dim}).flip({dim})"),
     "exclusive_cumsum": _along("scan", lambda x: x.cumsum(-1) - x, "torch.cumsum(x, dim={dim}) - x"),
-    "layer_norm": Op("norm", probes.standard, module="nn.LayerNorm({n}{more})", place=shape_rules.trailing, weight=4),
-    "rms_norm": Op("norm", probes.rms, module="nn.RMSNorm({n}, eps={a}{more})", place=shape_rules.trailing, **EPSILON),
+    "layer_norm": Operator(
+        "norm", probes.standard, module="nn.LayerNorm({n}{more})", place=shape_rules.trailing, weight=4
+    ),
+    "rms_norm": Operator(
+        "norm", probes.rms, module="nn.RMSNorm({n}, eps={a}{more})", place=shape_rules.trailing, **EPSILON
+    ),
     "rms_scale": _along(
         "norm",
         probes.rms,
@@ -139,10 +145,10 @@ OPS: dict[str, Op] = {
         weight=1,
     ),
     "center": _along("norm", lambda x: x - probes.mean(x), "x - x.mean(dim={dim}, keepdim=True)", weight=1),
-    "frobenius_norm": Op(
+    "frobenius_norm": Operator(
         "norm", probes.unit, ("x / torch.norm(x)", "x / x.norm(p='fro')"), place=shape_rules.everything(False), weight=1
     ),
-    "batch_norm": Op(
+    "batch_norm": Operator(
         "norm",
         lambda x: x + 0.1 * probes.other(x),
         module="nn.BatchNorm{d}d({n}{more})",
@@ -150,10 +156,10 @@ OPS: dict[str, Op] = {
         ranks=MATRICES,
         weight=6,
     ),
-    "group_norm": Op(
+    "group_norm": Operator(
         "norm", probes.standard, module="nn.GroupNorm({args})", place=shape_rules.groups, ranks=MATRICES, weight=8
     ),
-    "instance_norm": Op(
+    "instance_norm": Operator(
         "norm",
         probes.standard,
         module="nn.InstanceNorm{d}d({n}{more})",
@@ -200,7 +206,9 @@ OPS: dict[str, Op] = {
     "cosine_loss": _loss(
         "torch.mean(1 - F.cosine_similarity(x, {y}, dim=1))", place=shape_rules.loss(per_row=True), ranks=(2,), weight=1
     ),
-    "linear": Op("linear", probes.layer, module="nn.Linear({args})", place=shape_rules.linear, ranks=(2, 2, 2, 2, 3)),
+    "linear": Operator(
+        "linear", probes.layer, module="nn.Linear({args})", place=shape_rules.linear, ranks=(2, 2, 2, 2, 3)
+    ),
     "matmul": _matmul("mk kn", (2,), "torch.matmul(x, {y})", "x @ {y}", "torch.mm(x, {y})", weight=5),
     "matmul_tn": _matmul("km kn", (2,), "torch.matmul(x.T, {y})", "x.t() @ {y}"),
     "matmul_nt": _matmul("mk nk", (2,), "torch.matmul(x, {y}.T)", "x @ {y}.t()", "torch.einsum('ik,jk->ij', x, {y})"),

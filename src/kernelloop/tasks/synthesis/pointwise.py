@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kernelloop.tasks.synthesis import shape_rules
-from kernelloop.tasks.synthesis.op import Constants, Op, each
+from kernelloop.tasks.synthesis.op import Constants, Operator, each
 from kernelloop.tasks.synthesis.probes import elu, gelu, leaky, other, sigmoid
 
 SCALES = each(2.0, 0.5, 1.5, 3.0, 4.0, 0.1, 10.0)
@@ -16,34 +16,34 @@ LIMITS = each(0.0, -1.0, 0.5, 1.0, -0.5, 0.2)
 MATRICES = (2, 3, 4, 5)
 
 
-def _op(probe: Callable[..., Any], *calls: str, **rest: Any) -> Op:
-    return Op("pointwise", probe, calls, **rest)
+def _op(probe: Callable[..., Any], *calls: str, **rest: Any) -> Operator:
+    return Operator("pointwise", probe, calls, **rest)
 
 
-def _scalar(probe: Callable[..., Any], call: str, name: str, constants: Constants, *rare: str, **rest: Any) -> Op:
+def _scalar(probe: Callable[..., Any], call: str, name: str, constants: Constants, *rare: str, **rest: Any) -> Operator:
     return _op(probe, call, constants=constants, parameters=(name,), rare_calls=rare, **rest)
 
 
-def _limit(probe: Callable[..., Any], bound: str, function: str) -> Op:
+def _limit(probe: Callable[..., Any], bound: str, function: str) -> Operator:
     wrapped = (f"torch.{function}(x, torch.tensor({{a}}{where}))" for where in ("", ", device=x.device"))
     return _scalar(
         probe, f"torch.clamp(x, {bound}={{a}})", f"{bound}_value", LIMITS, f"x.clamp_{bound}({{a}})", *wrapped
     )
 
 
-def _learned(combine: Callable[..., Any], name: str, *calls: str, weight: int) -> Op:
+def _learned(combine: Callable[..., Any], name: str, *calls: str, weight: int) -> Operator:
     return _op(lambda x: combine(x, other(x)), *calls, parameters=(name,), place=shape_rules.weight, weight=weight)
 
 
-def _given(combine: Callable[..., Any], *calls: str, **rest: Any) -> Op:
+def _given(combine: Callable[..., Any], *calls: str, **rest: Any) -> Operator:
     return _op(lambda x: combine(x, other(x)), *calls, **{"place": shape_rules.another()} | rest)
 
 
-def _idle(*calls: str, **rest: Any) -> Op:
+def _idle(*calls: str, **rest: Any) -> Operator:
     return _op(lambda x, *_: x, *calls, idle=True, **rest)
 
 
-POINTWISE: dict[str, Op] = {
+POINTWISE: dict[str, Operator] = {
     "relu": _op(lambda x: np.maximum(x, 0), "torch.relu(x)", "F.relu(x)", module="nn.ReLU()", weight=8),
     "sigmoid": _op(sigmoid, "torch.sigmoid(x)", "x.sigmoid()", module="nn.Sigmoid()", weight=6),
     "tanh": _op(np.tanh, "torch.tanh(x)", "x.tanh()", module="nn.Tanh()", weight=6),

@@ -10,7 +10,7 @@ from kernelloop.tasks.synthesis.config import SynthesisConfig
 from kernelloop.tasks.synthesis.op import Kind
 from kernelloop.tasks.synthesis.ops import OPS
 from kernelloop.tasks.synthesis.shape_rules import Draft, Misfit, need, trailing
-from kernelloop.tasks.synthesis.types import Program, Step
+from kernelloop.tasks.synthesis.types import Program, ProgramStep
 
 LAYERS = ("linear", "matmul", "conv")
 # A varied task's further stages, and how often each takes the place of a pointwise step.
@@ -83,7 +83,7 @@ def _draw(rng: random.Random, config: SynthesisConfig, family: Kind) -> Program:
         shape = shapes.round_shape(rng, config.size, rank, dim)
     keepdim = tidy and rng.random() < 0.5
     draft = Draft(rng, config.size, varied, [shape], dim, keepdim, rng.choice(shapes.IN_FEATURES[config.size]))
-    steps: list[Step] = []
+    steps: list[ProgramStep] = []
     for name, given in zip(names, constants, strict=True):
         need(len(draft.shape) in OPS[name].ranks and not (steps and OPS[steps[-1].op].last))
         placed = OPS[name].place(draft)
@@ -91,7 +91,7 @@ def _draw(rng: random.Random, config: SynthesisConfig, family: Kind) -> Program:
         normalised = (step.axes for step in steps if step.axes and OPS[step.op].kind in ("norm", "softmax"))
         need(not AVERAGES.fullmatch(name) or not any(set(axes) <= set(placed.axes) for axes in normalised))
         draft.shapes.append(placed.shape)
-        steps.append(Step(name, given, placed.slots, placed.axes, placed.width, placed.geometry))
+        steps.append(ProgramStep(name, given, placed.slots, placed.axes, placed.width, placed.geometry))
     fewest, limit = shapes.ELEMENTS[config.size]
     need(fewest <= max(map(math.prod, draft.shapes)) <= limit and draft.largest_weight <= 2 * limit)
     return Program(family, tuple(steps), draft.shapes[0], signed=not (varied or tidy) or rng.random() < 0.5)

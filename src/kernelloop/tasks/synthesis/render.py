@@ -8,7 +8,17 @@ from string import Formatter
 from kernelloop.tasks.synthesis import words
 from kernelloop.tasks.synthesis.ops import OPS
 from kernelloop.tasks.synthesis.style import Style
-from kernelloop.tasks.synthesis.types import Earlier, Input, Options, Program, Setting, Slot, Step, Surface, Weight
+from kernelloop.tasks.synthesis.types import (
+    Earlier,
+    Input,
+    Options,
+    Program,
+    ProgramStep,
+    Setting,
+    Slot,
+    Surface,
+    WeightSlot,
+)
 
 SIZES = ("in_features", "out_features", "in_channels", "out_channels", "width", "normalized_shape", "num_groups")
 DRAWN = {
@@ -40,7 +50,7 @@ class _Task:
         self.saved: dict[int, str] = {}
         self.calls = [self._call(step) for step in program.steps]
 
-    def _call(self, step: Step) -> str:
+    def _call(self, step: ProgramStep) -> str:
         """The step as an expression of `x`."""
         op, style = OPS[step.op], self.style
         as_module = not op.calls or (bool(op.module) and (self.modules or (op.kind == "pool" and style.rarely(0.6))))
@@ -56,7 +66,7 @@ class _Task:
         self.init.append(f"self.{name} = {self._fill(op.module, slots, step, in_forward=False)}")
         return self._fill(op.applied, slots | {"name": name}, step, in_forward=True)
 
-    def _fill(self, template: str, slots: dict[str, Slot], step: Step, in_forward: bool) -> str:
+    def _fill(self, template: str, slots: dict[str, Slot], step: ProgramStep, in_forward: bool) -> str:
         filled = {}
         for key in dict.fromkeys(field for _, field, _, _ in Formatter().parse(template) if field):
             match slot := slots[key]:
@@ -64,7 +74,7 @@ class _Task:
                     filled[key] = self._setting(slot, in_forward)
                 case Options():
                     filled[key] = ", " * (key == "more") + self._options(slot, in_forward)
-                case Weight():
+                case WeightSlot():
                     filled[key] = self._weight(slot, OPS[step.op].parameters[0])
                 case Input():
                     filled[key] = self._input(slot, OPS[step.op].kind)
@@ -104,7 +114,7 @@ class _Task:
         values = {key: self._setting(setting, in_forward) for key, setting in options.settings.items()}
         return ", ".join(f"{key}=" * (index >= positional) + value for index, (key, value) in enumerate(values.items()))
 
-    def _weight(self, weight: Weight, role: str) -> str:
+    def _weight(self, weight: WeightSlot, role: str) -> str:
         style, name = self.style, self.style.name(words.NAMES[role], self.attributes)
         maker = "torch.randn" if role != "scale_weight" or style.chance(0.7) else "torch.ones"
         if not weight.shape:

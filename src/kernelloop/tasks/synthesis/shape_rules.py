@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelloop.tasks.synthesis.shapes import FAN_IN, IN_CHANNELS
-from kernelloop.tasks.synthesis.types import Earlier, Input, Options, Setting, Shape, Size, Slot, Weight
+from kernelloop.tasks.synthesis.types import Earlier, Input, Options, Setting, Shape, Size, Slot, WeightSlot
 
 
 class Misfit(Exception):
@@ -65,10 +65,10 @@ def weight(draft: Draft) -> Placed:
     shape, rng = draft.shape, draft.rng
     need(shape)
     ones = (1,) * (len(shape) - 2)
-    options = [Weight(()), Weight((1,)), Weight((1, *ones)), Weight(shape[-1:]), Weight(shape[-1:])]
+    options = [WeightSlot(()), WeightSlot((1,)), WeightSlot((1, *ones)), WeightSlot(shape[-1:]), WeightSlot(shape[-1:])]
     if len(shape) > 1:
-        options += [Weight((shape[1], *ones))] * 9 + [Weight((1, shape[1], *ones))] * 2
-        options += [Weight(shape[1:2], (1, -1, *ones))] * 2 + [Weight(shape[1:])]
+        options += [WeightSlot((shape[1], *ones))] * 9 + [WeightSlot((1, shape[1], *ones))] * 2
+        options += [WeightSlot(shape[1:2], (1, -1, *ones))] * 2 + [WeightSlot(shape[1:])]
     return Placed(shape, {"p": rng.choice(options)})
 
 
@@ -267,7 +267,7 @@ def matmul(layout: str) -> Placer:
         first, second = (tuple(size for axis in axes for size in sizes[axis]) for axes in (left, right))
         draft.shapes[0], draft.largest_weight = first, math.prod(second)
         result = (*batch, m, *(sizes[axis][0] for axis in right if axis in "n1"))
-        operand: Slot = Weight(second) if layout.endswith("weight") else Input(second)
+        operand: Slot = WeightSlot(second) if layout.endswith("weight") else Input(second)
         return Placed(result, {"y": operand, "axes": "abcd"[: len(batch)] + "i"})
 
     return place

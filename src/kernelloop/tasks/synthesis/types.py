@@ -25,7 +25,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Weight:
+class WeightSlot:
     """`view` is how `forward` reshapes it, if at all."""
 
     shape: Shape
@@ -46,11 +46,11 @@ class Earlier:
     step: int
 
 
-Slot = str | Setting | Options | Weight | Input | Earlier
+Slot = str | Setting | Options | WeightSlot | Input | Earlier
 
 
 @dataclass(frozen=True)
-class Step:
+class ProgramStep:
     op: str
     constants: tuple[float, ...] = ()
     slots: dict[str, Slot] = field(default_factory=dict)
@@ -68,7 +68,7 @@ class Step:
 @dataclass(frozen=True)
 class Program:
     family: str
-    steps: tuple[Step, ...]
+    steps: tuple[ProgramStep, ...]
     shape: Shape
     """The first input's."""
     signed: bool
