@@ -1,10 +1,11 @@
 """The judge: hand it tasks and answers, from any number of threads, and get verdicts."""
 
+import copy
 import hashlib
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from kernelloop.core.errors import UserError
 from kernelloop.graph.trace import Trace
@@ -46,6 +47,14 @@ class Judge:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self.backend.close()
+
+    def variant(self, **changes: Any) -> Self:
+        """A judge on the same hardware, with these settings changed. Close it before this one."""
+        other = copy.copy(self)
+        other.backend = self.backend.variant(self.backend.fit(changes))
+        other.settings, other.gpu = other.backend.settings, other.backend.gpu
+        other._threads = ThreadPoolExecutor(other.backend.threads)
+        return other
 
     def judge(self, task: Task, answer: str) -> Verdict:
         return self.submit(task, answer).result()

@@ -167,6 +167,8 @@ class Admission(Record):
     name: str
     admitted: bool
     reason: str = ""
+    judge_failed: bool = Field(default=False, exclude_if=lambda failed: not failed)
+    """The judge failed, which says nothing of the task: ask again."""
 
 
 class Refusal(Exception):

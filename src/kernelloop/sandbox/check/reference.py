@@ -16,7 +16,15 @@ from kernelloop.sandbox.engines.base import Tensors
 from kernelloop.sandbox.protocol.jobs import Calibration, Pattern, TaskInfo, Variant
 from kernelloop.sandbox.record import source
 from kernelloop.sandbox.record.stand_in import Redirect
-from kernelloop.sandbox.record.tensors import chunks, map_tensors, named_inputs, output_leaves, weights_of
+from kernelloop.sandbox.record.tensors import (
+    chunks,
+    copy_strided,
+    distinct_elements,
+    map_tensors,
+    named_inputs,
+    output_leaves,
+    weights_of,
+)
 from kernelloop.sandbox.types import Refusal, Status
 
 SCALES = {"large": 30.0, "small": 0.05}
@@ -77,7 +85,7 @@ class Reference:
     def inputs(self, variant: Variant) -> Tensors:
         with self.blamed():
             drawn = list(self._make(self.task.get_inputs, variant.seed))
-            self._template = map_tensors(lambda _: torch.empty(0, device="meta"), drawn)
+            self._template = map_tensors(lambda x: torch.empty(0, device="meta", requires_grad=x.requires_grad), drawn)
             inputs = named_inputs(drawn)
             del drawn
             if [(name, tuple(tensor.shape)) for name, tensor in inputs.items()] != [
@@ -93,13 +101,12 @@ class Reference:
                     or tensor.untyped_storage().data_ptr() in storages
                     or not _is_fresh(self.task, tensor)
                 ):
-                    tensor = torch.empty_strided(spec.shape, spec.stride, dtype=tensor.dtype, device=self.device).copy_(
-                        tensor
-                    )
+                    empty = torch.empty_strided(spec.shape, spec.stride, dtype=tensor.dtype, device=self.device)
+                    tensor = copy_strided(empty, tensor)
                 storages.add(tensor.untyped_storage().data_ptr())
                 inputs[name] = tensor
                 if variant.inputs != "own" and name in self.calibration.inputs:
-                    _vary(tensor, self.calibration.inputs[name], variant)
+                    _vary(distinct_elements(tensor), self.calibration.inputs[name], variant)
             return inputs
 
     def scalars(self) -> str:
@@ -112,9 +119,13 @@ class Reference:
     def call(self, model: Any, inputs: Tensors) -> list[Tensor]:
         """The outputs, and then the inputs that the reference changes."""
         given = iter(inputs.values())
-        with self.blamed():
-            outputs = output_leaves(model(*map_tensors(lambda _: next(given), self._template)))
+        with self.blamed(), torch.set_grad_enabled(self.info.differentiates):
+            arguments = map_tensors(lambda like: self._argument(next(given), like), self._template)
+            outputs = [output.detach() for output in output_leaves(model(*arguments))]
         return [*(output.to(self.device) for output in outputs), *(inputs[name] for name in self.calibration.mutated)]
+
+    def _argument(self, tensor: Tensor, like: Tensor) -> Tensor:
+        return tensor.detach().requires_grad_(like.requires_grad) if self.info.differentiates else tensor
 
 
 def making_room(held: list[Tensor], work: Callable[[], list[Tensor]]) -> list[Tensor]:

@@ -16,7 +16,7 @@ from kernelloop.sandbox.protocol import ops
 from kernelloop.sandbox.protocol.jobs import Tolerance, Variant
 from kernelloop.sandbox.record import source
 from kernelloop.sandbox.record.tape import Mode, is_composite, op_name
-from kernelloop.sandbox.record.tensors import chunks, map_tensors, weights_of
+from kernelloop.sandbox.record.tensors import chunks, distinct_elements, map_tensors, weights_of
 from kernelloop.sandbox.types import Refusal
 
 TINY = 1e-30
@@ -97,7 +97,7 @@ def jittered(reference: Reference, variant: Variant, size: float, seed: int) -> 
     source.seed_all(variant.seed + 1 + seed)
     for tensors, patterns in (inputs, reference.calibration.inputs), (held, reference.calibration.weights):
         for name in (name for name, pattern in patterns.items() if pattern.kind != "fixed"):
-            for (part,) in chunks(tensors[name].detach()):
+            for (part,) in chunks(distinct_elements(tensors[name].detach())):
                 part.mul_(torch.randn_like(part, dtype=torch.float32).mul_(size).add_(1))
     return reference.call(model, inputs)
 

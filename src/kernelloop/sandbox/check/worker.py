@@ -97,7 +97,7 @@ class Worker:
         torch.set_default_dtype(torch.float32)
         admission.draw_from(self.seed and f"{self.seed} {job.calibration is None} {job.task}")
         try:
-            with torch.inference_mode():
+            with torch.no_grad() if job.info.differentiates else torch.inference_mode():
                 calibration = job.calibration or Calibration(seed=admission.secret())
                 reference = Reference(job.task, job.info, self.device, calibration, self.as_kernelbench)
                 with tolerance.tf32(self.as_kernelbench, matmul=False):

@@ -15,6 +15,7 @@ KEPT_MEMORY = 2 << 30
 
 
 @functools.cache
+@torch.inference_mode(False)  # Tasks that differentiate are judged outside it, and share this.
 def _ballast() -> Tensor:
     return torch.zeros(3 * torch.cuda.get_device_properties().L2_cache_size // 4, device="cuda")
 
@@ -27,6 +28,15 @@ def _anchor() -> torch.cuda.CUDAGraph:
     ballast[0].zero_()
     graph.capture_end()
     return graph
+
+
+@functools.cache
+def _has_persisting_l2() -> bool:
+    """Cards before Ampere and MIG slices have none, and refuse to reset it."""
+    size = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_PERSISTING_L2_CACHE_SIZE
+    if not checked(cuda.cuDeviceGetAttribute(size, checked(cuda.cuCtxGetDevice()))):
+        return False
+    return bool(cuda.cuCtxResetPersistingL2Cache()[0] == cuda.CUresult.CUDA_SUCCESS)
 
 
 def chill() -> None:
@@ -71,7 +81,8 @@ class TimedGraph(Generic[T]):
             self._graph.capture_end()
 
     def time(self) -> float:
-        checked(cuda.cuCtxResetPersistingL2Cache())
+        if _has_persisting_l2():
+            checked(cuda.cuCtxResetPersistingL2Cache())
         self._graph.replay()
         torch.cuda.current_stream().synchronize()
         return float(self._start.elapsed_time(self._end))

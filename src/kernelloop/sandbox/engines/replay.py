@@ -17,6 +17,7 @@ from kernelloop.sandbox.engines.launchers import Launcher
 from kernelloop.sandbox.protocol import policy
 from kernelloop.sandbox.protocol.ops import base_name
 from kernelloop.sandbox.protocol.plan import Call, Config, Launch, Plan
+from kernelloop.sandbox.record.tensors import copy_strided, span_bytes, spec_of
 from kernelloop.sandbox.types import Refusal, Status, StepProfile
 
 Place = tuple[Arena, dict[int, int]]
@@ -48,11 +49,10 @@ class Replay:
                 arena.slot(slot).copy_(torch.frombuffer(bytearray(storage.data.of(self.blob)), dtype=torch.uint8))
             elif storage.role in ("input", "weight"):
                 value = values[storage.name].contiguous() if contiguous else values[storage.name]
-                if value.nbytes != storage.nbytes:
+                spec = spec_of(value)
+                if span_bytes(spec) != storage.nbytes:
                     raise ValueError(f"the plan gives {storage.name} another size than the task does")
-                copies[storage.name] = typed(arena.slot(slot), str(value.dtype)[6:], value.shape, value.stride()).copy_(
-                    value
-                )
+                copies[storage.name] = copy_strided(typed(arena.slot(slot), spec.dtype, spec.shape, spec.stride), value)
         return copies
 
     def _scratch(self, steps: Sequence[Call | Launch], poison: int, direct: bool = False) -> Place:

@@ -34,6 +34,8 @@ class TaskInfo(Record):
     trace: Trace
     kinds: dict[str, Literal["parameter", "buffer", "attribute"]]
     """For each of the trace's weights. An attribute is any tensor that `state_dict` leaves out."""
+    differentiates: bool = False
+    """The reference takes gradients, so it must run with autograd on."""
 
 
 class Failure(Record):

@@ -1,8 +1,9 @@
 """Small helpers on tensors and modules that the recorder and the worker share."""
 
 import contextlib
+import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -26,6 +27,32 @@ def spec_bytes(spec: TensorSpec) -> int:
     return int(math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize)
 
 
+def span_bytes(spec: TensorSpec) -> int:
+    """Bytes from its first element to its last: more than `spec_bytes` if it is sliced, and fewer if expanded."""
+    return int(_span(spec.shape, spec.stride) * getattr(torch, spec.dtype).itemsize)
+
+
+def _span(shape: Sequence[int], stride: Sequence[int]) -> int:
+    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+
+
+def _unexpanded(tensor: Tensor, stride: Sequence[int]) -> Tensor:
+    return tensor if all(stride) else tensor[tuple(slice(None if step else 1) for step in stride)]
+
+
+def copy_strided(target: Tensor, source: Tensor) -> Tensor:
+    """`target.copy_(source)`, which PyTorch refuses for an expanded target."""
+    _unexpanded(target, target.stride()).copy_(_unexpanded(source, target.stride()))
+    return target
+
+
+def distinct_elements(tensor: Tensor) -> Tensor:
+    """A view in which no two elements share memory, so that it can be changed in place."""
+    tensor = _unexpanded(tensor, tensor.stride())
+    span = _span(tensor.shape, tensor.stride())
+    return tensor.as_strided((span,), (1,)) if span < tensor.numel() else tensor
+
+
 def leaves(tree: Any) -> list[Tensor]:
     """The tensors in nested lists, tuples and dictionaries."""
     return [leaf for leaf in tree_flatten(tree)[0] if isinstance(leaf, Tensor)]
@@ -40,13 +67,20 @@ def named_inputs(tree: Any) -> dict[str, Tensor]:
 
 
 def output_leaves(tree: Any) -> list[Tensor]:
-    """The tensors that a call returned; a dictionary's in the order of its keys' names."""
+    """The tensors that a call returned. A number becomes a tensor on the host, with no dimensions.
+
+    The values of a dictionary or a dataclass come in the order of their names.
+    """
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type | Mapping):
+        tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
     if isinstance(tree, Mapping):
         tree = [tree[key] for key in sorted(tree, key=str)]
+    if isinstance(tree, bool | int | float):
+        return [torch.tensor(tree, dtype=torch.float64 if isinstance(tree, float) else None, device="cpu")]
     if isinstance(tree, list | tuple):
         return [leaf for part in tree for leaf in output_leaves(part)]
     if tree is not None and not isinstance(tree, Tensor):
-        raise TypeError(f"forward returned a {type(tree).__name__}, where only tensors can be compared")
+        raise TypeError(f"forward returned a {type(tree).__name__}, where only tensors and numbers can be compared")
     return [] if tree is None else [tree]
 
 

@@ -90,10 +90,10 @@ def _constant(tensor: Tensor) -> str:
     return repr(float(f"{number:.7g}") if tensor.dtype == torch.float32 else number)
 
 
-def info(model: nn.Module, weights: dict[str, Weight], inputs: list[Any]) -> TaskInfo:
+def info(model: nn.Module, weights: dict[str, Weight], inputs: list[Any], differentiates: bool) -> TaskInfo:
     held, given = {name: weight.tensor for name, weight in weights.items()}, named_inputs(inputs)
     specs = {name: spec_of(tensor) for name, tensor in given.items()}
-    with torch.inference_mode(), Tracer(held | given) as tracer:
+    with torch.enable_grad() if differentiates else torch.inference_mode(), Tracer(held | given) as tracer:
         outputs = output_leaves(model(*inputs))
     if not outputs:
         raise TypeError("forward returned no tensor")
@@ -109,4 +109,6 @@ def info(model: nn.Module, weights: dict[str, Weight], inputs: list[Any]) -> Tas
         library={str(kind): count for kind, count in library.items()} if tracer.kinds["other"] else {},
         precision=precision,
     )
-    return TaskInfo(trace=trace, kinds={name: weight.kind for name, weight in weights.items()})
+    return TaskInfo(
+        trace=trace, kinds={name: weight.kind for name, weight in weights.items()}, differentiates=differentiates
+    )
