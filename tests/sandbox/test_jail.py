@@ -1,5 +1,8 @@
 """The jail, tried from inside an answer on files, processes and listeners that these tests set up."""
 
+import _ctypes
+import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,12 +21,39 @@ from kernelloop.sandbox.process import landlock
 HEADER = "import ctypes, fcntl, os, resource, signal, socket, subprocess, threading, time\n"
 
 
-@pytest.fixture(scope="module", params=["recorder", "live", pytest.param("live on a GPU", marks=pytest.mark.gpu)])
-def attempt(request, judge):
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A folder that holds a shared library among the user's files."""
+    folder = tmp_path_factory.mktemp("home")
+    for name in "libmine.so.1.2", "program":
+        shutil.copy(_ctypes.__file__, folder / name)
+    for name in "secret", "notes.so":
+        (folder / name).write_text("hunter2")
+    (folder / "libmine.so.1").symlink_to("libmine.so.1.2")
+    (folder / "liblink.so").symlink_to("secret")
+    os.mkfifo(folder / "libpipe.so")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def old_kernel(home):
+    """A judge held to Landlock's first version, with `home` and worse in LD_LIBRARY_PATH."""
+    with Judge(Settings(device="cpu")) as judge:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv(landlock.FORCED_ABI, "1")
+            patch.setenv("LD_LIBRARY_PATH", f"{home}::.:/:/absent:{os.environ.get('LD_LIBRARY_PATH', '')}")
+            judge.trace(RELU)  # Its processes start here.
+        yield judge
+
+
+@pytest.fixture(
+    scope="module", params=["recorder", "Landlock 1", "live", pytest.param("live on a GPU", marks=pytest.mark.gpu)]
+)
+def attempt(request, judge, old_kernel):
     """Runs code at the top of an answer, and gives the verdict's message: `survived` if nothing stopped it."""
     device = "cuda" if "GPU" in request.param else "cpu"
     with Judge(Settings(device=device, engine="live", workers_per_gpu=1)) as live:
-        chosen = judge if request.param == "recorder" else live
+        chosen = {"recorder": judge, "Landlock 1": old_kernel}.get(request.param, live)
         yield lambda code: chosen.judge(RELU, f"{HEADER}{code}\nraise Exception('survived')").message
 
 
@@ -35,7 +65,11 @@ def attempt(request, judge):
         "open({file!r}, 'a').write('x')",
         "open({folder!r} + '/new', 'w')",
         "os.truncate({file!r}, 0)",
+        "os.open({file!r}, os.O_RDONLY | os.O_TRUNC)",
+        "os.open({file!r}, 3 | os.O_TRUNC)",
+        "os.open({file!r}, 3)",
         "os.unlink({file!r})",
+        "open('mine', 'w'); os.replace('mine', {file!r})",
         "os.rename({file!r}, 'mine')",
         "os.link({file!r}, 'mine')",
         "os.symlink({file!r}, 'mine'); open('mine').read()",
@@ -61,6 +95,50 @@ def test_its_own_folder_is_writable_and_the_installation_is_not(attempt):
     assert "survived" in attempt("os.mkdir('a'); open('a/b', 'w').write('x'); os.rename('a/b', 'c')")
     assert "survived" in attempt("assert not os.path.exists('c')")
     assert "PermissionError" in attempt("import kernelloop; open(kernelloop.__file__, 'a')")
+
+
+def test_under_landlock_1_kernels_compile_and_files_move_between_folders(old_kernel):
+    moves = """
+        import ctypes, os, pathlib
+        os.makedirs('a/b'); pathlib.Path('a/b/c').write_text('x'); os.symlink('c', 'a/b/link')
+        assert ctypes.CDLL(None).rename(b'a/b', b'b') == -1, 'the version is not forced'
+        pathlib.Path('a/b').rename('b'); os.replace('b/c', 'a/c')
+        assert (os.listdir('a'), open('a/c').read(), os.readlink('b/link')) == (['c'], 'x', 'c')
+    """
+    verdict = old_kernel.judge(RELU, mapped(RELU_OF_X, top=moves))
+    assert verdict.correct, verdict.message
+
+
+def test_of_the_library_path_only_shared_libraries_can_be_read(old_kernel, home):
+    assert (
+        "survived"
+        in old_kernel.judge(RELU, f"{HEADER}ctypes.CDLL('libmine.so.1'); raise Exception('survived')").message
+    )
+    closed = [home / name for name in ("secret", "notes.so", "liblink.so", "program")] + [home, "/"]
+    for path in closed:
+        assert "PermissionError" in old_kernel.judge(RELU, f"{HEADER}os.open({str(path)!r}, os.O_RDONLY)").message, path
+
+
+def test_a_process_with_a_gpu_may_make_any_ioctl_but_those_of_sockets():
+    code = f"""{HEADER}
+from kernelloop.sandbox.process import jail, landlock, seccomp
+end, codes = socket.socketpair()[0], []
+landlock.libc.prctl(jail.NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+seccomp.compiled(gpu=True, locks=True, truncate=False).load()
+for request in 0x8901, 0x8902, 0x541B, 0xC020462A, 0x30000001, 0x25:
+    failed = landlock.libc.ioctl(end.fileno(), ctypes.c_ulong(request), ctypes.byref(ctypes.c_int(os.getpid())))
+    codes.append(bool(failed) and ctypes.get_errno() == 1)
+os.kill(os.getpid(), 0)
+print(codes)
+"""
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert printed == "[True, True, False, False, False, False]\n"
+
+
+def test_a_child_inherits_no_descriptor_but_its_channel(judge):
+    links = "map(os.readlink, filter(os.path.lexists, (f'/proc/self/fd/{n}' for n in range(3, 999))))"
+    verdict = judge.judge(RELU, f"{HEADER}raise Exception([link[:6] for link in {links} if link[:6] != '/proc/'])")
+    assert verdict.message.endswith("['socket']")
 
 
 def test_the_environment_is_hidden(monkeypatch):
@@ -154,3 +232,9 @@ def test_without_a_jail_the_judge_refuses_unless_told(monkeypatch):
     with pytest.raises(UserError, match=r"Landlock.*--unsafe-no-jail"):
         Judge(Settings(device="cpu"))
     Judge(Settings(device="cpu", unsafe_no_jail=True)).close()
+
+
+def test_a_forced_version_must_be_a_version(monkeypatch):
+    monkeypatch.setenv(landlock.FORCED_ABI, "first")
+    with pytest.raises(UserError, match=landlock.FORCED_ABI):
+        Judge(Settings(device="cpu"))

@@ -1,10 +1,9 @@
 """Fitting a user's settings to this machine."""
 
-import os
 import re
 
 from kernelloop.core.errors import UserError
-from kernelloop.sandbox.process import jail
+from kernelloop.sandbox.process import cgroup, jail
 from kernelloop.sandbox.protocol.jobs import Target
 from kernelloop.sandbox.runtime import gpus
 from kernelloop.sandbox.types import Settings
@@ -64,7 +63,7 @@ def resolve(settings: Settings) -> tuple[Settings, Target]:
         "device": "cuda" if on_gpu else "cpu",
         "engine": engine,
         "policy": settings.policy or ("mixed" if as_kernelbench else "library"),
-        "jobs": settings.jobs or len(os.sched_getaffinity(0)),
+        "jobs": settings.jobs or cgroup.cores(),
         "gpus": chosen if on_gpu else None,
         "timeout": LIVE_TIMEOUT
         if engine == "live" and "timeout" not in settings.model_fields_set

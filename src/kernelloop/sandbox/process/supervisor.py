@@ -4,14 +4,14 @@ Its orders come in pairs: start a child, then stop it. It sends the child's `Exi
 answers go straight to the child, so none finds an earlier one's data in the memory that it inherits.
 """
 
+# ruff: noqa: PTH116, PTH208  (After a fork, pathlib touches and so copies many more pages.)
+
 import contextlib
 import os
 import resource
 import select
-import shutil
 import signal
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -19,53 +19,73 @@ from pathlib import Path
 from typing import NoReturn
 
 from kernelloop.core.record import Record
-from kernelloop.sandbox.process import jail, landlock
+from kernelloop.sandbox.process import jail, landlock, temporary
 from kernelloop.sandbox.process.wire import Broken, Channel
 
 PERIOD = 0.05
+TRUSTED_PERIOD = 0.5
+"""How often the totals of a child that runs no answer's Python are counted."""
 KEPT_OUTPUT = 16_384
 DIE_WITH_PARENT, ADOPT_ORPHANS = 1, 36
+LOST_FOLDER = "lost its temporary folder"
 
 Roles = Mapping[str, Callable[[Channel], None]]
 
 
 class Start(Record):
+    """The order to start a child, in a new scratch folder under `root`."""
+
     role: str
     limits: jail.Limits
     enforce: bool
+    root: str
 
 
 class Exit(Record):
+    """How a child ended, and the last that it printed."""
+
     reason: str
     """Why the child ended by itself or was ended for its excess; empty if it was only told to stop."""
     output: str
 
 
-def serve(orders: Channel, root: Path, roles: Roles) -> None:
-    """Follow orders until the judge goes away."""
+def serve(orders: Channel, roles: Roles) -> None:
+    """Follow orders until the judge goes away. The reply to a `Start` is null, or why there is no child."""
     landlock.libc.prctl(ADOPT_ORPHANS, 1, 0, 0, 0)
     with contextlib.suppress(Broken):
         while True:
             message = orders.receive(fds=1)
             start = Start.model_validate_json(message.text)
-            scratch = Path(tempfile.mkdtemp(dir=root))
-            output, sink = os.pipe()
-            pid = os.fork()
-            if pid == 0:
-                _become_child(start, message.fds[0], sink, scratch, roles)
-            os.close(sink)
-            os.close(message.fds[0])
-            with contextlib.suppress(OSError):
-                os.setpgid(pid, pid)
+            scratch = Path(start.root, os.urandom(8).hex())
             try:
-                orders.send("started")
-                ending = _watch(pid, orders, output, scratch, start.limits)
+                scratch.mkdir(mode=0o700)
+            except OSError as error:
+                os.close(message.fds[0])
+                orders.send(temporary.cannot_write(error))
+                continue
+            try:
+                ending = _supervise(start, message.fds[0], scratch, orders, roles)
             finally:
-                os.close(output)
-                _end_group(pid)
-                _remove(scratch)
+                temporary.remove_scratch(scratch)
             orders.send(ending)
             orders.receive()
+
+
+def _supervise(start: Start, channel: int, scratch: Path, orders: Channel, roles: Roles) -> Exit:
+    output, sink = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        _become_child(start, channel, sink, scratch, roles)
+    os.close(sink)
+    os.close(channel)
+    with contextlib.suppress(OSError):
+        os.setpgid(pid, pid)
+    try:
+        orders.send(None)
+        return _watch(pid, orders, output, scratch, start.limits)
+    finally:
+        os.close(output)
+        _end_group(pid)
 
 
 def _become_child(start: Start, channel: int, sink: int, scratch: Path, roles: Roles) -> NoReturn:
@@ -74,8 +94,7 @@ def _become_child(start: Start, channel: int, sink: int, scratch: Path, roles: R
         landlock.libc.prctl(DIE_WITH_PARENT, signal.SIGKILL, 0, 0, 0)
         os.dup2(sink, 1)
         os.dup2(sink, 2)
-        os.closerange(3, channel)
-        os.closerange(channel + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        _close_all_but({0, 1, 2, channel})
         jail.enter(scratch, start.limits, start.enforce)
         roles[start.role](Channel(channel))
     except BaseException:
@@ -85,11 +104,19 @@ def _become_child(start: Start, channel: int, sink: int, scratch: Path, roles: R
     os._exit(0)
 
 
+def _close_all_but(kept: set[int]) -> None:
+    """Not `os.closerange`, which in some builds of Python tries every number up to the limit of open files."""
+    for fd in set(map(int, os.listdir("/proc/self/fd"))) - kept:
+        with contextlib.suppress(OSError):  # The listing's own is closed already.
+            os.close(fd)
+
+
 def _watch(pid: int, orders: Channel, output: int, scratch: Path, limits: jail.Limits) -> Exit:
     kept, printed, reason = b"", 0, ""
     sources = [orders.fileno(), output]
-    due = time.monotonic() + PERIOD
-    while not reason:
+    period = TRUSTED_PERIOD if limits.trusted else PERIOD
+    due = time.monotonic() + period
+    while not reason and scratch.exists():
         ready = select.select(sources, [], [], PERIOD)[0]
         if output in ready:
             chunk = os.read(output, 1 << 16)
@@ -102,8 +129,10 @@ def _watch(pid: int, orders: Channel, output: int, scratch: Path, limits: jail.L
             break
         if time.monotonic() > due:
             reason = reason or _death(pid) or _excess(scratch, limits)
-            due = time.monotonic() + PERIOD * (10 if limits.trusted else 1)
-    return Exit(reason=reason or _death(pid), output=kept.decode(errors="replace"))
+            due = time.monotonic() + period
+    # Only something outside the jail can remove the folder itself.
+    reason = (reason or _death(pid)) if scratch.exists() else LOST_FOLDER
+    return Exit(reason=reason, output=kept.decode(errors="replace"))
 
 
 def _death(pid: int) -> str:
@@ -118,11 +147,11 @@ def _death(pid: int) -> str:
 
 def descendants(pid: int) -> Iterator[int]:
     """A thread or a process may end at any moment, which must not hide the others."""
-    children: list[str] = []
+    children: list[bytes] = []
     with contextlib.suppress(OSError):
-        for thread in Path(f"/proc/{pid}/task").iterdir():
+        for thread in os.listdir(f"/proc/{pid}/task"):
             with contextlib.suppress(OSError):
-                children += (thread / "children").read_text().split()
+                children += jail.read_proc(f"/proc/{pid}/task/{thread}/children").split()
     for child in map(int, children):
         yield child
         yield from descendants(child)
@@ -132,12 +161,13 @@ def _excess(scratch: Path, limits: jail.Limits) -> str:
     tasks = memory = disk = files = 0
     for pid in descendants(os.getpid()):
         with contextlib.suppress(OSError, IndexError):  # It may be ending.
-            threads = list(Path(f"/proc/{pid}/task").iterdir())
+            threads = os.listdir(f"/proc/{pid}/task")
             tasks += len(threads)
             # Not the first thread's figure, which reads 0 once that thread alone has exited.
-            memory += int((threads[-1] / "statm").read_text().split()[1]) * resource.getpagesize()
-            for fd in (threads[-1] / "fd").iterdir():
-                status = fd.stat()
+            last = f"/proc/{pid}/task/{threads[-1]}"
+            memory += int(jail.read_proc(f"{last}/statm").split()[1]) * resource.getpagesize()
+            for fd in os.listdir(f"{last}/fd"):
+                status = os.stat(f"{last}/fd/{fd}")
                 disk += status.st_size if status.st_nlink == 0 and limits.gpu is None else 0
         if tasks > limits.tasks:
             return f"started more than {limits.tasks} processes and threads"
@@ -149,7 +179,8 @@ def _excess(scratch: Path, limits: jail.Limits) -> str:
             for entry in os.scandir(folders.pop()):
                 files += 1
                 disk += entry.stat(follow_symlinks=False).st_size
-                folders += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
         except FileNotFoundError:
             continue
         except OSError:
@@ -165,15 +196,3 @@ def _end_group(pid: int) -> None:
     with contextlib.suppress(ChildProcessError):
         while True:
             os.waitpid(-pid, 0)
-
-
-def _remove(scratch: Path) -> None:
-    """Folders may be unreadable or nested without end, so each is opened up and lifted to the top first."""
-    pending = [scratch]
-    while pending:
-        with contextlib.suppress(OSError):
-            for entry in list(os.scandir(pending.pop())):
-                if entry.is_dir(follow_symlinks=False):
-                    Path(entry.path).chmod(0o700)
-                    pending.append(Path(entry.path).rename(scratch / os.urandom(8).hex()))
-    shutil.rmtree(scratch, ignore_errors=True)

@@ -22,6 +22,8 @@ class Broken(Exception):
 
 @dataclass(frozen=True)
 class Message:
+    """What one `send` carried."""
+
     text: bytes
     blob: bytes
     fds: list[int]
@@ -31,6 +33,8 @@ class Message:
 
 
 class Channel:
+    """One end of a connection between two processes."""
+
     def __init__(self, end: socket.socket | int) -> None:
         self.socket = socket.socket(fileno=end) if isinstance(end, int) else end
 

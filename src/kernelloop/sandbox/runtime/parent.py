@@ -23,35 +23,50 @@ ROLES = {"trace": tracer.serve, "record": recorder.serve, "work": worker.serve, 
 
 
 def main(control: Channel) -> None:
-    root = Path.cwd()
+    """Serve the judge until it goes away, then remove its temporary folder.
+
+    A message with a descriptor asks for a supervisor. One without names a new temporary folder.
+    """
+    root = Path(os.environ["TMPDIR"])
+    with contextlib.suppress(Broken):
+        _warm_up(Target.model_validate_json(control.receive().text), root)
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        control.send("ready")
+        while True:
+            message = control.receive(fds=1)
+            if message.fds:
+                _fork_supervisor(control, Channel(message.fds[0]))
+            else:
+                root = Path(message.json())
+    with contextlib.suppress(ChildProcessError):
+        os.wait()  # With SIGCHLD ignored, this ends when every supervisor has.
+    shutil.rmtree(root, ignore_errors=True)
+    os._exit(0)
+
+
+def _warm_up(target: Target, root: Path) -> None:
     warnings.simplefilter("ignore")
     os.environ["TRITON_CACHE_DIR"] = str(root / "warm")
     # A child cannot use CUDA if its parent has so much as counted the GPUs, which some imports do.
     with mock.patch("torch.cuda.is_available", return_value=False):
         importlib.import_module("torch.utils.cpp_extension")
-        recorder.warm_up(Target.model_validate_json(control.receive().text))
-    jail.readable()
+        recorder.warm_up(target)
+    jail.prepare()
     gc.collect()
     gc.freeze()  # Or each child's collector would touch, and so copy, every page.
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with contextlib.suppress(Broken):
-        control.send("ready")
-        while True:
-            orders = Channel(control.receive(fds=1).fds[0])
-            if os.fork() == 0:
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                control.close()
-                try:
-                    supervisor.serve(orders, root, ROLES)
-                except BaseException:
-                    traceback.print_exc()
-                finally:
-                    os._exit(0)
-            orders.close()
-    with contextlib.suppress(ChildProcessError):
-        os.wait()  # With SIGCHLD ignored, this ends when every supervisor has.
-    shutil.rmtree(root, ignore_errors=True)
-    os._exit(0)
+
+
+def _fork_supervisor(control: Channel, orders: Channel) -> None:
+    if os.fork() == 0:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        control.close()
+        try:
+            supervisor.serve(orders, ROLES)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    orders.close()
 
 
 if __name__ == "__main__":
