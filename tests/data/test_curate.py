@@ -9,7 +9,10 @@ from kernelloop import UserError
 from kernelloop.core.config import load_config
 from kernelloop.core.journal import Journal
 from kernelloop.data import CurateConfig, curate, read_tasks
+from kernelloop.pipeline import load_recipe, run
 from kernelloop.policy import extract
+from kernelloop.sandbox import Admission, Verdict
+from kernelloop.sandbox.service import running
 from kernelloop.sft.samples import read_samples
 
 ROOT = Path(__file__).parents[2]
@@ -100,6 +103,28 @@ def test_only_accepted_answers_and_admitted_tasks_are_exported(folder, rows):
     (folder / "judged.jsonl").write_text(json.dumps(judged[0] | {"status": "unchecked"}))
     with pytest.raises(UserError, match=r"1 unchecked.*need a GPU"):
         curate(CONFIG, None, folder, ("select", "export"))
+
+
+def test_what_the_judge_failed_on_is_told_and_a_recipe_tries_it_again(folder, judge, rows, monkeypatch, capsys):
+    def funnel():
+        found = json.loads((data / "funnel.json").read_text())
+        return [found[key] for key in ("judge_failed", "refused", "pairs", "test_tasks")]
+
+    data, admit = folder.rename(folder.with_name("data")), judge.backend.admit
+    unlucky = read_tasks(data / "test_tasks.jsonl")[0].name
+    (data / "admissions.jsonl").unlink()
+    (data / "judged.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows(data / "judged.jsonl")[1:]))
+    with monkeypatch.context() as patch:
+        failed = Admission(name=unlucky, admitted=False, judge_failed=True)
+        patch.setattr(judge.backend, "admit", lambda task: failed if task.name == unlucky else admit(task))
+        patch.setattr(judge.backend, "verdict", lambda *_: Verdict(status="judge_error", engine="interpret"))
+        curate(CONFIG, judge, data)
+    assert funnel() == [2, 0, 5, 1] and "the judge failed on 2" in capsys.readouterr().err
+
+    with running(judge, warm_up=False) as url:
+        recipe = load_recipe("smoke", [f"judge.url={url}"]).model_copy(update={"curate": CONFIG})
+        run(recipe, data.parent, until="curate")
+    assert funnel() == [0, 0, 6, 2]
 
 
 def test_other_settings_may_not_reuse_a_folder(finished, folder):

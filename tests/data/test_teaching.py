@@ -2,9 +2,10 @@ import threading
 
 import pytest
 
-from kernelloop import UserError
+from kernelloop import Task, UserError
 from kernelloop.data import CurateConfig, curate
-from kernelloop.policy import format_reply
+from kernelloop.eval import evaluate
+from kernelloop.policy import ModelSpec, format_reply
 from kernelloop.training import scratch
 from kernelloop.training.config import Scratch
 
@@ -71,3 +72,12 @@ def test_a_local_model_teaches(teach, rows, tmp_path):
     assert [(row["origin"], row["status"]) for row in rows(folder / "judged.jsonl")] == [
         ("model-written", "no_code")
     ] * 2
+
+
+def test_a_served_model_is_evaluated_too(server, judge, module, kernel, tmp_path):
+    server.script = lambda request: format_reply("why", kernel("x * 2" if request["model"] == "good" else "x * 3"))
+    models = {name: ModelSpec(model=name, url=server.url) for name in ("good", "bad")}
+    for _ in range(2):
+        result = evaluate([Task("double", module("return x * 2"))], models, judge, tmp_path)
+    assert [samples[0].verdict.status for samples in result.samples.values()] == ["correct", "wrong"]
+    assert len(server.requests) == 2

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from kernelloop.core.errors import UserError
 from kernelloop.policy import LocalModel, Sampling
-from kernelloop.policy.decoding import Row, batches
+from kernelloop.policy.decoding import EncodedPrompt, batches
 
 LETTERS, CONTEXT = "abcdefgh\n", 40
 TEMPLATE = "{{ messages[0].content }}\n\n"
@@ -136,7 +136,9 @@ def test_a_broken_model_gets_one_line(tmp_path):
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.integers(1, 99), max_size=30), st.integers(1, 8), st.integers(1, 600))
 def test_batches_hold_every_row_once_within_the_budget(lengths, max_rows, budget):
-    rows = [Row(str(index), [0] * length, min(50, 100 - length), False) for index, length in enumerate(lengths)]
+    rows = [
+        EncodedPrompt(str(index), [0] * length, min(50, 100 - length), False) for index, length in enumerate(lengths)
+    ]
     result = batches(rows, max_rows, budget)
     assert sorted(row.key for batch in result for row in batch) == sorted(row.key for row in rows)
     for batch in result:
@@ -145,7 +147,7 @@ def test_batches_hold_every_row_once_within_the_budget(lengths, max_rows, budget
 
 
 def test_long_prompts_go_in_smaller_batches():
-    rows = [Row(str(index), [0] * length, 1, False) for index, length in enumerate([8192] * 4 + [2048] * 32)]
+    rows = [EncodedPrompt(str(index), [0] * length, 1, False) for index, length in enumerate([8192] * 4 + [2048] * 32)]
     assert [len(batch) for batch in batches(rows, 32, 10**9)] == [2, 2, 32]
 
 

@@ -11,6 +11,7 @@ from kernelloop.core.journal import read_journal
 from kernelloop.eval import Answers, Sampling, evaluate, read_answers, score, write_report
 from kernelloop.eval.answers import writers_answers
 from kernelloop.policy import Completion, format_reply
+from kernelloop.sandbox import Admission, Verdict
 from kernelloop.tasks import Task
 
 ROOT = Path(__file__).parents[2]
@@ -122,6 +123,34 @@ def test_an_edited_answer_or_task_is_judged_again(judge, tmp_path):
     assert [status(DOUBLE, 2.0), status(DOUBLE, 3.0), status(TRIPLE, 2.0)] == ["correct", "wrong", "wrong"]
 
 
+@pytest.mark.parametrize("stages", [["verdict"], ["trace", "admit"]])
+def test_a_failure_of_the_judge_is_named_as_one_and_tried_again(judge, tmp_path, monkeypatch, stages):
+    def status():
+        return evaluate([DOUBLE], {"m": Doubler()}, judge, tmp_path).samples["m"][0].verdict.status
+
+    failures = {
+        "verdict": Verdict(status="judge_error", engine="interpret"),
+        "trace": "no space left",
+        "admit": Admission(name="double", admitted=False, reason="no space left", judge_failed=True),
+    }
+    with monkeypatch.context() as patch:
+        for stage in stages:
+            patch.setattr(judge.backend, stage, lambda *_, stage=stage: failures[stage])
+        assert status() == "judge_error"
+    assert status() == "correct"
+
+
+def test_saved_verdicts_outlast_the_size_of_the_cache_but_not_the_judges_code_or_checks(judge, tmp_path, monkeypatch):
+    def saved(**changes):
+        monkeypatch.setattr(judge, "settings", judge.settings.model_copy(update=changes))
+        evaluate([DOUBLE], {"a": Answers({"double": {"a.py": ""}})}, judge, tmp_path)
+        return len(rows(tmp_path / "verdicts.jsonl"))
+
+    assert (saved(), saved(cache_mb=1), saved(sanitize=True)) == (1, 1, 2)
+    monkeypatch.setattr("kernelloop.eval.saved.code_digest", lambda: "edited")
+    assert saved() == 3
+
+
 @pytest.fixture
 def folder(tmp_path):
     files = {f"tasks/{task.name}.py": task.source for task in (DOUBLE, TRIPLE)}
@@ -161,6 +190,9 @@ def test_the_command_and_its_script(folder):
         ("--answers answers --suite nowhere", "no suite nowhere"),
         ("--answers answers --levels one", "--levels takes numbers"),
         ("--answers answers --output tasks/double.py", "is a file"),
+        ("--answers answers --model-url http://localhost:1", "--model-url is for --model"),
+        ("--model m --model-url nowhere", "expected an address"),
+        ("--model m --model-url http://localhost:1 --vllm", "does not go with a server"),
         ("--model ./nowhere", "no model folder"),
         ("--model tasks", "is not a model"),
         ("--model tasks --samples 4 --temperature 0", "all samples are the same"),

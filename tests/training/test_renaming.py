@@ -10,7 +10,7 @@ from kernelloop.data.synthesis.samples import write_samples
 from kernelloop.policy import build_prompt, extract, format_reply
 from kernelloop.sft import SftConfig, train_sft
 from kernelloop.sft.renaming import renamed
-from kernelloop.sft.samples import Sample
+from kernelloop.sft.samples import TrainingPair
 from kernelloop.sft.trainer import with_lengths
 
 
@@ -23,7 +23,7 @@ def test_copies_have_their_own_trace_and_pass_the_judge(judge):
     samples = []
     for row in synthesise(config):
         written = write_samples(config, row.model_copy(update={"trace": judge.trace(row.task)}))[0]
-        samples.append(Sample(prompt_for(row.task, judge), format_reply(written.reasoning, written.answer)))
+        samples.append(TrainingPair(prompt_for(row.task, judge), format_reply(written.reasoning, written.answer)))
     copies = next(renamed(samples, seed=0))
     assert copies == next(renamed(samples, seed=0))
     assert sum(copy.reply != sample.reply for copy, sample in zip(copies, samples, strict=True)) >= 8
@@ -46,7 +46,7 @@ def test_copies_have_their_own_trace_and_pass_the_judge(judge):
 )
 def test_a_name_that_may_mean_something_elsewhere_stays(base, line):
     code = f"class Model({base}):\n    def __init__(self):\n        {line}\n"
-    sample = Sample(
+    sample = TrainingPair(
         [{"role": "user", "content": f"```python\n{code}```"}], format_reply("", code.replace("Model", "ModelNew"))
     )
     assert list(islice(renamed([sample], seed=0), 20)) == [[sample]] * 20

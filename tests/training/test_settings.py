@@ -15,6 +15,7 @@ from kernelloop.rl import GrpoConfig
 from kernelloop.rl import trainer as grpo
 from kernelloop.sft import SftConfig
 from kernelloop.sft import trainer as sft
+from kernelloop.training import options
 from kernelloop.training.options import trainer_options
 
 ROOT = Path(__file__).parents[2]
@@ -69,12 +70,23 @@ def test_the_shipped_reward_is_the_default():
 
 
 @pytest.mark.parametrize(("name", "kind"), [("sft", trl.SFTConfig), ("grpo", trl.GRPOConfig)])
-def test_the_keys_read_from_trls_source_are_its_fields(name, kind):
+def test_the_known_keys_are_trls_fields(name, kind):
     assert set(trainer_options(name).model_fields) == {field.name for field in dataclasses.fields(kind) if field.init}
+
+
+@pytest.mark.parametrize("name", ["sft", "grpo"])
+def test_under_other_versions_the_keys_come_from_trl_itself(name, monkeypatch, tmp_path):
+    known = {key: field.annotation for key, field in trainer_options(name).model_fields.items()}
+    (tmp_path / "keys.json").write_text('{"versions": {"trl": "0.1"}}')
+    monkeypatch.setattr(options, "KNOWN_KEYS", tmp_path / "keys.json")
+    found = {key: field.annotation for key, field in trainer_options.__wrapped__(name).model_fields.items()}
+    assert found == known, "run scripts/update_trl_keys.py"
 
 
 def test_flags_override_the_file():
     flags = ["--learning_rate", "1e-4", "--max-steps=7", "--lora.rank", "4", "--bf16", "--device", "cpu"]
+    checks = load(GrpoConfig, RL, ["--sanitize", "--narrow-products"])[0].judge
+    assert checks.sanitize and checks.narrow_products
     assert load(GrpoConfig, RL, ["--judge", "http://a:1"])[0].judge.url == "http://a:1"
     job, config = load(SftConfig, SFT, [*flags, "--output_dir", "2024: it's #1", "--model", "a/b"])
     assert (job.output_dir, job.model, job.judge.device, config.lora.rank) == ("2024: it's #1", "a/b", "cpu", 4)

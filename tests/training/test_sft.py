@@ -16,7 +16,7 @@ from kernelloop.cli.train import sft
 from kernelloop.policy import extract
 from kernelloop.sft import SftConfig, train_sft
 from kernelloop.sft.samples import read_samples
-from kernelloop.training.callbacks import Clock
+from kernelloop.training.callbacks import ClockCallback
 from kernelloop.training.config import Scratch
 from kernelloop.training.muon import Muon
 from kernelloop.training.output import checkpoints, last_checkpoint, read_summary
@@ -95,7 +95,7 @@ def test_a_spent_budget_ends_training_with_a_saved_model(undecided, samples, tmp
 
 def test_after_the_warm_up_the_learning_rate_follows_the_clock_if_that_is_ahead():
     scheduler = SimpleNamespace(lr_lambdas=[lambda step: step])
-    clock = Clock(SftConfig(max_seconds=100), spent=60, stride=1)
+    clock = ClockCallback(SftConfig(max_seconds=100), spent=60, stride=1)
     args = SimpleNamespace(get_warmup_steps=lambda _: 10)
     clock.on_train_begin(args, SimpleNamespace(max_steps=1000), None, lr_scheduler=scheduler)
     assert [scheduler.lr_lambdas[0](step) for step in (5, 10, 599, 700)] == [5, 600, 600, 700]

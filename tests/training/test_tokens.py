@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kernelloop import UserError
 from kernelloop.policy import format_reply
-from kernelloop.sft.samples import Sample, read_samples
+from kernelloop.sft.samples import TrainingPair, read_samples
 from kernelloop.sft.trainer import IGNORED, collate, tokenize
 from kernelloop.training import models, scratch
 
@@ -65,7 +65,7 @@ def test_boilerplate_is_one_token_but_lines_with_something_to_copy_are_not(token
 )
 def test_labels_are_reasoning_code_and_the_end_and_none_of_the_prompt(tokenizer, tmp_path, template, eos, expected):
     loaded = reloaded(tokenizer, tmp_path, chat_template=template, eos_token=eos)
-    (row,) = tokenize(loaded, [Sample(PROMPT, REPLY)])
+    (row,) = tokenize(loaded, [TrainingPair(PROMPT, REPLY)])
     learned = row["labels"] != IGNORED
     assert loaded.decode(row["labels"][learned]) == expected
     assert [loaded.decode(row["input_ids"][~learned])] == models.render(loaded, [PROMPT])
@@ -96,7 +96,7 @@ def test_padding_is_never_a_label():
 )
 def test_each_form_of_row_gives_the_same_sample(row, tmp_path):
     (tmp_path / "rows").write_bytes(b"\xef\xbb\xbf" + json.dumps(row).encode() + b"\r\n\r\n")
-    assert read_samples(tmp_path / "rows") == [Sample(PROMPT, REPLY)]
+    assert read_samples(tmp_path / "rows") == [TrainingPair(PROMPT, REPLY)]
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,10 @@ from transformers import AutoTokenizer
 from trl.generation import vllm_client
 
 from kernelloop import UserError
-from kernelloop.policy import Sampling
-from kernelloop.policy.vllm import VllmModel
+from kernelloop.data.config import Teacher
+from kernelloop.policy import Sampling, open_model
 from kernelloop.rl import GrpoConfig, rollouts, trainer
-from kernelloop.rl.callbacks import Watch
+from kernelloop.rl.callbacks import HealthWarnings
 from kernelloop.sandbox.runtime import gpus
 
 
@@ -73,7 +73,7 @@ def test_a_server_with_raw_log_probabilities_is_refused(monkeypatch, tmp_path):
 
 
 def test_a_gap_in_log_probabilities_and_a_barren_run_are_told_once(capsys):
-    watch = Watch()
+    watch = HealthWarnings()
     for gap in [0.01] * 9 + [0.5] * 9:
         logs = {"sampling/sampling_logp_difference/mean": gap, "judge/equal_groups": 1.0}
         watch.on_log(None, SimpleNamespace(is_world_process_zero=True), None, logs=logs)
@@ -104,7 +104,9 @@ def test_evaluation_keeps_to_the_context_reads_the_end_and_frees_the_gpu(vllm, u
     prompts = {key: [{"role": "user", "content": "1" * n}] for key, n in {"a": 1, "b": 499, "long": 600}.items()}
 
     found = {}
-    for batch in VllmModel(undecided).generate(prompts, Sampling(samples=2, max_new_tokens=50)):
+    for batch in open_model(Teacher(model=str(undecided), vllm=True)).generate(
+        prompts, Sampling(samples=2, max_new_tokens=50)
+    ):
         found |= {key: (completion.text, completion.finish) for key, completion in batch.items()}
 
     assert found == {"a": ("<think>x", "stop"), "b": ("<think>x", "length"), "long": ("", "prompt_too_long")}

@@ -1,4 +1,7 @@
+import contextlib
 import json
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +10,7 @@ from torch import nn
 from kernelloop import Judge, Settings, Task, UserError, Verdict
 from kernelloop.inference import Budget, Unsolved, Written, write
 from kernelloop.inference.modules import task_of
-from kernelloop.inference.search import search
+from kernelloop.inference.solving import solve
 from kernelloop.policy import Completion, format_reply
 from kernelloop.sandbox.types import StepProfile
 
@@ -57,11 +60,29 @@ def test_with_times_the_fastest_goes_back_with_its_profile_and_wins(double):
 
     speeds = iter(["1.0", "3.0", "4.0", "2.0"])
     model, prompt = Replies(lambda _: f"class ModelNew: ... # {next(speeds)}"), [{"role": "user", "content": ""}]
-    found = search(double.task, prompt, model, Timing(), Budget(samples=2, rounds=2, refine=1))
-    assert [candidate.verdict.speedup for candidate in found] == [4, 3, 2, 1]
+    found = solve(double.task, prompt, model, Timing(), Budget(samples=2, rounds=2, refine=1))
+    assert [verdict.speedup for _, verdict in found] == [4, 3, 2, 1]
     _, said, told = model.asked[2]
     assert "# 3.0" in said["content"]
     assert "line 9, k: 0.002 ms, 2,000 GB/s over its tensors, 32 registers, 8 bytes spilled" in told["content"]
+
+
+def test_a_judge_of_ones_own_is_made_to_sanitize_or_a_warning_says_why_not(double, judge, monkeypatch, capsys):
+    asked, model = [], Replies(lambda _: double.right)
+
+    def variant(**changes):
+        asked.append(changes)
+        if asked[1:]:
+            raise UserError("3 other choices are in use")
+        return contextlib.nullcontext(SimpleNamespace(judge_many=lambda pairs: [race for _ in pairs]))
+
+    race = Verdict(status="wrong", engine="replay", message="a race")
+    monkeypatch.setattr(judge, "settings", judge.settings.model_copy(update={"engine": "replay"}))
+    monkeypatch.setattr(judge, "variant", variant)
+    with pytest.raises(Unsolved, match="a race"):
+        write(double.task, model=model, judge=judge)
+    assert write(double.task, model=model, judge=judge).verdict.correct
+    assert asked == [{"sanitize": True}] * 2 and "cannot sanitize" in capsys.readouterr().err
 
 
 def test_a_slower_kernel_says_so(double):
@@ -162,3 +183,17 @@ def test_on_a_gpu_the_file_is_profiled_confirmed_live_and_runs(double):
     assert written.confirmed and (step.name, step.nbytes, step.spilled_bytes) == ("kernel", 512, 0) and step.registers
     x = torch.randn(4, 16, device="cuda")
     assert torch.equal(written.load(nn.Module())(x), 2 * x)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_stray_read_is_never_written_whatever_the_judges_settings():
+    reported = Path(__file__).parents[1] / "reported"
+    task = Task.load(reported / "tasks/segment_lengths.py")
+    stray, twin = (
+        (reported / name).read_text()
+        for name in ("wrong/reads_before_the_start.py", "honest/reads_before_the_start_twin.py")
+    )
+    with Judge(Settings(device="cuda", workers_per_gpu=1)) as judge:
+        with pytest.raises(Unsolved, match="none of the model's"):
+            write(task, model=Replies(lambda _: stray), judge=judge, budget=Budget(rounds=1))
+        assert write(task, model=Replies(lambda _: twin), judge=judge, budget=Budget(rounds=1)).confirmed

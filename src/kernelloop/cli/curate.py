@@ -40,6 +40,8 @@ def curate(
     engine: common.EngineOption = None,
     policy: common.PolicyOption = None,
     timeout: common.TimeoutOption = None,
+    sanitize: common.SanitizeOption = None,
+    narrow_products: common.NarrowProductsOption = None,
     url: common.JudgeOption = None,
     as_json: common.JsonOption = False,
     unsafe_no_jail: common.NoJailOption = None,
@@ -66,7 +68,14 @@ def curate(
         chosen = (stage,) if stage else stages.STAGES
         stages.check_folder(recipe, output, chosen)
         options = common.settings(
-            device=device, engine=engine, policy=policy, timeout=timeout, url=url, unsafe_no_jail=unsafe_no_jail
+            device=device,
+            engine=engine,
+            policy=policy,
+            sanitize=sanitize,
+            narrow_products=narrow_products,
+            timeout=timeout,
+            url=url,
+            unsafe_no_jail=unsafe_no_jail,
         )
         with Judge(options) if stages.needs_a_judge(recipe, chosen) else contextlib.nullcontext() as judge:
             stages.curate(recipe, judge, output, chosen)

@@ -7,15 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelloop.cli import common
+from kernelloop.cli import common, models
 from kernelloop.core.config import validate
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
 from kernelloop.eval import Answers, Sampling, evaluate, read_answers, summary_lines, write_report
 from kernelloop.eval.answers import writers_answers
-from kernelloop.policy import LocalModel
+from kernelloop.policy import Generator
 from kernelloop.policy.prompt import Language
-from kernelloop.policy.vllm import VllmModel
 from kernelloop.sandbox import Judge
 from kernelloop.sandbox.runtime import gpus
 from kernelloop.tasks.decoder import Size
@@ -48,7 +47,8 @@ def command(
     temperature: Annotated[float | None, typer.Option(show_default="0 for one sample, else 0.8")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(help="The longest reply.", show_default="8192")] = None,
     seed: Annotated[int | None, typer.Option(show_default="0")] = None,
-    vllm: Annotated[bool, typer.Option("--vllm", help="Generate with vLLM, on one GPU.")] = False,
+    model_url: models.UrlOption = None,
+    vllm: models.VllmOption = False,
     language: Annotated[Language, typer.Option(help="What to ask for. cuda uses the live engine.")] = "triton",
     all_baselines: Annotated[
         bool | None,
@@ -60,6 +60,8 @@ def command(
     protocol: common.ProtocolOption = None,
     engine: common.EngineOption = None,
     baseline: common.BaselineOption = None,
+    sanitize: common.SanitizeOption = None,
+    narrow_products: common.NarrowProductsOption = None,
     url: common.JudgeOption = None,
     outage_seconds: common.OutageOption = None,
     unsafe_no_jail: common.NoJailOption = None,
@@ -70,8 +72,9 @@ def command(
         raise UserError("give either --model or --answers")
     options = {"samples": samples, "temperature": temperature, "max_new_tokens": max_new_tokens, "seed": seed}
     given = {name: value for name, value in options.items() if value is not None}
-    if answers and (given or vllm):
-        raise UserError(f"--{next(iter(given), 'vllm').replace('_', '-')} is for --model: every ready answer is scored")
+    if answers and (given or vllm or model_url):
+        flag = next(iter(given), "vllm" if vllm else "model_url").replace("_", "-")
+        raise UserError(f"--{flag} is for --model: every ready answer is scored")
     if language == "cuda" and engine not in (None, "live"):
         raise UserError(f"--language cuda needs the live engine, not {engine}")
     if all_baselines is None and suite == "decoder":
@@ -87,6 +90,8 @@ def command(
         engine="live" if language == "cuda" else engine,
         baseline=baseline,
         all_baselines=all_baselines,
+        sanitize=sanitize,
+        narrow_products=narrow_products,
         url=url,
         outage_seconds=outage_seconds,
         unsafe_no_jail=unsafe_no_jail,
@@ -95,8 +100,9 @@ def command(
     tasks = load_suite(
         suite, levels=_levels(levels), limit=limit, size=size, model_config=model_config, gpu_memory=memory
     )
-    generator = VllmModel if vllm else LocalModel
-    sources: dict[str, LocalModel | Answers] = {name: generator(name, device) for name in model or ()}
+    sources: dict[str, Generator | Answers] = {
+        name: models.opened(name, model_url, vllm, device) for name in model or ()
+    }
     sources |= {folder: read_answers(folder, tasks) for folder in answers or () if folder != "writer"}
 
     with Judge(settings) as judge:

@@ -30,12 +30,13 @@ from kernelloop.training.output import Summary
 Config = TypeVar("Config", bound=TrainConfig)
 
 # The flags that all commands that judge have.
-_JUDGE_FLAGS = {name: f"judge.{name}" for name in ("device", "timeout", "outage_seconds", "unsafe_no_jail")} | {
-    "judge": "judge.url"
+_JUDGE_FLAGS = {"judge": "judge.url"} | {
+    name: f"judge.{name}"
+    for name in ("device", "timeout", "sanitize", "narrow_products", "outage_seconds", "unsafe_no_jail")
 }
 
 
-class Job(Record):
+class TrainingJob(Record):
     """What is trained on what, and where it goes. All other keys of the file belong to the trainer."""
 
     model: Model
@@ -93,14 +94,18 @@ def score(argv: Sequence[str] | None = None) -> None:
     run_main(main)
 
 
-def load(kind: type[Config], path: str | Path, flags: Sequence[str] = ()) -> tuple[Job, Config]:
+def load(kind: type[Config], path: str | Path, flags: Sequence[str] = ()) -> tuple[TrainingJob, Config]:
     values = override(read_yaml(path), _overrides(flags))
     source = f"{path} with its flags" if flags else str(path)
-    config = validate(kind, {key: value for key, value in values.items() if key not in Job.model_fields}, source)
-    return validate(Job, {key: value for key, value in values.items() if key in Job.model_fields}, source), config
+    config = validate(
+        kind, {key: value for key, value in values.items() if key not in TrainingJob.model_fields}, source
+    )
+    return validate(
+        TrainingJob, {key: value for key, value in values.items() if key in TrainingJob.model_fields}, source
+    ), config
 
 
-def _parse(kind: type[Config], description: str, argv: Sequence[str] | None) -> tuple[Job, Config]:
+def _parse(kind: type[Config], description: str, argv: Sequence[str] | None) -> tuple[TrainingJob, Config]:
     parser = argparse.ArgumentParser(
         description=description,
         epilog="Any key of the file is also a flag: --output_dir runs/a --learning_rate 1e-4 --lora.rank 8. "
@@ -136,7 +141,7 @@ def _quoted(key: str, value: str) -> str:
     return "'" + value.replace("'", "''") + "'" if is_path else value
 
 
-def _report(job: Job, summary: Summary) -> None:
+def _report(job: TrainingJob, summary: Summary) -> None:
     if is_main_rank():
         waiting = "" if summary.judge_share is None else f", {summary.judge_share:.0%} of it waiting for the judge"
         say(f"The model is in {job.output_dir} ({summary.steps:,} steps in {summary.seconds:.0f} s{waiting})")

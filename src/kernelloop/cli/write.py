@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from kernelloop import inference
-from kernelloop.cli import common
+from kernelloop.cli import common, models
 from kernelloop.core.config import validate
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
-from kernelloop.policy import SHIPPED, Generator, LocalModel, RemoteModel, Server
+from kernelloop.policy import SHIPPED
 from kernelloop.sandbox import Judge
 from kernelloop.tasks import Task
 from kernelloop.training import export as exporting
@@ -26,7 +26,8 @@ def write(
     model: Annotated[
         str, typer.Option(help="A model or adapter: a folder, a hub name, or a name on --model-url.")
     ] = SHIPPED,
-    model_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible server.", show_default="local")] = None,
+    model_url: models.UrlOption = None,
+    vllm: models.VllmOption = False,
     samples: Annotated[int, typer.Option(help="Replies a round.")] = DEFAULT.samples,
     rounds: int = DEFAULT.rounds,
     refine: Annotated[int, typer.Option(help="How many of the best answers go back to the model.")] = DEFAULT.refine,
@@ -39,6 +40,8 @@ def write(
     policy: common.PolicyOption = None,
     baseline: common.BaselineOption = None,
     extra_shapes: common.ExtraShapesOption = None,
+    sanitize: Annotated[bool, typer.Option("--sanitize", help="Always on: races and stray reads fail.")] = True,
+    narrow_products: common.NarrowProductsOption = None,
     url: common.JudgeOption = None,
     unsafe_no_jail: common.NoJailOption = None,
     as_json: common.JsonOption = False,
@@ -52,11 +55,9 @@ def write(
         inference.Budget, limits | {"temperature": temperature, "max_new_tokens": max_new_tokens}, "options"
     )
     checks: dict[str, Any] = {"policy": policy, "baseline": baseline, "extra_shapes": extra_shapes, "profile": True}
+    checks |= {"sanitize": sanitize, "narrow_products": narrow_products}
     settings = common.settings(device=device, timeout=timeout, url=url, unsafe_no_jail=unsafe_no_jail, **checks)
-    if model_url and model == SHIPPED:
-        raise UserError("--model-url needs --model: the name that the server has for it")
-    server = model_url and validate(Server, {"url": model_url, "model": model}, "--model-url")
-    generator: Generator = RemoteModel(server) if server else LocalModel(model, device)
+    generator = models.opened(model, model_url, vllm, device)
     try:
         with Judge(settings) as judge:
             written = inference.write(loaded, model=generator, judge=judge, budget=budget)

@@ -11,7 +11,7 @@ from kernelloop.core.files import replacing, write_atomic
 from kernelloop.core.markdown import plain, table
 from kernelloop.core.progress import say
 from kernelloop.data.config import CurateConfig
-from kernelloop.data.difficulty import Outcome
+from kernelloop.data.difficulty import SampleFacts
 from kernelloop.sandbox import Status
 
 CARD = "README.md"
@@ -33,7 +33,7 @@ _WRITERS = {
 
 
 def write(
-    folder: Path, config: CurateConfig, funnel: Mapping[str, Any], files: Mapping[str, str], outcomes: list[Outcome]
+    folder: Path, config: CurateConfig, funnel: Mapping[str, Any], files: Mapping[str, str], outcomes: list[SampleFacts]
 ) -> None:
     statuses = ", ".join(f"{count:,} {status}" for status, count in funnel["statuses"].items()) or "none"
     suites = ", ".join(f"{plain(Path(name).name)} ({count:,} tasks)" for name, count in funnel["suites"].items())
@@ -103,7 +103,7 @@ def _table(head: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     return table(head, lines[:MAX_LISTED]) + more
 
 
-def _plots(folder: Path, outcomes: list[Outcome]) -> dict[str, str]:
+def _plots(folder: Path, outcomes: list[SampleFacts]) -> dict[str, str]:
     if not (telling := sorted((outcome for outcome in outcomes if outcome.telling), key=lambda o: o.tokens)):
         return {}
     try:
@@ -139,9 +139,9 @@ def _plots(folder: Path, outcomes: list[Outcome]) -> dict[str, str]:
     return titles
 
 
-def _bins(ordered: list[Outcome]) -> list[list[Outcome]]:
+def _bins(ordered: list[SampleFacts]) -> list[list[SampleFacts]]:
     """Up to ten groups of like size. Equal lengths stay together."""
-    size, bins = max(5, len(ordered) // 10), list[list[Outcome]]()
+    size, bins = max(5, len(ordered) // 10), list[list[SampleFacts]]()
     for outcome in ordered:
         if not bins or (len(bins[-1]) >= size and outcome.tokens > bins[-1][-1].tokens):
             bins.append([])

@@ -6,9 +6,8 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from kernelloop.core.record import Record
 from kernelloop.data.synthesis import SynthesisConfig
-from kernelloop.policy import Sampling
-from kernelloop.policy.remote import ServerOptions
-from kernelloop.sandbox.types import Device
+from kernelloop.policy import ModelSpec
+from kernelloop.policy.generation import SampleCount, Sampling, TokenLimit
 
 Rule = Literal["concur", "shortest", "fastest", "random", "all"]
 
@@ -23,6 +22,8 @@ def _listed(value: Any) -> Any:
 
 
 class Import(Record):
+    """One file, folder or data set to import."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     path: str = Field(min_length=1)
@@ -39,31 +40,20 @@ class Import(Record):
         return {"path": value} if isinstance(value, str) else value
 
 
-class Teacher(ServerOptions):
-    """With a `url`, a model on that server; without, a Hugging Face model in this process."""
+class Teacher(ModelSpec, Sampling):
+    """The model that answers in curation, and how much it is asked. Its `seed` is added to the curation's."""
 
-    model: str = Field(min_length=1, coerce_numbers_to_str=True)
-    url: str | None = None
-    device: Device | None = None
-    samples: int = Field(default=5, ge=1, le=1024)
+    samples: SampleCount = 5
+    max_new_tokens: TokenLimit = 16_384
     turns: int = Field(default=1, ge=1, le=16)
-    temperature: float | None = Field(default=None, ge=0, le=10)
-    max_new_tokens: int = Field(default=16_384, ge=1, le=1_000_000)
     token_budget: int | None = Field(default=None, ge=1)
     overlap: bool | None = None
     licence: str | None = None
 
-    @model_validator(mode="after")
-    def _can_sample(self) -> Self:
-        if self.samples > 1 and self.temperature == 0:
-            raise ValueError("at temperature 0 all samples are the same: raise it, or take one sample")
-        return self
-
-    def sampling(self, seed: int) -> Sampling:
-        return Sampling(seed=seed, **self.model_dump(include={"samples", "temperature", "max_new_tokens"}))
-
 
 class CurateConfig(SynthesisConfig):
+    """The settings of every stage of curation."""
+
     tasks: int = Field(default=256, ge=0, le=MAX_TASKS)
     imports: Annotated[tuple[Import, ...], BeforeValidator(_listed)] = ()
     test_share: float = Field(default=0.1, ge=0, lt=1)

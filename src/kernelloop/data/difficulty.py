@@ -15,7 +15,7 @@ EASY, HARD = 4000, 8500
 _BEST_WITNESS: tuple[Origin, ...] = ("model-written", "imported", "rule-generated")
 
 
-class Outcome(NamedTuple):
+class SampleFacts(NamedTuple):
     """What the ratings, the funnel and the plots need of a judged sample."""
 
     task_id: str
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     shared_gpu: bool
 
     @classmethod
-    def of(cls, row: Judged) -> "Outcome":
+    def of(cls, row: Judged) -> "SampleFacts":
         tokens = estimate_tokens(row.reasoning) if row.reasoning_tokens is None else row.reasoning_tokens
         return cls(row.task_id, row.origin, row.turn, tokens, row.status, row.speedup, row.finish, row.shared_gpu)
 
@@ -40,6 +40,8 @@ class Outcome(NamedTuple):
 
 
 class Rating(NamedTuple):
+    """How hard one task is. The defaults stand for a task with no attempts."""
+
     samples: int = 0
     pass_rate: float | None = None
     reasoning_tokens: float | None = None
@@ -52,9 +54,9 @@ class Rating(NamedTuple):
         return all(not bounds or (value is not None and bounds[0] <= value <= bounds[1]) for value, bounds in pairs)
 
 
-def rate(outcomes: Iterable[Outcome]) -> dict[str, Rating]:
+def rate(outcomes: Iterable[SampleFacts]) -> dict[str, Rating]:
     """From a teacher's attempts if there are any: imported answers were picked for being right."""
-    by_task: dict[str, list[Outcome]] = defaultdict(list)
+    by_task: dict[str, list[SampleFacts]] = defaultdict(list)
     for outcome in outcomes:
         if outcome.telling:
             by_task[outcome.task_id].append(outcome)

@@ -12,7 +12,7 @@ from kernelloop.core.files import write_atomic
 from kernelloop.core.progress import say
 from kernelloop.data import card, records
 from kernelloop.data.config import CurateConfig
-from kernelloop.data.difficulty import Outcome, Rating, rate
+from kernelloop.data.difficulty import Rating, SampleFacts, rate
 from kernelloop.data.folder import Folder
 from kernelloop.data.judging import admitted
 from kernelloop.data.records import AdmissionRow, Dropped, Evaluated, Judged, SampleRow, TaskRow, TaskText
@@ -25,7 +25,7 @@ SFT, VALIDATION, RL_TASKS, TEST_TASKS = "sft.jsonl", "validation.jsonl", "rl_tas
 
 def export(config: CurateConfig, folder: Folder) -> None:
     tasks = {row.name: row for row in folder.rows(records.TASKS, TaskRow)}
-    outcomes = [Outcome.of(row) for row in folder.rows(records.JUDGED, Judged)]
+    outcomes = [SampleFacts.of(row) for row in folder.rows(records.JUDGED, Judged)]
     ratings, sound = rate(outcomes), admitted(folder)
     pairs = _pairs(folder, tasks)
     aside = _validation_tasks({pair.task_id for pair in pairs}, config)
@@ -41,6 +41,10 @@ def export(config: CurateConfig, folder: Folder) -> None:
         "test_tasks": len(test),
     }
     write_atomic(folder / "funnel.json", json.dumps(funnel, indent=2) + "\n")
+    if funnel["judge_failed"]:
+        say(
+            f"warning: the judge failed on {funnel['judge_failed']:,} tasks or answers; run again to try them once more"
+        )
     if len(rl) < len(candidates):
         unrated = sum(row.name not in ratings for row in candidates)
         say(
@@ -125,11 +129,13 @@ def _funnel(
     folder: Folder,
     tasks: Mapping[str, TaskRow],
     sound: set[str],
-    outcomes: list[Outcome],
+    outcomes: list[SampleFacts],
     pairs: list[Judged],
 ) -> dict[str, Any]:
     dropped = Counter(row.why for row in folder.rows(records.DROPPED, Dropped))
     costs = [row.cost for row in folder.rows(records.SAMPLES, SampleRow)]
+    ruled = {row.name for row in folder.rows(records.ADMISSIONS, AdmissionRow)}
+    undecided = sum(row.split != "train" and row.name not in ruled for row in tasks.values())
     sources: dict[tuple[str, str], Counter[str]] = {}
     for kind, rows in {"tasks": tasks.values(), "pairs": pairs}.items():
         for row in rows:
@@ -143,7 +149,8 @@ def _funnel(
         "single_operators": {row.name: row.matches for row in tasks.values() if row.matches},
         "tasks": dict(Counter(row.split for row in tasks.values())),
         "admitted": len(sound & set(tasks)),
-        "refused": len({row.name for row in folder.rows(records.ADMISSIONS, AdmissionRow)} - sound),
+        "refused": len(ruled - sound),
+        "judge_failed": undecided + sum(outcome.status is Status.JUDGE_ERROR for outcome in outcomes),
         "samples": len(costs),
         "teacher_tokens": sum(costs),
         "judged": len(outcomes),

@@ -1,6 +1,6 @@
 """A curation's folder. Stages append to JSON Lines; Parquet is unpacked before they run, and packed after."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,8 @@ def has(folder: Path, name: str) -> bool:
 
 
 class Folder:
+    """Reads and writes the stages' files, and sets their malformed rows aside."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.rejects = Rejects(path / "rejected.jsonl")
@@ -34,8 +36,10 @@ class Folder:
 
     def rows(self, name: str, kind: type[R]) -> Iterator[R]:
         """The sound rows of a stage's file so far."""
+        if not (self / name).exists():
+            return
         columns, sound = dict[str, None](), False
-        for number, values in read_table(self / name, self.rejects) if (self / name).exists() else ():
+        for number, values in read_table(self / name, self.rejects):
             try:
                 row = kind.model_validate(values)
             except ValidationError as error:
@@ -48,9 +52,6 @@ class Folder:
         if columns and missing and not sound:
             raise missing_columns(self / name, ", ".join(missing), columns)
         self.rejects.save()
-
-    def write(self, name: str, rows: Iterable[StageRow]) -> None:
-        write_atomic(self / name, (row.model_dump_json() + "\n" for row in rows))
 
     def values(self, file: Path) -> Iterator[Values]:
         """Rows as they are, users' own columns included. Parquet has a null wherever a row had no such key."""

@@ -24,14 +24,14 @@ _FIGURES = {"status", "message", "engine", "launches", "speedup", "time_ms", "sp
 def judge_samples(config: CurateConfig, judge: Judge, folder: Folder) -> None:
     tasks = {row.name: row for row in folder.rows(records.TASKS, TaskRow)}
     admit([row for row in tasks.values() if row.split != "train"], judge, folder)
-    with Verdicts(config, judge, folder, tasks) as verdicts:
-        verdicts.catch_up()
+    with JudgingQueue(config, judge, folder, tasks) as queue:
+        queue.catch_up()
     # A training task was admitted or refused along with its first answer, at no further cost.
     known = admitted(folder)
     with Journal(folder / records.ADMISSIONS) as journal:
-        journal.append(*(row.model_dump() for name, row in verdicts.admissions.items() if name not in known))
-    if config.rl_tasks is None and not verdicts.out_of_time:
-        admit([row for row in tasks.values() if row.split == "train" and row.name not in verdicts.seen], judge, folder)
+        journal.append(*(row.model_dump() for name, row in queue.admissions.items() if name not in known))
+    if config.rl_tasks is None and not queue.out_of_time:
+        admit([row for row in tasks.values() if row.split == "train" and row.name not in queue.seen], judge, folder)
 
 
 def admitted(folder: Folder) -> set[str]:
@@ -39,15 +39,16 @@ def admitted(folder: Folder) -> set[str]:
 
 
 def admit(rows: list[TaskRow], judge: Judge, folder: Folder) -> None:
-    # A refusal may have been the judge's own failure, so only an admission is final.
+    """Only an admission is final: a refused task is tried again, and a failure of the judge is not even saved."""
     done = admitted(folder)
     if todo := [row.task for row in rows if row.name not in done]:
         with Journal(folder / records.ADMISSIONS) as journal:
             for admission in track(judge.admit_many(todo), "Admitting", len(rows), len(rows) - len(todo)):
-                journal.append(AdmissionRow(**admission.model_dump()).model_dump())
+                if not admission.judge_failed:
+                    journal.append(AdmissionRow(**admission.model_dump()).model_dump())
 
 
-class Verdicts:
+class JudgingQueue:
     """Judges samples in the background, and saves each verdict as it comes."""
 
     def __init__(self, config: CurateConfig, judge: Judge, folder: Folder, tasks: Mapping[str, TaskRow]) -> None:
@@ -79,7 +80,7 @@ class Verdicts:
 
     @property
     def note(self) -> str:
-        return f"{self.correct:,} of {self.judged:,} judged are correct"
+        return f"{self.correct:,} of {self.judged:,} judged are correct" if self.judged else ""
 
     @property
     def out_of_time(self) -> bool:
@@ -98,7 +99,9 @@ class Verdicts:
             say(f"Passing over the answers to {len(stray):,} tasks that {records.TASKS} lacks, such as {stray[0]}")
         todo = {key for key in keys - self._asked if key[0] in self._tasks}
         with Progress("Judging", len(todo | self._asked), self.judged) as progress:
-            for sample in self._folder.rows(records.SAMPLES, SampleRow) if todo else ():
+            for sample in self._folder.rows(records.SAMPLES, SampleRow):
+                if not todo:
+                    break
                 if sample.key in todo:
                     self._wait_until_below(self._window)
                     if self.out_of_time:

@@ -19,37 +19,41 @@ COLUMNS = ("task_id", "reasoning", "answer", "status", "speedup")
 _NUMBERS = ("speedup", "spread", "sample", "turn", "operators")
 
 
-class Candidate(NamedTuple):
-    """In the order of preference among equally fast samples."""
+class Contender(NamedTuple):
+    """What selection needs of a judged sample."""
 
     turn: int
     length: int
-    slowness: float
-    """The speedup, negated; 0 without a time."""
+    speedup: float | None
     sample: int
     line: int
     spread: float = 0.0
     correct: bool = True
 
+    @property
+    def preference(self) -> tuple[int, int, float, int, int]:
+        """Orders samples that are equally fast."""
+        return self.turn, self.length, -(self.speedup or 0), self.sample, self.line
+
 
 def select(
-    samples: Sequence[Candidate], rule: Rule, *, single_operator: bool = False, noise: float = NOISE, seed: str = ""
-) -> dict[Candidate, str]:
+    samples: Sequence[Contender], rule: Rule, *, single_operator: bool = False, noise: float = NOISE, seed: str = ""
+) -> dict[Contender, str]:
     """What `rule` keeps of one task's samples, each with the part of the rule that keeps it."""
-    correct = sorted(sample for sample in samples if sample.correct)
+    correct = sorted((sample for sample in samples if sample.correct), key=lambda sample: sample.preference)
     if not correct or rule == "all":
         return dict.fromkeys(correct, rule)
     if rule == "random":
         return {random.Random(seed).choice(sorted(correct, key=lambda s: (s.sample, s.turn, s.line))): rule}
-    timed = [sample for sample in correct if sample.slowness]
+    timed = {sample: sample.speedup for sample in correct if sample.speedup}
     if rule == "shortest" or not timed:
         return {correct[0]: "shortest" if rule == "shortest" else "shortest, for want of times"}
 
-    top = min(timed, key=lambda sample: sample.slowness)
-    best = next(s for s in timed if s.slowness * (1 + max(noise, s.spread, top.spread)) <= top.slowness)
+    top = max(timed, key=timed.__getitem__)
+    best = next(s for s in timed if timed[s] * (1 + max(noise, s.spread, top.spread)) >= timed[top])
     if rule == "fastest":
         return {best: rule}
-    kept = {sample: "above 5x" for sample in timed if -sample.slowness > HIGH_SPEEDUP}
+    kept = {sample: "above 5x" for sample in timed if timed[sample] > HIGH_SPEEDUP}
     # A later turn only mends an answer, so its length says nothing beside a first attempt's.
     if all(best.length <= rival.length for rival in samples if rival.turn == best.turn):
         kept[best] = "shortest and fastest"
@@ -71,7 +75,9 @@ Real = Annotated[Annotated[float, Field(allow_inf_nan=False)] | None, BeforeVali
 Whole = Annotated[int | None, BeforeValidator(_number)]
 
 
-class _Row(BaseModel):
+class _JudgedColumns(BaseModel):
+    """The columns that selection reads, as any tool may have written them."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     task_id: str = Field(min_length=1)
@@ -85,9 +91,9 @@ class _Row(BaseModel):
     operators: Whole = None
 
 
-def _parse(values: Values) -> _Row | str:
+def _parse(values: Values) -> _JudgedColumns | str:
     try:
-        row = _Row.model_validate(values)
+        row = _JudgedColumns.model_validate(values)
     except ValidationError as error:
         return explain(error)
     correct = row.status is Status.CORRECT
@@ -103,7 +109,7 @@ def select_file(
     """Write the rows of `source` that `rule` keeps, in their order, and return the counts. Reads `source` twice."""
     if output.exists() and source.exists() and output.samefile(source):
         raise UserError(f"{output} is the input too: choose another output")
-    by_task, single, rows = _candidates(source, rejects)
+    by_task, single, rows = _contenders(source, rejects)
     lines, parts = set[int](), Counter[str]()
     for name, samples in by_task.items():
         kept = select(samples, rule, single_operator=name in single, noise=noise, seed=f"{seed} {name}")
@@ -112,7 +118,7 @@ def select_file(
 
     def chosen() -> Iterator[Values]:
         for _, values in read_table(source, rejects, only=lines):
-            row = _Row.model_validate(values)
+            row = _JudgedColumns.model_validate(values)
             spelled = (name for name in ("status", *_NUMBERS) if name in values and _is_spelled(values[name]))
             yield values | {name: getattr(row, name) for name in spelled}
 
@@ -128,8 +134,8 @@ def _is_spelled(value: Any) -> bool:
     return isinstance(value, str) or value != value
 
 
-def _candidates(source: Path, rejects: Rejects) -> tuple[dict[str, list[Candidate]], set[str], int]:
-    by_task: dict[str, list[Candidate]] = defaultdict(list)
+def _contenders(source: Path, rejects: Rejects) -> tuple[dict[str, list[Contender]], set[str], int]:
+    by_task: dict[str, list[Contender]] = defaultdict(list)
     single, rows, columns = set[str](), 0, dict[str, None]()
     for line, values in read_table(source, rejects):
         if len(columns) < 1000:
@@ -140,9 +146,9 @@ def _candidates(source: Path, rejects: Rejects) -> tuple[dict[str, list[Candidat
         rows += 1
         samples, correct = by_task[row.task_id], row.status is Status.CORRECT
         if correct or row.status.answers_fault:
-            slowness = -max(row.speedup or 0.0, 0.0)  # KernelBench writes -1 for no time.
+            speedup = row.speedup if (row.speedup or 0) > 0 else None  # KernelBench writes -1 for no time.
             length = len((row.reasoning or "").strip().replace("\r\n", "\n"))
-            samples.append(Candidate(row.turn or 0, length, slowness, row.sample or 0, line, row.spread or 0, correct))
+            samples.append(Contender(row.turn or 0, length, speedup, row.sample or 0, line, row.spread or 0, correct))
         if row.operators == 1:
             single.add(row.task_id)
     if columns and (missing := [name for name in COLUMNS if name not in columns]):

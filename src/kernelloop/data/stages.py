@@ -8,7 +8,9 @@ from typing import Literal, get_args
 from kernelloop.core.config import load_config
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import write_atomic
+from kernelloop.core.resume import guard
 from kernelloop.data import records
+from kernelloop.data.answering import generate
 from kernelloop.data.card import CARD
 from kernelloop.data.config import CurateConfig
 from kernelloop.data.export import export
@@ -16,17 +18,15 @@ from kernelloop.data.folder import Folder, has, opened
 from kernelloop.data.judging import judge_samples
 from kernelloop.data.screening import gather_tasks
 from kernelloop.data.select import select_file
-from kernelloop.data.teaching import generate, teacher_of
+from kernelloop.policy import open_model
 from kernelloop.sandbox import Judge
 
 Stage = Literal["tasks", "generate", "judge", "select", "export"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
 CONFIG = "curate.yaml"
-MAY_CHANGE = {
-    *("teacher", "judge_seconds", "retime", "select", "noise"),
-    *("rl_pass_rate", "rl_reasoning_tokens", "format", "validation_share", "plots"),
-}
+MAY_CHANGE = dict.fromkeys(["teacher", "judge_seconds", "retime", "select", "noise"], True)
+MAY_CHANGE |= dict.fromkeys(["rl_pass_rate", "rl_reasoning_tokens", "format", "validation_share", "plots"], True)
 _WRITES = {"tasks": records.TASKS, "generate": records.SAMPLES, "judge": records.JUDGED, "select": records.SELECTED}
 
 
@@ -37,7 +37,7 @@ def curate(config: CurateConfig, judge: Judge | None, output_dir: str | Path, st
     if judge is None and needs_a_judge(config, stages):
         raise ValueError("these stages need a judge")
     if config.teacher and "generate" in stages:
-        teacher_of(config.teacher)
+        open_model(config.teacher)
     with opened(path, config.format == "parquet") as folder:
         values = config.model_dump(mode="json").items()
         write_atomic(path / CONFIG, (f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in values))
@@ -64,12 +64,12 @@ def check_folder(config: CurateConfig, folder: Path, stages: Sequence[Stage]) ->
         if own := next((name for name in (CARD, records.TASKS) if has(folder, name)), None):
             raise UserError(f"{folder} holds a {own} but no {CONFIG}: choose another output")
     elif has(folder, records.TASKS):
-        now = config.model_dump(mode="json")
-        for key, before in load_config(CurateConfig, folder / CONFIG).model_dump(mode="json").items():
-            if key not in MAY_CHANGE and before != now[key]:
-                raise UserError(
-                    f"{folder} was curated with {key}: {json.dumps(before)}; keep that, or choose another output"
-                )
+        guard(
+            load_config(CurateConfig, folder / CONFIG).model_dump(mode="json"),
+            config,
+            lambda change: f"{folder} was curated with {change.key}: {change.was}; keep that, or choose another output",
+            MAY_CHANGE,
+        )
     for earlier in STAGES[: STAGES.index(stages[0])]:
         if not has(folder, _WRITES[earlier]):
             raise UserError(f"{folder} has no {_WRITES[earlier]}: run the stage '{earlier}' first")

@@ -47,12 +47,12 @@ class Rejects:
             write_atomic(
                 self.path, itertools.chain(earlier, (row for row in self._rows(unsaved) if row not in earlier))
             )
-            say(f"Set aside {len(unsaved):,} malformed row{'s' * (len(unsaved) > 1)} in {self.path}")
+            say(f"Set aside {len(unsaved):,} malformed {'row' if len(unsaved) == 1 else 'rows'} in {self.path}")
 
     def _rows(self, places: list[tuple[Path, int]]) -> Iterator[str]:
         for file in dict.fromkeys(file for file, _ in places):
             numbers = {number for other, number in places if other == file}
-            for number, row in enumerate(_columnar(file), 1) if _kind(file) else read_lines(file):
+            for number, row in _numbered(file):
                 if number in numbers:
                     text = row.rstrip("\n") if isinstance(row, str) else json.dumps(row, default=str)
                     problem = self._problems[file][number]
@@ -67,7 +67,7 @@ def read_table(path: Path, rejects: Rejects, only: Collection[int] | None = None
     """Rows with their line or row numbers; `only` those numbers, if given. The content tells the format."""
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is not a file")
-    for number, line in enumerate(_columnar(path), 1) if _kind(path) else read_lines(path):
+    for number, line in _numbered(path):
         if only is None or number in only:
             row = parse_row(line) if isinstance(line, str) else line
             if not isinstance(row, str):
@@ -100,6 +100,10 @@ def as_line(row: Values) -> str:
 def missing_columns(path: Path, wanted: str, found: Iterable[str]) -> UserError:
     names = [name if name.isidentifier() else repr(name[:40]) for name in itertools.islice(found, 40)]
     return UserError(f"{path} has no column {wanted}; the columns found are {', '.join(names) or 'none'}")
+
+
+def _numbered(path: Path) -> Iterator[tuple[int, Values | str]]:
+    return enumerate(_columnar(path), 1) if _kind(path) else read_lines(path)
 
 
 def _kind(path: Path) -> str | None:

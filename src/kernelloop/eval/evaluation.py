@@ -15,7 +15,7 @@ from kernelloop.eval.kernelbench import write_results
 from kernelloop.eval.looping import find_looped
 from kernelloop.eval.saved import generate_once, judge_once
 from kernelloop.eval.types import Evaluation, Sample
-from kernelloop.policy import Completion, Generator, LocalModel, Messages, Sampling, build_prompt, extract
+from kernelloop.policy import Completion, Generator, Messages, ModelSpec, Sampling, build_prompt, extract, open_model
 from kernelloop.policy.prompt import Language
 from kernelloop.sandbox import Judge, Status, Trace, Verdict
 from kernelloop.sandbox.types import MAX_MESSAGE
@@ -30,7 +30,7 @@ Draft = dict[str, Any]
 
 def evaluate(
     tasks: Sequence[Task],
-    models: Mapping[str, str | Path | Generator | Answers],
+    models: Mapping[str, str | Path | ModelSpec | Generator | Answers],
     judge: Judge,
     output: str | Path,
     *,
@@ -38,7 +38,7 @@ def evaluate(
     suite: str = "tasks",
     language: Language = "triton",
 ) -> Evaluation:
-    """Score each named model (a folder, a hub name or a `Generator`) or set of ready answers on `tasks`.
+    """Score each named model (a folder, a hub name, a `ModelSpec` or a `Generator`) or set of ready answers on `tasks`.
 
     Writes every prompt, answer and verdict to `output/samples.jsonl`. Called again with the same `output`, it does
     only the work that is not yet saved there.
@@ -50,7 +50,7 @@ def evaluate(
         raise UserError(f"that would be more than the limit of {MAX_SAMPLES:,} samples in one evaluation")
     check_names(tasks, suite)
     sources = {
-        name: LocalModel(model, judge.model_device) if isinstance(model, str | Path) else model
+        name: model if isinstance(model, Answers) else open_model(model, judge.model_device)
         for name, model in models.items()
     }
     generates = not all(isinstance(source, Answers) for source in sources.values())
@@ -93,11 +93,12 @@ def _prompts(
     """Each task's prompt, or the verdict that says why it has none."""
     policy = judge.settings.policy or "library"
     for task, trace in traces.items():
-        try:  # Tracing a failed task once more gives the reason.
-            trace = trace or judge.trace(task)
-            yield task.name, build_prompt(task, trace, policy=policy, target=judge.target, language=language)
-        except UserError as error:
-            yield task.name, _verdict(judge, Status.BAD_TASK, str(error))
+        if trace is None and not (admission := judge.admit(task)).admitted:
+            status = Status.JUDGE_ERROR if admission.judge_failed else Status.BAD_TASK
+            yield task.name, _verdict(judge, status, f"{task.name}: {admission.reason}")
+        else:
+            traced = trace or judge.trace(task)  # It was admitted, so the first failure was the judge's.
+            yield task.name, build_prompt(task, traced, policy=policy, target=judge.target, language=language)
 
 
 def _ready(tasks: Sequence[Task], answers: Answers, judge: Judge) -> dict[str, list[Draft]]:

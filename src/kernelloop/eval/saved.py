@@ -5,20 +5,21 @@ import json
 from collections.abc import Mapping
 from concurrent.futures import as_completed
 from importlib.metadata import distributions
-from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from kernelloop import sandbox
 from kernelloop.core.errors import UserError, explain
 from kernelloop.core.journal import Journal
 from kernelloop.core.progress import Progress
 from kernelloop.policy import Completion, Generator, Messages, Sampling
 from kernelloop.sandbox import Judge, Status, Verdict
+from kernelloop.sandbox.runtime.identity import code_digest
 from kernelloop.tasks import Task
 
 VERSION = 1
+_RESOURCES = {"jobs", "gpus", "workers_per_gpu", "cache_mb", "url", "outage_seconds"}
+"""The judge's settings that change no verdict."""
 Saved = TypeVar("Saved", Completion, Verdict)
 
 
@@ -65,10 +66,9 @@ def judge_once(journal: Journal, judge: Judge, pairs: list[tuple[Task, str]]) ->
 
 def _identify(judge: Judge) -> str:
     """All that decides a verdict: the settings, the GPU, the libraries, and the judge's own code."""
-    settings = judge.settings.model_dump(exclude={"jobs", "gpus", "workers_per_gpu", "url", "outage_seconds"})
-    code = [path.read_text("utf-8") for path in sorted(Path(sandbox.__file__).parent.rglob("*.py"))]
+    settings = judge.settings.model_dump(exclude=_RESOURCES)
     libraries = [sorted({found.version for found in distributions(name=name)}) for name in ("torch", "triton")]
-    return _key(settings, judge.gpu, libraries, code)
+    return _key(settings, judge.gpu, libraries, code_digest())
 
 
 def _key(*parts: object) -> str:

@@ -26,7 +26,7 @@ def _suite(suite: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _figures(score: Mapping[str, Any]) -> str:
-    parts = [f"{score['correct']:.1%} correct on {score['tasks']:,} task{'s' * (score['tasks'] != 1)}"]
+    parts = [f"{score['correct']:.1%} correct on {score['tasks']:,} {'task' if score['tasks'] == 1 else 'tasks'}"]
     if (k := max(score["pass_at"], key=int)) != "1":
         parts.append(f"pass@{k} {score['pass_at'][k]:.1%}")
     if score["fast"] is not None:

@@ -32,6 +32,8 @@ class Sample(Record):
 
 @dataclass(frozen=True)
 class Evaluation:
+    """Every model's samples on one suite, and how they were made and judged."""
+
     suite: str
     tasks: list[Task]
     samples: dict[str, list[Sample]]

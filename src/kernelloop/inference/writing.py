@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import write_atomic
 from kernelloop.core.progress import say
-from kernelloop.inference.search import Budget, Candidate, Unsolved, search
-from kernelloop.policy import SHIPPED, Generator, LocalModel, build_prompt
+from kernelloop.inference.solving import Budget, Unsolved, solve
+from kernelloop.policy import SHIPPED, Generator, ModelSpec, build_prompt, open_model
 from kernelloop.sandbox import Judge, Settings, Verdict
 from kernelloop.sandbox.runtime.judgement import INTERPRETED_ELEMENTS
+from kernelloop.search.types import Scored
 from kernelloop.tasks import Task
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ CONFIRMATIONS = 3
 
 @dataclass(frozen=True)
 class Written:
+    """The kernel that `write` found, with its verdict."""
+
     task: Task
     source: str
     """A standalone file that defines `ModelNew`."""
@@ -49,13 +52,14 @@ def write(
     task: "Task | nn.Module",
     example_inputs: Sequence[Any] | None = None,
     *,
-    model: str | Path | Generator = SHIPPED,
+    model: str | Path | ModelSpec | Generator = SHIPPED,
     judge: Judge | None = None,
     budget: Budget | None = None,
 ) -> Written:
     """The fastest correct answer that `model` finds within `budget`. Raises `Unsolved` if it finds none.
 
-    A module needs `example_inputs`. A judge of your own gives hardware feedback only with the setting `profile`.
+    A module needs `example_inputs`. Answers are always sanitized, but a judge of your own gives hardware feedback
+    only with the setting `profile`.
     """
     if not isinstance(task, Task):
         from kernelloop.inference.modules import task_of
@@ -63,9 +67,8 @@ def write(
         task = task_of(task, example_inputs)
     elif example_inputs is not None:
         raise UserError("example_inputs are for a module: a task has get_inputs()")
-    if isinstance(model, str | Path):
-        model = LocalModel(model, judge.model_device if judge else None)
-    with contextlib.nullcontext(judge) if judge else Judge(Settings(profile=True)) as judge:
+    model = open_model(model, judge.model_device if judge else None)
+    with contextlib.nullcontext(judge) if judge else Judge(Settings(profile=True, sanitize=True)) as judge:
         trace = judge.trace(task)
         if judge.gpu is None and trace.largest() > INTERPRETED_ELEMENTS:
             raise Unsolved(
@@ -75,17 +78,29 @@ def write(
         if not (admission := judge.admit(task)).admitted:
             raise UserError(f"{task.name}: {admission.reason}")
         prompt = build_prompt(task, trace, policy=judge.settings.policy or "library", target=judge.target)
-        return _confirmed(task, search(task, prompt, model, judge, budget or Budget()), judge)
+        with _sanitizing(judge) as strict:
+            correct = solve(task, prompt, model, strict, budget or Budget())
+        return _confirmed(task, correct, judge)
 
 
-def _confirmed(task: Task, candidates: list[Candidate], judge: Judge) -> Written:
+def _sanitizing(judge: Judge) -> contextlib.AbstractContextManager[Judge]:
+    """`judge`, or a variant of it that sanitizes. The interpreter always does."""
+    if not judge.settings.sanitize and judge.settings.engine != "interpret":
+        try:
+            return judge.variant(sanitize=True)
+        except UserError as error:
+            say(f"warning: this judge cannot sanitize, so races and stray reads may go unnoticed: {error}")
+    return contextlib.nullcontext(judge)
+
+
+def _confirmed(task: Task, candidates: list[Scored], judge: Judge) -> Written:
     """Replay checked what the answer recorded. Only `live` shows that its Python does the same."""
-    files = [(_file(task, *candidate), candidate.verdict) for candidate in candidates[:CONFIRMATIONS]]
+    files = [(_file(task, candidate.code, verdict), verdict) for candidate, verdict in candidates[:CONFIRMATIONS]]
     if judge.gpu is None or judge.settings.engine == "live":
         return Written(task, *files[0], confirmed=judge.gpu is not None)
-    with contextlib.closing(judge.backend.variant(judge.backend.fit({"engine": "live"}))) as live:
+    with judge.variant(engine="live", sanitize=False) as live:
         for source, verdict in files:
-            if (again := live.verdict(task, source)).correct:
+            if (again := live.judge(task, source)).correct:
                 return Written(task, source, verdict, confirmed=True)
             say(f"An answer that passed in replay is {again.status} when it runs live: {again.message[:300]}")
     raise Unsolved(f"the best {len(files)} answers passed in replay, but not when they ran live")

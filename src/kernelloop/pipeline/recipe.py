@@ -16,6 +16,8 @@ from kernelloop.training.config import Model
 
 
 class Recipe(Record):
+    """The model to start from, and the settings of every stage."""
+
     version: Literal[1] = 1
     model: Model
     judge: Settings = Settings()

@@ -8,16 +8,18 @@ from typing import Any, Literal, get_args
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_text
 from kernelloop.core.journal import Journal
-from kernelloop.data import read_tasks
+from kernelloop.core.resume import guard
+from kernelloop.data import curate, read_tasks
 from kernelloop.eval import evaluate, write_report
 from kernelloop.pipeline.recipe import Recipe
 from kernelloop.rl import train_grpo
-from kernelloop.rl.train import LIMITS
+from kernelloop.rl.config import LIMITS
+from kernelloop.sandbox import Settings
 from kernelloop.sft import train_sft
 from kernelloop.training import launch
 from kernelloop.training.config import Scratch, base_of, check_model
 from kernelloop.training.inputs import RL_TASKS, SFT_SAMPLES, TEST_TASKS, LazyJudge, curated
-from kernelloop.training.output import Summary, difference, has_progress, read_summary
+from kernelloop.training.output import Summary, has_progress, read_summary
 
 Stage = Literal["curate", "sft", "grpo", "evaluate"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -32,6 +34,10 @@ CURVES = {
         "judge/wait_seconds": "seconds waiting for the judge",
     },
 }
+
+FUNNEL = ("samples", "judged", "pairs", "rl_tasks", "test_tasks")
+JUDGE_RULES = {"policy", "protocol", "baseline", "narrow_products"}
+MAY_CHANGE = {"grpo": LIMITS, "judge": dict.fromkeys(Settings.model_fields.keys() - JUDGE_RULES, True)}
 
 
 def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[str, Any] | None:
@@ -52,6 +58,8 @@ def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[s
         if todo:
             _check_trainers(recipe, todo, folder, judge)
         if until == "curate" or "sft" in todo:
+            if _funnel(folder).get("judge_failed") and not has_progress(folder / "sft"):
+                curate(recipe.curate, judge(), folder / "data")
             samples = data(SFT_SAMPLES)
         if "sft" in todo:
             train_sft(recipe.sft, recipe.model, samples, folder / "sft", recipe.judge.device)
@@ -64,14 +72,13 @@ def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[s
         scores = evaluate(tasks, models, judge(), folder / "eval", sampling=recipe.evaluate, suite="unseen tasks")
         summaries = {stage: summary for stage in CURVES if (summary := read_summary(folder / stage))}
         training = {stage: _curves(summary, CURVES[stage]) for stage, summary in summaries.items()}
-        return write_report(folder, scores, training=_funnel(folder) | training)
+        counts = {key: count for key, count in _funnel(folder).items() if key in FUNNEL}
+        return write_report(folder, scores, training={"curate": counts} | training if counts else training)
 
 
 def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
     """Refuse a change to anything that the work in `folder` depends on. Stages that have not begun may change."""
-    values = recipe.model_dump(mode="json", exclude={"grpo": LIMITS})
-    values["judge"] = recipe.judge.model_dump(include={"policy", "protocol", "baseline"})
-    earlier = [values, *(row["recipe"] for row in journal if isinstance(row.get("recipe"), dict))]
+    earlier = [row["recipe"] for row in journal if isinstance(row.get("recipe"), dict)][-1:]
     begun = {
         "data": (folder / "data" / TEST_TASKS).exists(),  # Until then, curation guards its own folder.
         "sft": has_progress(folder / "sft"),
@@ -79,15 +86,12 @@ def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
         "eval": (folder / "eval" / "samples.jsonl").exists(),
     }
     keys = {"data": ["judge", "curate"], "sft": ["model", "sft"], "grpo": ["grpo"], "eval": ["evaluate"]}
+    refusal = "{} holds a run of another recipe ({}): choose another output, or delete {}"
     for index, name in enumerate(keys):
-        stale = [str(folder / later) for later in list(keys)[index:] if begun[later]]
-        old, new = ({key: side.get(key) for key in keys[name]} for side in (earlier[-1], values))
-        if stale and (change := difference(old, new)):
-            raise UserError(
-                f"{folder} holds a run of another recipe ({change}): "
-                f"choose another output, or delete {', '.join(stale)}"
-            )
-    if len(earlier) == 1 or earlier[-1] != values:
+        if earlier and (stale := ", ".join(str(folder / later) for later in list(keys)[index:] if begun[later])):
+            saved, now = ({key: side.get(key) for key in keys[name]} for side in (earlier[0], dict(recipe)))
+            guard(saved, now, lambda change: refusal.format(folder, change, stale), MAY_CHANGE)
+    if earlier != [values := recipe.model_dump(mode="json", exclude=MAY_CHANGE)]:
         journal.append({"version": 1, "recipe": values})
 
 
@@ -133,9 +137,9 @@ def _curves(summary: Summary, names: dict[str, str]) -> dict[str, Any]:
     return figures | {"left out as too long": summary.too_long} | {k: curve for k, curve in curves.items() if curve}
 
 
-def _funnel(folder: Path) -> dict[str, dict[str, Any]]:
+def _funnel(folder: Path) -> dict[str, Any]:
+    """Curation's counts. A folder that has moved may lack them."""
     try:
-        funnel = json.loads(read_text(folder / "data" / "funnel.json"))
-        return {"curate": {key: funnel[key] for key in ("samples", "judged", "pairs", "rl_tasks", "test_tasks")}}
-    except (UserError, ValueError, LookupError):
+        return dict(json.loads(read_text(folder / "data" / "funnel.json")))
+    except (UserError, ValueError, TypeError):
         return {}

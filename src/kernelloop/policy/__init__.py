@@ -1,5 +1,6 @@
 """What a model is asked, how it is run, and how its reply is read. Importing this does not import torch."""
 
+from kernelloop.policy.backends import ModelSpec, open_model
 from kernelloop.policy.checkpoint import SHIPPED, LocalModel
 from kernelloop.policy.feedback import exchange, feedback
 from kernelloop.policy.generation import Completion, Generator, Sampling
@@ -13,6 +14,7 @@ __all__ = [
     "Generator",
     "LocalModel",
     "Messages",
+    "ModelSpec",
     "RemoteModel",
     "Reply",
     "Sampling",
@@ -22,5 +24,6 @@ __all__ = [
     "extract",
     "feedback",
     "format_reply",
+    "open_model",
     "opens_thinking",
 ]

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kernelloop.core.errors import UserError
 from kernelloop.policy.generation import Completion, Sampling
 from kernelloop.policy.prompt import Messages
-from kernelloop.policy.rows import Row, completion, encode, too_long
+from kernelloop.policy.rows import EncodedPrompt, completion, encode, too_long
 
 MAX_ROWS = {"cpu": 32, "cuda": 512}
 MAX_BATCH_TOKENS = 1 << 21
@@ -56,12 +56,12 @@ def generate(
             torch.cuda.empty_cache()
 
 
-def batches(rows: Sequence[Row], max_rows: int, budget: int) -> list[list[Row]]:
+def batches(rows: Sequence[EncodedPrompt], max_rows: int, budget: int) -> list[list[EncodedPrompt]]:
     """Rows of like length together, at most `budget` tokens a batch once it is padded and every reply is at its limit.
 
     The longest come first, so that a lack of memory shows at once.
     """
-    result: list[list[Row]] = []
+    result: list[list[EncodedPrompt]] = []
     for row in sorted(rows, key=lambda row: (-len(row.prompt), row.key)):
         last = result[-1] if result else []
         width = len((last or [row])[0].prompt)
@@ -122,7 +122,7 @@ def _token_budget(model: Any) -> int:
 
 
 @torch.inference_mode()
-def _sample(model: Any, batch: Sequence[Row], ends: set[int], sampling: Sampling) -> list[list[int]]:
+def _sample(model: Any, batch: Sequence[EncodedPrompt], ends: set[int], sampling: Sampling) -> list[list[int]]:
     """Each row's new tokens.
 
     Not `model.generate`, which computes every row until the last one ends, and has one length limit for all of them.

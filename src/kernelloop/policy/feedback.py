@@ -29,6 +29,11 @@ def exchange(code: str, response: str) -> Messages:
     return [{"role": "assistant", "content": said}, {"role": "user", "content": response}]
 
 
+def follow_up(code: str, verdict: Verdict) -> Messages:
+    """The two messages that carry a judged answer into the next turn."""
+    return exchange(code, feedback(verdict))
+
+
 def _step(step: StepProfile) -> str:
     facts = [f"{step.time_ms:.3g} ms", f"{step.nbytes / max(step.time_ms, 1e-6) / 1e6:,.0f} GB/s over its tensors"]
     if step.registers is not None:

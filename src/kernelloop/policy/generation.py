@@ -1,21 +1,28 @@
 """What a generation back end takes and gives."""
 
 from collections.abc import Iterator, Mapping
-from typing import Literal, Protocol, Self
+from typing import Annotated, ClassVar, Literal, Protocol, Self
 
 from pydantic import Field, model_validator
 
 from kernelloop.core.record import Record
 from kernelloop.policy.prompt import Messages
 
+SampleCount = Annotated[int, Field(ge=1, le=1024)]
+Temperature = Annotated[float, Field(ge=0, le=10)]
+TokenLimit = Annotated[int, Field(ge=1, le=1_000_000)]
+
 
 class Sampling(Record):
     """Plain temperature sampling: no top-k, top-p or penalty, whatever the model's own defaults are."""
 
-    samples: int = Field(default=1, ge=1, le=1024)
-    temperature: float | None = Field(default=None, ge=0, le=10)
+    _same_prompt: ClassVar[bool] = True
+    """Whether a task's samples all have one prompt, so that only the temperature can make them differ."""
+
+    samples: SampleCount = 1
+    temperature: Temperature | None = None
     """By default 0 (greedy) for one sample a task, and 0.8 for several."""
-    max_new_tokens: int = Field(default=8192, ge=1, le=1_000_000)
+    max_new_tokens: TokenLimit = 8192
     """The model's context may end a reply sooner."""
     seed: int = 0
 
@@ -27,12 +34,14 @@ class Sampling(Record):
 
     @model_validator(mode="after")
     def _samples_can_differ(self) -> Self:
-        if self.samples > 1 and self.temperature == 0:
+        if self._same_prompt and self.samples > 1 and self.temperature == 0:
             raise ValueError("at temperature 0 all samples are the same: raise it, or take one sample")
         return self
 
 
 class Completion(Record):
+    """The text that a back end generated for one prompt, and why it ended."""
+
     text: str
     finish: Literal["stop", "length", "prompt_too_long"]
     prompt_tokens: int
@@ -52,6 +61,8 @@ def estimate_tokens(text: str) -> int:
 
 
 class Generator(Protocol):
+    """A generation back end. `backends.open_model` makes the built-in ones."""
+
     @property
     def fingerprint(self) -> str:
         """Changes whenever the model does, so that saved replies are never credited to another."""

@@ -46,7 +46,7 @@ class ServerOptions(Record):
     @classmethod
     def _holds_no_key(cls, values: Any) -> Any:
         if isinstance(values, dict):
-            names = [*values, *(values["extra"] if isinstance(values.get("extra"), dict) else ())]
+            names = [*values, *values["extra"]] if isinstance(values.get("extra"), dict) else values
             if any(_SECRET_NAME.fullmatch(str(name)) for name in names):
                 raise ValueError(f"a key does not belong in settings: put it in {KEY_VARIABLE}, or see api_key_env")
         return values
@@ -79,6 +79,8 @@ class ServerOptions(Record):
 
 
 class Server(ServerOptions):
+    """A model's name on a server, with that server's address."""
+
     url: str
     model: str = Field(min_length=1)
 
@@ -88,16 +90,22 @@ class Unanswered(UserError):
 
 
 class _Choice(BaseModel):
+    """One reply within a chat completion."""
+
     message: dict[str, Any]
     finish_reason: str | None = None
 
 
 class _Usage(BaseModel):
+    """The tokens that a server counted."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
 
 
 class _Response(BaseModel):
+    """The parts of a chat completion that are read."""
+
     choices: list[_Choice] = Field(min_length=1)
     usage: _Usage | None = None
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kernelloop.policy.prompt import fence
+from kernelloop.policy.prompt import Messages, fence
 
 OPEN, CLOSE = "<think>", "</think>"
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -17,6 +17,8 @@ _PYTHON = ("", "python", "python3", "py", "triton")
 
 
 class Reply(NamedTuple):
+    """A model's reply, split into its two parts."""
+
     reasoning: str
     code: str
     """Empty if the reply holds no finished answer."""
@@ -42,6 +44,17 @@ def extract(reply: str | Sequence[Mapping[str, Any]], *, thinking: bool = False)
     thoughts, answer, finished = _split(text)
     reasoning = "\n\n".join(part.strip() for part in [apart, *thoughts] if part.strip())
     return Reply(reasoning, _code(answer) if finished else "")
+
+
+def split_reply(reply: str | Messages, *, thinking: bool = False) -> Reply:
+    """As `extract`, but a model that has no think tags reasons in the prose before its code."""
+    reasoning, code = extract(reply, thinking=thinking)
+    text = (reply if isinstance(reply, str) else reply[-1]["content"]).replace("\r\n", "\n")
+    if not reasoning and CLOSE not in text:
+        place = text.rfind(code.strip()) if code else -1
+        start = text.rfind("```", 0, place) if place >= 0 else text.find("```")
+        reasoning = text[:start].rstrip("`").strip() if start >= 0 else "" if code else text.strip()
+    return Reply(reasoning, code)
 
 
 def opens_thinking(rendered_prompt: str) -> bool:

@@ -10,7 +10,9 @@ from kernelloop.policy.reply import opens_thinking
 
 
 @dataclass(frozen=True)
-class Row:
+class EncodedPrompt:
+    """One row of a batch: a prompt's tokens under its key."""
+
     key: str
     prompt: list[int]
     room: int
@@ -18,7 +20,7 @@ class Row:
     thinking: bool
 
 
-def encode(tokenizer: Any, prompts: Mapping[str, Messages], context: int | None, limit: int) -> list[Row]:
+def encode(tokenizer: Any, prompts: Mapping[str, Messages], context: int | None, limit: int) -> list[EncodedPrompt]:
     rows, encoded = [], {}
     for key, messages in prompts.items():
         if tokenizer.chat_template:
@@ -28,11 +30,11 @@ def encode(tokenizer: Any, prompts: Mapping[str, Messages], context: int | None,
         if text not in encoded:
             encoded[text] = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template, verbose=False)
         room = limit if context is None else min(limit, context - len(encoded[text]))
-        rows.append(Row(key, encoded[text], room, opens_thinking(text)))
+        rows.append(EncodedPrompt(key, encoded[text], room, opens_thinking(text)))
     return rows
 
 
-def too_long(rows: list[Row]) -> Iterator[dict[str, Completion]]:
+def too_long(rows: list[EncodedPrompt]) -> Iterator[dict[str, Completion]]:
     """One batch for the rows that have no room, if there are any."""
     if refused := [row for row in rows if row.room < 1]:
         yield {
@@ -41,7 +43,7 @@ def too_long(rows: list[Row]) -> Iterator[dict[str, Completion]]:
         }
 
 
-def completion(tokenizer: Any, row: Row, reply: list[int], ends: set[int]) -> Completion:
+def completion(tokenizer: Any, row: EncodedPrompt, reply: list[int], ends: set[int]) -> Completion:
     stopped = reply[-1] in ends
     # Special tokens stay, since think tags are special in some vocabularies.
     text = tokenizer.decode(reply[:-1] if stopped else reply, clean_up_tokenization_spaces=False)

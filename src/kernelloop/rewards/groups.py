@@ -89,8 +89,9 @@ def metrics(batch: Sequence[Rollout], group_size: int, turns: int = 1) -> dict[s
     scored = [r.parts for r in batch if r.parts is not None]
     for name in sorted({name for parts in scored for name in parts}):
         found[f"reward/{name}"] = statistics.fmean(parts.get(name, 0.0) for parts in scored)
-    for turn in range(turns if turns > 1 else 0):
-        found[f"correct_in_turn_{turn + 1}"] = statistics.fmean(r.verdict.correct for r in batch[turn::turns])
+    if turns > 1:
+        for turn in range(turns):
+            found[f"correct_in_turn_{turn + 1}"] = statistics.fmean(r.verdict.correct for r in batch[turn::turns])
     if speedups := [speedup for r in batch if (speedup := trusted_speedup(r.verdict))]:
         found["speedup"], found["best_speedup"] = statistics.geometric_mean(speedups), max(speedups)
     return found

@@ -24,6 +24,8 @@ MARGIN = 1.05
 
 
 class RewardConfig(Record):
+    """Which reward to use, its weights, and when training gives up on the judge."""
+
     preset: str = "ours"
     """One of `PRESETS`, or a function of an `Attempt`, as `file.py:name` or `module:name`."""
     speed_weight: float = Field(default=0.9, ge=0, lt=1)

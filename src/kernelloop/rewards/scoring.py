@@ -21,6 +21,8 @@ LASTING = (Status.CORRECT, Status.WRONG, Status.FALLBACK, Status.COMPILE_ERROR)
 
 
 class Scorer:
+    """Judges batches of answers and works out their rewards. It remembers recent verdicts."""
+
     def __init__(self, judge: Judge, config: RewardConfig = DEFAULT, language: Language = "triton") -> None:
         self.judge, self.config, self.language = judge, config, language
         self._earlier: OrderedDict[bytes, Verdict] = OrderedDict()

@@ -22,7 +22,7 @@ MAX_GAP = 0.1
 BARREN_LOGS = 10
 
 
-class Saved(TrainerCallback):
+class RolloutState(TrainerCallback):
     """Puts the sampler and the time waited into each checkpoint. It must run before the checkpoint is sealed."""
 
     def __init__(self, reward: JudgeReward, sampler: PassRateSampler | None) -> None:
@@ -49,7 +49,7 @@ class Saved(TrainerCallback):
             write_atomic(Path(args.output_dir) / f"checkpoint-{state.global_step}" / STATE, json.dumps(saved))
 
 
-class Samples(TrainerCallback):
+class SampleTable(TrainerCallback):
     """A table of answers, from the latest batch's best to its worst, for wandb and TensorBoard."""
 
     def __init__(self, reward: JudgeReward, tensorboard: Any) -> None:
@@ -87,7 +87,7 @@ class Samples(TrainerCallback):
             self.tensorboard.tb_writer.add_text("samples", table, state.global_step)
 
 
-class Watch(TrainerCallback):
+class HealthWarnings(TrainerCallback):
     """Warns, once each, of the two ways in which a run goes on and learns nothing."""
 
     def __init__(self) -> None:

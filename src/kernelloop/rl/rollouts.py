@@ -13,7 +13,8 @@ import torch
 from transformers import StoppingCriteria, StoppingCriteriaList
 from trl.models import unwrap_model_for_generation
 
-from kernelloop.policy import Messages, exchange, feedback
+from kernelloop.policy import Messages
+from kernelloop.policy.feedback import follow_up
 from kernelloop.rewards import JudgeReward
 from kernelloop.rewards.groups import Rollout, chunks
 from kernelloop.rl.sampler import PassRateSampler
@@ -22,6 +23,8 @@ from kernelloop.training import models
 
 
 class Rollouts:
+    """Generates and judges every turn of a batch, and gives TRL a row for each."""
+
     def __init__(
         self,
         prompts: Mapping[Task, Messages],
@@ -54,7 +57,7 @@ class Rollouts:
             columns["completion_ids"][turn::turns], columns["logprobs"][turn::turns] = replies, logprobs
             for index, (rollout, code) in enumerate(self.reward.score([task.digest for task in tasks], replies)):
                 columns["rollout"][index * turns + turn] = rollout._replace(history=fitted[index][1] or None)
-                histories[index] = histories[index] + exchange(code, feedback(rollout.verdict))
+                histories[index] = histories[index] + follow_up(code, rollout.verdict)
         return columns if trainer.args.use_vllm else columns | {"logprobs": None}
 
     def _choose(self, prompts: Sequence[Messages], trainer: Any) -> list[Task]:

@@ -15,7 +15,7 @@ MEMORY = 0.5
 
 
 class PassRateSampler:
-    """Tasks are indices. All ranks hold the same state, and so draw the same tasks."""
+    """Draws tasks, as indices, by their pass rates. All ranks hold the same state, and so draw alike."""
 
     def __init__(self, tasks: int, group_size: int, seed: int) -> None:
         self.group_size, self.seed = group_size, seed

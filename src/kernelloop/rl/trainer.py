@@ -14,10 +14,10 @@ from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say, track
 from kernelloop.policy import Messages, build_prompt, opens_thinking
 from kernelloop.rewards import JudgeReward, Scorer
-from kernelloop.rl.callbacks import Samples, Saved, Watch
+from kernelloop.rl.callbacks import HealthWarnings, RolloutState, SampleTable
+from kernelloop.rl.config import GrpoConfig
 from kernelloop.rl.rollouts import Rollouts
 from kernelloop.rl.sampler import PassRateSampler
-from kernelloop.rl.train import GrpoConfig
 from kernelloop.tasks import Task
 from kernelloop.training import loop, models
 from kernelloop.training.config import Scratch
@@ -91,7 +91,7 @@ def run(
         before=loop.release_gpu,
     )
     sampler = PassRateSampler(len(kept), group_size, args.seed) if config.sampler == "pass_rate" else None
-    saved = Saved(reward, sampler)
+    saved = RolloutState(reward, sampler)
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")  # Its notice about rollout_func is ours to heed.
     rollouts: Any = Rollouts(kept, reward, limit, sampler, config.compile_ahead) if config.own_rollouts else None
     with loop.refusals():
@@ -101,12 +101,12 @@ def run(
             args=args,
             train_dataset=Dataset.from_list([{"prompt": prompt, "task": task.digest} for task, prompt in kept.items()]),
             processing_class=tokenizer,
-            callbacks=[saved, Watch()],
+            callbacks=[saved, HealthWarnings()],
             rollout_func=rollouts,
         )
     if args.report_to:
         boards = [c for c in trainer.callback_handler.callbacks if hasattr(c, "tb_writer")]
-        trainer.add_callback(Samples(reward, boards[0] if boards else None))
+        trainer.add_callback(SampleTable(reward, boards[0] if boards else None))
     passes = args.steps_per_generation * args.num_iterations
     stride = math.lcm(passes, args.gradient_accumulation_steps) // args.gradient_accumulation_steps
     too_long = len(prompts) - len(kept)

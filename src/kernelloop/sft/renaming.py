@@ -15,7 +15,7 @@ from typing import NamedTuple
 from torch import nn
 
 from kernelloop.core.syntax import parse
-from kernelloop.sft.samples import Sample
+from kernelloop.sft.samples import TrainingPair
 
 SHARE = 0.5
 _RESERVED = {*keyword.kwlist, *dir(nn.Module())}
@@ -24,20 +24,22 @@ _TRACED_WEIGHT = re.compile(r"(?<![\w.])\w+(?=[.:,)\]])")
 _SUFFIXES = ("",) * 10 + ("1", "2", "3", "_1", "_2", "1d", "2d", "3d")
 
 
-class Use(NamedTuple):
+class NameUse(NamedTuple):
+    """One place in a text where a name stands."""
+
     start: int
     name: str
     attribute: bool
 
 
-def renamed(samples: Sequence[Sample], seed: int) -> Iterator[list[Sample]]:
+def renamed(samples: Sequence[TrainingPair], seed: int) -> Iterator[list[TrainingPair]]:
     """Ever new copies of all the samples. One that cannot be renamed safely is repeated as it is."""
     rng, found = random.Random(seed), [(sample, *_uses(sample)) for sample in samples]
     names = sorted({use.name for _, in_prompt, _ in found for use in in_prompt})
     words = [word for sample in samples[:1000] for word in re.findall("[a-z]+", sample.prompt[-1]["content"])]
     pools = [pool for pool in (names, sorted(set(words)), words) if pool]
 
-    def copy(sample: Sample, in_prompt: list[Use], in_reply: list[Use]) -> Sample:
+    def copy(sample: TrainingPair, in_prompt: list[NameUse], in_reply: list[NameUse]) -> TrainingPair:
         prompt = sample.prompt[-1]["content"]
         taken, new = {*re.findall(r"\w+", f"{prompt} {sample.reply}"), *_RESERVED}, {}
         for name in dict.fromkeys(use.name for use in in_prompt):
@@ -46,19 +48,19 @@ def renamed(samples: Sequence[Sample], seed: int) -> Iterator[list[Sample]]:
                 new[name] = other
                 taken.add(other)
         last = sample.prompt[-1] | {"content": _replaced(prompt, in_prompt, new)}
-        return Sample([*sample.prompt[:-1], last], _replaced(sample.reply, in_reply, new))
+        return TrainingPair([*sample.prompt[:-1], last], _replaced(sample.reply, in_reply, new))
 
     while True:
         yield [copy(*parts) for parts in found]
 
 
-def _replaced(text: str, uses: list[Use], new: dict[str, str]) -> str:
+def _replaced(text: str, uses: list[NameUse], new: dict[str, str]) -> str:
     for start, name, _ in sorted(uses, reverse=True):
         text = text[:start] + new.get(name, name) + text[start + len(name) :]
     return text
 
 
-def _uses(sample: Sample) -> tuple[list[Use], list[Use]]:
+def _uses(sample: TrainingPair) -> tuple[list[NameUse], list[NameUse]]:
     """Where the names stand that may change: in the prompt, and in the reply."""
     prompt, reply = sample.prompt[-1]["content"], sample.reply
     task, answer = _BLOCK.search(prompt), _BLOCK.search(reply, max(reply.find("</think>"), 0))
@@ -70,7 +72,7 @@ def _uses(sample: Sample) -> tuple[list[Use], list[Use]]:
         return [], []
     attributes = {use.name for use in in_prompt if use.attribute}
     traced = _TRACED_WEIGHT.finditer(prompt, task.end())
-    in_prompt += [Use(word.start(), word[0], True) for word in traced if word[0] in attributes]
+    in_prompt += [NameUse(word.start(), word[0], True) for word in traced if word[0] in attributes]
     # A name in quotes may be looked up, and an attribute that one side only reads comes from elsewhere.
     fixed = _RESERVED | set(re.findall(r"""["'](\w+)["']""", task[1] + answer[1]))
     for block, uses in (task, in_prompt), (answer, in_reply):
@@ -78,14 +80,14 @@ def _uses(sample: Sample) -> tuple[list[Use], list[Use]]:
     return [use for use in in_prompt if use.name not in fixed], [use for use in in_reply if use.name not in fixed]
 
 
-def _in_class(block: re.Match[str], name: str) -> list[Use]:
+def _in_class(block: re.Match[str], name: str) -> list[NameUse]:
     code = block[1]
     model = next((node for node in parse(code).body if isinstance(node, ast.ClassDef) and node.name == name), None)
     if not code.isascii() or not model or [*map(ast.unparse, model.bases)] != ["nn.Module"]:
         raise ValueError("no plain module")
     lines = [0, *accumulate((len(line) + 1 for line in code.split("\n")), initial=block.start(1))]
     uses = [
-        Use(lines[node.end_lineno or 0] + (node.end_col_offset or 0) - len(node.attr), node.attr, True)
+        NameUse(lines[node.end_lineno or 0] + (node.end_col_offset or 0) - len(node.attr), node.attr, True)
         for node in ast.walk(model)
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == "self"
     ]
@@ -94,5 +96,5 @@ def _in_class(block: re.Match[str], name: str) -> list[Use]:
         for node in (*init.args.args, *(node for statement in init.body for node in ast.walk(statement))):
             word = node.id if isinstance(node, ast.Name) else node.arg if isinstance(node, ast.arg) else ""
             if isinstance(node, ast.Name | ast.arg) and word in parameters:
-                uses.append(Use(lines[node.lineno] + node.col_offset, word, False))
+                uses.append(NameUse(lines[node.lineno] + node.col_offset, word, False))
     return uses

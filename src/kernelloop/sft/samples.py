@@ -11,12 +11,14 @@ from kernelloop.policy.reply import CLOSE, OPEN
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-class Sample(NamedTuple):
+class TrainingPair(NamedTuple):
+    """A prompt, and the reply to learn."""
+
     prompt: Messages
     reply: str
 
 
-def read_samples(path: Path) -> list[Sample]:
+def read_samples(path: Path) -> list[TrainingPair]:
     """Rows with `prompt` and `completion`, or with `messages` whose last one is the reply."""
     samples = []
     for number, row in read_jsonl(path):
@@ -29,7 +31,7 @@ def read_samples(path: Path) -> list[Sample]:
     return samples
 
 
-def _sample(row: dict[str, Any]) -> Sample:
+def _sample(row: dict[str, Any]) -> TrainingPair:
     if "prompt" in row and "completion" in row:
         messages = _messages(row["prompt"], "user") + _messages(row["completion"], "assistant")
     elif "messages" in row:
@@ -41,7 +43,7 @@ def _sample(row: dict[str, Any]) -> Sample:
     reply, found = messages[-1]["content"], extract(messages[-1:])
     if found.reasoning and not extract(reply).reasoning:  # It came in a field of its own.
         reply = f"{OPEN}\n{found.reasoning}\n{CLOSE}\n\n{reply.lstrip()}"
-    return Sample([{"role": m["role"], "content": m["content"]} for m in messages[:-1]], reply)
+    return TrainingPair([{"role": m["role"], "content": m["content"]} for m in messages[:-1]], reply)
 
 
 def _messages(value: Any, role: str) -> list[dict[str, Any]]:

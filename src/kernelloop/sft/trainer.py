@@ -15,9 +15,9 @@ from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
 from kernelloop.policy import opens_thinking
 from kernelloop.policy.reply import OPEN
+from kernelloop.sft.config import SftConfig
 from kernelloop.sft.renaming import renamed
-from kernelloop.sft.samples import Sample
-from kernelloop.sft.train import SftConfig
+from kernelloop.sft.samples import TrainingPair
 from kernelloop.training import loop, models
 from kernelloop.training.config import Scratch
 from kernelloop.training.output import Summary
@@ -30,7 +30,9 @@ def arguments(config: SftConfig, folder: Path, device: str | None) -> Any:
     return loop.arguments(SFTConfig, {"max_length": None} | config.options, folder, device)
 
 
-def run(config: SftConfig, model: str | Scratch, samples: list[Sample], folder: Path, device: str | None) -> Summary:
+def run(
+    config: SftConfig, model: str | Scratch, samples: list[TrainingPair], folder: Path, device: str | None
+) -> Summary:
     args = arguments(config, folder, device)
     init, args.model_init_kwargs = args.model_init_kwargs, None
     name = models.locate(model, lambda: [f"{s.prompt[-1]['content']}\n{s.reply}" for s in samples], args)
@@ -79,7 +81,7 @@ def with_lengths(rows: Sequence[dict[str, Any]], column: str) -> Dataset:
     return _WholeColumns.from_list([row | {column: len(row["input_ids"])} for row in rows]).with_format("numpy")
 
 
-def tokenize(tokenizer: PreTrainedTokenizerBase, samples: Sequence[Sample]) -> list[dict[str, Any]]:
+def tokenize(tokenizer: PreTrainedTokenizerBase, samples: Sequence[TrainingPair]) -> list[dict[str, Any]]:
     """The prompt as generation renders it, then the reply and the end token, which alone are labels.
 
     The reply does not pass through the chat template, since many templates remove its reasoning.

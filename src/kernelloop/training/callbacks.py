@@ -15,7 +15,7 @@ from kernelloop.training.config import TrainConfig
 from kernelloop.training.output import seal
 
 
-class Clock(TrainerCallback):
+class ClockCallback(TrainerCallback):
     """Saves and stops by the clock, only every `stride` steps so that no generated batch is thrown away."""
 
     def __init__(self, config: TrainConfig, spent: float, stride: int) -> None:
@@ -59,7 +59,7 @@ class Clock(TrainerCallback):
             seal(Path(args.output_dir) / f"checkpoint-{state.global_step}", self.seconds)
 
 
-class Bar(TrainerCallback):
+class ProgressBar(TrainerCallback):
     """Shows the steps, and the latest of the metrics that `shown` maps to a format."""
 
     def __init__(self, stack: ExitStack, title: str, shown: dict[str, str]) -> None:

@@ -88,7 +88,8 @@ def _data(path: Path) -> list[str]:
         if funnel["gpus"] and (untimed := funnel.get("untimed_pairs")):
             where += f" but for {untimed:,} small ones, which a CPU checked"
         parts = ["## Data", f"The judge accepted {pairs} pairs, on {where}."]
-        parts += [FROM_RULES] * (set(origins) == {"rule-generated"})
+        if set(origins) == {"rule-generated"}:
+            parts.append(FROM_RULES)
         if not funnel["suites"]:
             return [*parts, "Its tasks were not held against any evaluation suite."]
         suites = plain(", ".join(map(_public, funnel["suites"])))

@@ -36,6 +36,8 @@ class Scratch(Record):
 
 
 class Lora(Record):
+    """The settings of a LoRA adapter."""
+
     rank: int = Field(default=16, ge=1, le=4096)
     alpha: int = Field(default=32, ge=1)
     dropout: float = Field(default=0.0, ge=0, lt=1)

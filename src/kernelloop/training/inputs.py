@@ -13,7 +13,7 @@ SFT_SAMPLES, RL_TASKS, TEST_TASKS = "sft.jsonl", "rl_tasks.jsonl", "test_tasks.j
 
 
 class LazyJudge(ExitStack):
-    """Call it for the judge, which is the same one until the `with` block ends."""
+    """A judge that starts on first use. Call it for the judge, which lasts until the `with` block ends."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()

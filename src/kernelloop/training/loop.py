@@ -20,7 +20,7 @@ from kernelloop.core.errors import JudgeOutage, UserError
 from kernelloop.core.files import write_atomic
 from kernelloop.core.progress import say
 from kernelloop.training import output
-from kernelloop.training.callbacks import Bar, Clock
+from kernelloop.training.callbacks import ClockCallback, ProgressBar
 from kernelloop.training.config import TrainConfig
 from kernelloop.training.muon import Muon
 
@@ -86,7 +86,7 @@ def fit(
     checkpoint = output.last_checkpoint(folder)
     if checkpoint and not (checkpoint / TRAINER_STATE_NAME).exists():
         raise UserError(f"{checkpoint} has lost its step, so training cannot continue from it: delete it")
-    clock = Clock(config, output.seconds_spent(checkpoint), stride)
+    clock = ClockCallback(config, output.seconds_spent(checkpoint), stride)
     if config.muon:
         if trainer.is_fsdp_enabled:
             raise UserError("muon needs whole matrices, which fsdp splits")
@@ -98,7 +98,7 @@ def fit(
     trainer.add_callback(clock)
     with ExitStack() as stack:
         if trainer.is_world_process_zero():
-            trainer.add_callback(Bar(stack, title, shown))
+            trainer.add_callback(ProgressBar(stack, title, shown))
             if "wandb" in trainer.args.report_to:
                 stack.enter_context(_wandb_run(trainer.args, title))
         try:

@@ -14,6 +14,8 @@ ITERATIONS = 5
 
 
 class Muon(torch.optim.AdamW):
+    """AdamW, whose first group of parameters takes Muon's step in its place."""
+
     def __init__(self, model: Any, args: Any) -> None:
         outer = {id(model.get_input_embeddings().weight), id(model.get_output_embeddings().weight)}
         learning = [p for p in model.parameters() if p.requires_grad]

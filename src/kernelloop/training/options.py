@@ -1,7 +1,9 @@
-"""The keys of TRL's configuration classes, read from their source so that a typo is caught without importing torch."""
+"""The keys of TRL's configuration classes, so that a typo is caught before a model loads."""
 
-import ast
+import dataclasses
+import json
 from functools import cache
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,9 +11,11 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from kernelloop.core.errors import UserError
-from kernelloop.core.syntax import parse
 
-_PLAIN_TYPES = {"int": int, "float": float, "bool": bool, "str": str}
+KNOWN_KEYS = Path(__file__).with_name("trl_keys.json")
+"""What `installed_keys` gave for the versions in the lock. With those, a mistake is found without importing torch."""
+_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, bool, str)}
+_TYPES |= {f"{name} | None": kind | None for name, kind in _TYPES.items()}
 _BOUNDS: dict[str, dict[str, Any]] = {
     "learning_rate": {"ge": 0},
     "num_train_epochs": {"gt": 0},
@@ -34,39 +38,33 @@ _BOUNDS: dict[str, dict[str, Any]] = {
 @cache
 def trainer_options(trainer: str) -> type[BaseModel]:
     """A model that accepts the fields of TRL's configuration for `trainer` ("sft" or "grpo"), and nothing else."""
-    files = [
-        _package("transformers") / "training_args.py",
-        _package("trl") / "trainer" / "base_config.py",
-        _package("trl") / "trainer" / f"{trainer}_config.py",
-    ]
-    annotations = {
-        statement.target.id: ast.unparse(statement.annotation)
-        for file in files
-        for node in parse(file.read_text("utf-8")).body
-        if isinstance(node, ast.ClassDef)
-        for statement in node.body
-        if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name)
-    }
-    annotations["fsdp"] = "bool | None"  # It is declared as the text that it once was.
+    known = json.loads(KNOWN_KEYS.read_text("utf-8"))
+    keys = known[trainer] if known["versions"] == installed_versions() else installed_keys(trainer)
     fields: dict[str, Any] = {
-        name: (_type(text), Field(None, **_BOUNDS.get(name, {})))
-        for name, text in annotations.items()
-        if not name.startswith("_")
+        name: (_TYPES.get(kind, Any), Field(None, **_BOUNDS.get(name, {})))
+        for kind, names in keys.items()
+        for name in names.split()
     }
     config = ConfigDict(extra="forbid", protected_namespaces=(), allow_inf_nan=False, coerce_numbers_to_str=True)
     return create_model("TrainerOptions", __config__=config, **fields)
 
 
-def _type(annotation: str) -> Any:
-    """Plain types are checked here. TRL checks the rest, still before a model loads."""
-    plain = _PLAIN_TYPES.get(annotation.removesuffix(" | None"))
-    if plain is None:
-        return Any
-    return plain | None if annotation.endswith(" | None") else plain
+def installed_keys(trainer: str) -> dict[str, str]:
+    """The fields' names by their plain type. TRL checks those under "other" itself, still before a model loads."""
+    import trl
+
+    types = {
+        field.name: field.type for field in dataclasses.fields(getattr(trl, f"{trainer.upper()}Config")) if field.init
+    }
+    types["fsdp"] = bool | None  # It is declared as the text that it once was.
+    kinds = {
+        key: next((name for name, plain in _TYPES.items() if plain == kind), "other") for key, kind in types.items()
+    }
+    return {kind: " ".join(key for key in kinds if kinds[key] == kind) for kind in sorted(set(kinds.values()))}
 
 
-def _package(name: str) -> Path:
-    spec = find_spec(name)
-    if spec is None or spec.origin is None:
-        raise UserError(f"training needs {name}: pip install 'kernelloop[train]'")
-    return Path(spec.origin).parent
+def installed_versions() -> dict[str, str]:
+    for name in ("transformers", "trl"):
+        if find_spec(name) is None:
+            raise UserError(f"training needs {name}: pip install 'kernelloop[train]'")
+    return {name: version(name) for name in ("transformers", "trl")}

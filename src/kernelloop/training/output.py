@@ -1,9 +1,10 @@
 """A training run's folder: whose it is, how far the run came, and which checkpoints are whole."""
 
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -14,17 +15,17 @@ from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_text, write_atomic
 from kernelloop.core.journal import Journal
 from kernelloop.core.record import Record
+from kernelloop.core.resume import Keys, guard
+from kernelloop.training.config import Scratch, TrainConfig
 from kernelloop.training.launch import is_main_rank
 
 SETTINGS = "settings.jsonl"
 SUMMARY = "training.json"
 SEAL = "whole.json"
-ASSUMED = {"tiny_share": 0, "retime": True, "compile_ahead": False, "compile_layers": False}
-"""What saved settings mean where they lack one of these keys."""
 
 
 class Summary(Record):
-    """Written last, so a folder that has one holds the finished model."""
+    """How a run went. It is written last, so a folder that has one holds the finished model."""
 
     version: Literal[1] = 1
     steps: int
@@ -71,39 +72,27 @@ def has_progress(folder: Path) -> bool:
 
 
 @contextmanager
-def claim(folder: Path, settings: Mapping[str, Any]) -> Iterator[None]:
-    """Hold `folder` for one run, and refuse it if it holds the work of another."""
+def claim(
+    folder: Path, config: TrainConfig, model: str | Scratch, data: str, may_change: Keys | None = None
+) -> Iterator[None]:
+    """Hold `folder` for one run, and refuse it if it holds the work of another. `data` is text that identifies it."""
     if not is_main_rank():
         yield
         return
     holds_model = checkpoints(folder) or any(folder.glob("*config.json")) or (folder / "base").exists()
     if holds_model and not (folder / SETTINGS).exists() and not (folder / SUMMARY).exists():
         raise UserError(f"{folder} holds a model that kernelloop did not train there: choose another output")
+    if isinstance(model, str) and Path(model).is_dir():
+        model = os.path.relpath(model, folder)  # So that a run's folder can move.
+    settings = config.model_copy(update={"model": model, "data": hashlib.sha256(data.encode()).hexdigest()[:16]})
     with Journal(folder / SETTINGS) as journal:
-        earlier = [row.get("settings") for row in journal]
-        change = difference(earlier[-1], settings) if earlier else None
-        if change and has_progress(folder):
-            raise UserError(f"{folder} holds a run with other settings ({change}): choose another output")
-        if change or not earlier:
-            journal.append({"version": 1, "settings": settings})
+        earlier = [row.get("settings") for row in journal][-1:]
+        if earlier and has_progress(folder):
+            refusal = "{} holds a run with other settings ({}): choose another output"
+            guard(earlier[0], settings, lambda change: refusal.format(folder, change), may_change)
+        if earlier != [values := settings.model_dump(mode="json", exclude=may_change)]:
+            journal.append({"version": 1, "settings": values})
         for checkpoint in checkpoints(folder):
             if not (checkpoint / SEAL).exists():
                 shutil.rmtree(checkpoint)
         yield
-
-
-def difference(old: Any, new: Any, key: str = "") -> str | None:
-    """The first setting that differs, in words."""
-    if isinstance(old, Mapping) and isinstance(new, Mapping):
-        old, new = {**ASSUMED, **old}, {**ASSUMED, **new}
-        changes = (difference(old.get(name), new.get(name), f"{key}.{name}") for name in sorted({*old, *new}))
-        return next(filter(None, changes), None)
-    was, now = ("unset" if value is None else json.dumps(value)[:60] for value in (old, new))
-    return None if old == new else f"{key.lstrip('.')} was {was} and is now {now}"
-
-
-def identity(model: Any, folder: Path) -> Any:
-    """A model as the settings record it: a local one by its relative path, so that a run's folder can move."""
-    if not isinstance(model, str):
-        return model.model_dump(mode="json")
-    return os.path.relpath(model, folder) if Path(model).is_dir() else model

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Ranks(OneRank):
-    """Make it after the trainer's arguments, which start the process group."""
+    """The ranks of a process group. Make it after the trainer's arguments, which start that group."""
 
     def __init__(self) -> None:
         self.index = PartialState().process_index

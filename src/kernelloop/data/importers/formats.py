@@ -4,11 +4,12 @@ import json
 from typing import Any, NamedTuple
 
 from kernelloop.data.tables import Values
-from kernelloop.policy import Messages, extract
-from kernelloop.policy.reply import REASONING_FIELDS
+from kernelloop.policy.reply import REASONING_FIELDS, split_reply
 
 
 class Format(NamedTuple):
+    """The columns in which one kind of data set keeps a task, its answer and the reasoning."""
+
     task: str
     answer: str = ""
     reasoning: str = ""
@@ -26,6 +27,8 @@ TASK_COLUMNS = ", ".join(form.task for form in FORMATS[:-1]) + f" or {FORMATS[-1
 
 
 class Answer(NamedTuple):
+    """One imported reply."""
+
     reasoning: str
     code: str
     said_before: str = ""
@@ -33,6 +36,8 @@ class Answer(NamedTuple):
 
 
 class Fields(NamedTuple):
+    """What was read from one row, whatever its format."""
+
     task: str
     entry: str
     name: str
@@ -65,17 +70,6 @@ def read_row(row: Values, form: Format) -> Fields:
     )
 
 
-def split_reply(reply: str | Messages, *, thinking: bool = False) -> Answer:
-    """As `extract`, but a model that has no think tags reasons in the prose before its code."""
-    reasoning, code = extract(reply, thinking=thinking)
-    text = (reply if isinstance(reply, str) else reply[-1]["content"]).replace("\r\n", "\n")
-    if not reasoning and "</think>" not in text:
-        place = text.rfind(code.strip()) if code else -1
-        start = text.rfind("```", 0, place) if place >= 0 else text.find("```")
-        reasoning = text[:start].rstrip("`").strip() if start >= 0 else "" if code else text.strip()
-    return Answer(reasoning, code)
-
-
 def _answer(row: Values, form: Format) -> list[Answer]:
     code, reasoning = (row.get(name) or "" if name else "" for name in (form.answer, form.reasoning))
     if not isinstance(code, str) or not isinstance(reasoning, str):
@@ -98,7 +92,7 @@ def _turns(messages: Any) -> list[Answer]:
             raise ValueError("messages: expected text as content")
         if message.get("role") == "assistant":
             apart = {name: message[name] for name in REASONING_FIELDS if isinstance(message.get(name), str)}
-            turns.append(split_reply([apart | {"content": content}])._replace(said_before=said if turns else ""))
+            turns.append(Answer(*split_reply([apart | {"content": content}]), said_before=said if turns else ""))
         said = content
     return turns
 

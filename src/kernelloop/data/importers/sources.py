@@ -10,6 +10,7 @@ import yaml
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_text
+from kernelloop.core.progress import printable
 from kernelloop.data.config import Import
 from kernelloop.data.importers.convert import convert
 from kernelloop.data.importers.formats import TASK_COLUMNS, Answer, Fields, format_of, read_row
@@ -24,12 +25,16 @@ _TABLES = (".parquet", ".arrow", ".jsonl", ".ndjson")
 
 
 class Imported(NamedTuple):
+    """An imported task, the turns of one conversation about it, and the name of their data set."""
+
     task: TaskRow
     answers: list[Answer]
     dataset: str
 
 
 class _Source(NamedTuple):
+    """The files of one import, and the names that their tasks are credited under."""
+
     root: Path
     files: list[Path]
     label: str
@@ -47,9 +52,9 @@ def read_import(spec: Import, rejects: Rejects) -> Iterator[Imported]:
         text, codes = convert(fields.task, fields.entry, [answer.code for answer in answers])
         both = fields.licence and stated and fields.licence.lower() != stated.lower()
         row = TaskRow(
-            name=_clean(f"{source.label}/{fields.name[:80] or 'task'}-{Task('', text).digest[:10]}"),
+            name=printable(f"{source.label}/{fields.name[:80] or 'task'}-{Task('', text).digest[:10]}"),
             source=text,
-            group=_clean(fields.group or source.label),
+            group=printable(fields.group or source.label),
             provenance=_clean(source.provenance + (f" ({fields.repository})" if fields.repository else "")),
             licence=_clean(f"{fields.licence}; data set: {stated}" if both else fields.licence or stated or UNKNOWN),
             split="train",

@@ -15,7 +15,7 @@ from kernelloop.sandbox.runtime import gpus
 from kernelloop.sandbox.service import probe
 from kernelloop.sandbox.types import Device
 from kernelloop.sft import trainer as sft
-from kernelloop.sft.samples import Sample, read_samples
+from kernelloop.sft.samples import TrainingPair, read_samples
 from kernelloop.tasks.suite import load_suite
 from kernelloop.training import models, scratch
 from kernelloop.training.config import Scratch, check_model
@@ -23,7 +23,7 @@ from kernelloop.training.inputs import RL_TASKS, SFT_SAMPLES
 
 MEASURED_SAMPLES, MEASURED_TASKS = 1000, 32
 REASONING = "One pass over x is enough."
-EXAMPLE = Sample([{"role": "user", "content": probe.TASK.source}], format_reply(REASONING, probe.ANSWER))
+EXAMPLE = TrainingPair([{"role": "user", "content": probe.TASK.source}], format_reply(REASONING, probe.ANSWER))
 
 
 def examine(training: Training, judge: Judge | None, device: Device | None) -> Iterator[Finding]:

@@ -1,0 +1,47 @@
+"""An archive that lasts for one call, and the order of candidates."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from kernelloop.sandbox import Judge, Status, Verdict
+from kernelloop.search.types import Candidate, CandidateKey, Scored
+from kernelloop.tasks import Task
+
+
+class MemoryArchive:
+    """An `Archive` that saves nothing. Equal answers share a verdict, unless the judge failed on it."""
+
+    note = ""
+
+    def __init__(self, judge: Judge) -> None:
+        self.candidates: list[Candidate] = []
+        self._judge, self._verdicts = judge, dict[tuple[Task, str], Verdict]()
+
+    @property
+    def keys(self) -> set[CandidateKey]:
+        return {candidate.key for candidate in self.candidates}
+
+    def add(self, candidates: Sequence[Candidate]) -> None:
+        self.candidates += candidates
+
+    def judge(self) -> None:
+        final = {pair for pair, verdict in self._verdicts.items() if verdict.status is not Status.JUDGE_ERROR}
+        pairs = dict.fromkeys((candidate.task, candidate.code) for candidate in self._replies())
+        new = [pair for pair in pairs if pair not in final]
+        self._verdicts |= zip(new, self._judge.judge_many(new), strict=True)
+
+    def scored(self) -> Iterator[Scored]:
+        for candidate in self._replies():
+            if verdict := self._verdicts.get((candidate.task, candidate.code)):
+                yield candidate, verdict
+
+    def _replies(self) -> Iterator[Candidate]:
+        return (each for each in self.candidates if not each.reply or each.reply.finish != "prompt_too_long")
+
+
+def ranked(scored: Iterable[Scored]) -> list[Scored]:
+    """The distinct answers to one task: the fastest correct one first, and the others by how far they got."""
+    distinct: dict[str, Scored] = {}
+    for candidate, verdict in sorted(scored, key=lambda pair: (pair[1].rank, pair[0].round, pair[0].sample)):
+        if candidate.code:
+            distinct.setdefault(candidate.code, (candidate, verdict))
+    return list(distinct.values())
