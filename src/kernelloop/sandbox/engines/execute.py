@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelloop.sandbox.engines.arena import Arena, typed
-from kernelloop.sandbox.engines.launchers import Launcher
+from kernelloop.sandbox.engines.launchers import Launcher, Storages
 from kernelloop.sandbox.protocol.ops import kind_of
 from kernelloop.sandbox.protocol.plan import Call, Config, Launch, Plan, Ref, Symbol, View
 from kernelloop.sandbox.record.tensors import leaves
@@ -63,11 +63,7 @@ class Execution:
     def launch(self, step: Launch, config: Config) -> None:
         self.zero(step, config.zeroed)
         if 0 not in config.grid:
-            addresses = [
-                self.storages[view.storage].data_ptr() + view.offset * getattr(torch, view.dtype).itemsize
-                for view in step.tensors
-            ]
-            self.launcher.launch(config, addresses, [arena.memory for arena, _ in self.places])
+            self.launcher.launch(config, step.tensors, Storages(self.plan, self.storages))
 
     def zero(self, step: Launch, refs: Sequence[Ref]) -> None:
         for ref in refs:

@@ -1,9 +1,12 @@
 """Launching a plan's kernels: on the GPU from their binaries, or on the CPU from their IR."""
 
 import ctypes
+import math
 import struct
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,18 +16,42 @@ from torch import Tensor
 from kernelloop.sandbox.engines.driver import checked, cuda
 from kernelloop.sandbox.interpreter.arithmetic import Array, cast
 from kernelloop.sandbox.interpreter.machine import Hang, Machine
-from kernelloop.sandbox.interpreter.memory import Fault, Memory, descriptor
-from kernelloop.sandbox.interpreter.parse import Beyond, Module, parse
-from kernelloop.sandbox.protocol.plan import Config, Kernel, Ref, Scalar, TensorMap
+from kernelloop.sandbox.interpreter.memory import Fault, Hazard, Memory, address_of, descriptor
+from kernelloop.sandbox.interpreter.ordering import FIELD
+from kernelloop.sandbox.interpreter.parse import Beyond, Module, Op, parse
+from kernelloop.sandbox.interpreter.pointers import ANYWHERE, origins
+from kernelloop.sandbox.interpreter.races import RaceDetector
+from kernelloop.sandbox.protocol.plan import ITEM_SIZE, Config, Kernel, Plan, Ref, Scalar, TensorMap, View
 from kernelloop.sandbox.types import Refusal, Status
 
 FORMATS = {"fp16": "e", "fp32": "f", "fp64": "d"}
 TMA_WIDTHS = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)  # By CUtensorMapDataType.
+WATCHED_CALLS = 3
+"""For how many calls each launch, in each configuration, is searched for races."""
+
+
+@dataclass
+class Storages:
+    """The memory of a plan's storages, as bytes."""
+
+    plan: Plan
+    memory: Mapping[int, Tensor]
+
+    def bytes(self, number: int) -> Array:
+        return self.memory[number].numpy()
+
+    def name(self, number: int) -> str:
+        storage, outputs = self.plan.storages[number], [view.storage for view in self.plan.outputs]
+        if number in outputs:
+            return f"output {outputs.index(number)}"
+        return f"{storage.role} {storage.name}" if storage.name else f"a buffer of {storage.nbytes:,} bytes"
 
 
 class Launcher(Protocol):
-    def launch(self, config: Config, addresses: Sequence[int], memory: Sequence[Tensor]) -> None:
-        """`addresses` has one for each tensor of the step; `memory` is all that a kernel may touch."""
+    """Runs the kernels of one plan."""
+
+    def launch(self, config: Config, tensors: Sequence[View], storages: Storages) -> None:
+        """`tensors` are those of the configuration's step."""
 
     def resources(self, kernel: int) -> tuple[int | None, int | None]:
         """A thread's registers, and its bytes of local memory."""
@@ -43,6 +70,8 @@ def _bytes(scalar: Scalar) -> bytes:
 
 
 class CudaLauncher:
+    """Runs kernels on the GPU from their binaries."""
+
     def __init__(self, kernels: Sequence[Kernel], blob: bytes) -> None:
         self._kernels, self._blob = kernels, blob
         self._modules: list[Any] = []
@@ -67,7 +96,8 @@ class CudaLauncher:
             self._functions[number] = function
         return self._functions[number]
 
-    def launch(self, config: Config, addresses: Sequence[int], memory: Sequence[Tensor]) -> None:
+    def launch(self, config: Config, tensors: Sequence[View], storages: Storages) -> None:
+        addresses = [storages.memory[view.storage].data_ptr() + _offset(view) for view in tensors]
         values: list[Any] = []
         for param in config.params:
             if isinstance(param, TensorMap):
@@ -139,33 +169,67 @@ def _encode_map(param: TensorMap, address: int) -> Any:
     return encoded
 
 
+class Finding(Refusal):
+    """The sanitizer's refusal of an answer: for a stray access, a race or a false hint."""
+
+
+class Uninterpretable(Refusal):
+    """A kernel needs more than the interpreter has, which is no fault of the answer's."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(Status.UNCHECKED, f"it compiles, but {reason}: judge it on a GPU")
+        self.reason = reason
+
+
 class Interpreter:
+    """Runs kernels on the CPU from their IR, and sanitizes them as it goes."""
+
     def __init__(self, kernels: Sequence[Kernel], blob: bytes, seconds: float) -> None:
         self._kernels, self._blob, self._deadline = kernels, blob, time.monotonic() + seconds
-        self._modules: dict[int, Module] = {}
+        self._modules: dict[int, tuple[Module, dict[Op, set[str]]]] = {}
+        self._launches: Counter[int] = Counter()
 
-    def launch(self, config: Config, addresses: Sequence[int], memory: Sequence[Tensor]) -> None:
+    def launch(self, config: Config, tensors: Sequence[View], storages: Storages) -> None:
         kernel = self._kernels[config.kernel]
         try:
-            if config.kernel not in self._modules:
-                self._modules[config.kernel] = parse(kernel.ir.of(self._blob).decode())
-            machine = Machine(
-                self._modules[config.kernel], Memory([part.numpy() for part in memory]), config.grid, self._deadline
-            )
+            addresses = [address_of(view.storage) + _offset(view) for view in tensors]
+            machine = self._machine(config, tensors, Memory(storages))
             machine.run([_argument(param, addresses) for param in config.params])
+        except Hazard as hazard:
+            raise Finding(Status.WRONG, f"line {machine.line}, in {kernel.name}: {hazard}") from None
         except Fault as fault:
             raise Refusal(Status.RUNTIME_ERROR, f"line {machine.line}, in {kernel.name}: {fault}") from None
         except Hang:
             raise Refusal(Status.TIMEOUT, f"a loop in {kernel.name} did not end within the time limit") from None
         except Exception as error:
             lack = error if isinstance(error, Beyond) else f"what the interpreter fails on ({error!r})"
-            raise Refusal(Status.UNCHECKED, f"it compiles, but {kernel.name} needs {lack}: judge it on a GPU") from None
+            raise Uninterpretable(f"{kernel.name} needs {lack}") from None
+
+    def _machine(self, config: Config, tensors: Sequence[View], memory: Memory) -> Machine:
+        kernel = self._kernels[config.kernel]
+        if config.kernel not in self._modules:
+            module = parse(kernel.ir.of(self._blob).decode())
+            self._modules[config.kernel] = module, origins(module)
+        (module, pointers), races = self._modules[config.kernel], None
+        self._launches[id(config)] += 1
+        if self._launches[id(config)] <= WATCHED_CALLS and math.prod(config.grid) <= FIELD + 1:
+            given = zip(module.entry.operands, config.params, strict=False)
+            buffers = {name: tensors[param.tensor].storage for name, param in given if isinstance(param, Ref)}
+            reach: dict[Op, set[int | str]] = {
+                op: {buffers.get(name, ANYWHERE) for name in names} for op, names in pointers.items()
+            }
+            races = RaceDetector(module, memory, reach, config.grid, kernel.threads)
+        return Machine(module, memory, config.grid, self._deadline, races)
 
     def resources(self, kernel: int) -> tuple[int | None, int | None]:
         return None, None
 
     def close(self) -> None:
         self._modules.clear()
+
+
+def _offset(view: View) -> int:
+    return view.offset * ITEM_SIZE[view.dtype]
 
 
 def _argument(param: Ref | Scalar | None, addresses: Sequence[int]) -> Array:

@@ -20,7 +20,10 @@ DTYPES = {
     "bf16": "f4",
     "f32": "f4",
     "f64": "f8",
+    "f8E4M3FN": "f4",
+    "f8E5M2": "f4",
 }
+FP8 = {"f8E4M3FN": torch.float8_e4m3fn, "f8E5M2": torch.float8_e5m2}
 
 
 def dtype_of(element: str) -> np.dtype[Any]:
@@ -30,8 +33,11 @@ def dtype_of(element: str) -> np.dtype[Any]:
 
 
 def cast(value: Array, element: str) -> Array:
-    """bfloat16 is held as float32, rounded to its precision."""
+    """bfloat16 and fp8 are held as float32, rounded to their precision. fp8 saturates, as it does on the GPU."""
     value = value.astype(dtype_of(element), copy=False)
+    if element in FP8:
+        largest = torch.finfo(FP8[element]).max
+        return from_bits(to_bits(value.clip(-largest, largest), element), element)
     if element != "bf16":
         return value
     bits = value.view(np.uint32)
@@ -40,10 +46,14 @@ def cast(value: Array, element: str) -> Array:
 
 def to_bits(value: Array, element: str) -> Array:
     """As it lies in memory."""
+    if element in FP8:
+        return torch.from_numpy(value.copy()).to(FP8[element]).view(torch.uint8).numpy()
     return (value.view(np.uint32) >> 16).astype(np.uint16) if element == "bf16" else value
 
 
 def from_bits(bits: Array, element: str) -> Array:
+    if element in FP8:
+        return torch.from_numpy(bits.copy()).view(FP8[element]).float().numpy()
     return (
         (bits.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         if element == "bf16"
@@ -143,8 +153,7 @@ def _constant(op: Op) -> Array:
     if text in ("true", "false"):
         value = np.array([text == "true"])
     elif text.startswith("0x"):
-        size = 2 if kind.element == "bf16" else dtype_of(kind.element).itemsize
-        value = from_bits(np.array([int(text, 16)], f"u{size}"), kind.element)
+        value = from_bits(np.array([int(text, 16)], f"u{item_size(kind.element)}"), kind.element)
     elif text.startswith(("[", '"')):
         raise Beyond("a table of constants")
     else:
@@ -211,6 +220,8 @@ def _histogram(op: Op, values: Array, mask: Array = np.ones((1, 1), bool)) -> Ar
 
 
 def item_size(element: str) -> int:
+    if element in FP8:
+        return 1
     return 2 if element == "bf16" else dtype_of(element).itemsize
 
 
@@ -246,7 +257,7 @@ PURE: dict[str, Callable[..., Any]] = {
     "tt.dot": _dot,
     "tt.gather": _gather,
     "tt.histogram": _histogram,
-    **dict.fromkeys(["gpu.barrier", "ttg.barrier", "ttg.local_barrier", "llvm.intr.assume", "tt.print"], lambda *_: []),
+    "tt.print": lambda *_: [],
 }
 
 

@@ -9,13 +9,17 @@ from collections.abc import Generator
 import numpy as np
 
 from kernelloop.sandbox.interpreter.arithmetic import Array, evaluate, full
-from kernelloop.sandbox.interpreter.memory import ACCESSES, Fault, Memory, descriptor
-from kernelloop.sandbox.interpreter.parse import VALUE, Beyond, Block, Module, Op, Region
+from kernelloop.sandbox.interpreter.hints import check_hints
+from kernelloop.sandbox.interpreter.memory import Fault, Hazard, Memory, StrayWrite, access_of, descriptor
+from kernelloop.sandbox.interpreter.parse import ACCESSES, VALUE, Beyond, Block, Module, Op, Region
+from kernelloop.sandbox.interpreter.races import WARP, RaceDetector
 
 BATCH_ELEMENTS = 1 << 17
 MAX_RESIDENT = 4096
 ENDLESS = 1 << 22
 """A loop with more rounds than this to go, when time is up, is the kernel's fault and not the interpreter's."""
+AFTERMATH_SECONDS = 1
+BARRIERS = {"gpu.barrier", "ttg.barrier", "ttg.local_barrier"}
 TERMINATORS = {
     "scf.yield",
     "scf.condition",
@@ -68,13 +72,30 @@ class Frame(dict[str, Array]):
 
 
 class Machine:
-    """One launch."""
+    """One launch. Bounds and hints are always checked, and races if it is given a detector."""
 
-    def __init__(self, module: Module, memory: Memory, grid: tuple[int, int, int], deadline: float) -> None:
-        self.module, self.memory, self.grid, self.deadline = module, memory, grid, deadline
-        self.line = 0
+    def __init__(
+        self, module: Module, memory: Memory, grid: tuple[int, int, int], deadline: float, races: RaceDetector | None
+    ) -> None:
+        self.module, self.memory, self.grid, self.deadline, self.races = module, memory, grid, deadline, races
+        self.line = self._access_line = 0
 
     def run(self, arguments: list[Array]) -> None:
+        """After a stray read it goes on briefly, to name the stray write that a missing mask often makes too."""
+        strays = []
+        try:
+            self._schedule(arguments)
+        except StrayWrite as write:
+            strays.append(f"on line {self.line} {write}" if self.memory.stray_read else str(write))
+        except Exception:
+            if not self.memory.stray_read:
+                raise
+        if self.memory.stray_read:
+            self.line, strays = self._access_line, [self.memory.stray_read, *strays]
+        if strays:
+            raise Hazard(f"out of bounds: it {', and '.join(strays)}")
+
+    def _schedule(self, arguments: list[Array]) -> None:
         """Programs that may wait for each other run singly, and take turns."""
         total = math.prod(self.grid)
         batch = 1 if self.module.waits else min(max(BATCH_ELEMENTS // self.module.largest, 1), 4096)
@@ -84,8 +105,9 @@ class Machine:
             while resident or started < total:
                 if started < total and (not resident or (self.module.waits and len(resident) < MAX_RESIDENT)):
                     self._check_time(endless=False)
-                    ids = np.unravel_index(np.arange(started, min(started + batch, total)), self.grid[::-1])
-                    frame = Frame(len(ids[0]))
+                    numbers = np.arange(started, min(started + batch, total))
+                    frame, ids = Frame(len(numbers)), np.unravel_index(numbers, self.grid[::-1])
+                    frame["program"] = numbers
                     frame.update({axis: index.astype(np.int32) for axis, index in zip("zyx", ids, strict=True)})
                     resident.appendleft(self._call(self.module.entry, frame, arguments))
                     started += frame.programs
@@ -120,12 +142,28 @@ class Machine:
                     results = yield from self._nested(op, frame, values)
                 else:
                     results = self._simple(op, frame, values)
+                    if op.hints:
+                        check_hints(op, results[0])
             frame.update(zip(op.results, results, strict=True))
         return []
 
     def _simple(self, op: Op, frame: Frame, values: list[Array]) -> list[Array]:
         if op.name in ACCESSES:
-            return self.memory.apply(op, values, frame.programs, wanted=not self.module.used.isdisjoint(op.results))
+            access = access_of(op, values)
+            if self.memory.stray_read:
+                self.deadline = min(self.deadline, time.monotonic() + AFTERMATH_SECONDS)
+            else:
+                self._access_line = self.line
+            if self.races:
+                self.races.see(op, frame["program"], access)
+            return self.memory.apply(op, access, frame.programs, wanted=self.module.reads(op))
+        if op.name in BARRIERS:
+            self._barrier(frame)
+            return []
+        if op.name == "llvm.intr.assume":
+            if not values[0].all():
+                raise Hazard("false hint: the condition of tl.assume does not hold, and the compiler relies on it")
+            return []
         if op.name == "tt.get_program_id":
             return [frame[op.word]]
         if op.name == "tt.get_num_programs":
@@ -138,10 +176,17 @@ class Machine:
             return []
         return evaluate(op, values)
 
+    def _barrier(self, frame: Frame) -> None:
+        if self.races:
+            self.races.barrier(frame["program"])
+
     def _nested(self, op: Op, frame: Frame, values: list[Array]) -> Running:
         if op.name == "tt.call":
             return (yield from self._call(self.module.functions[op.text.split("@")[1].split("(")[0]], frame, values))
         if op.name in ("tt.reduce", "tt.scan"):
+            shape = op.types[0].shape
+            if math.prod(shape) == shape[int(op.attribute("axis"))] > WARP:  # All warps meet, in shared memory.
+                self._barrier(frame)
             return (yield from self._fold(op, frame, values))
         if op.name != "scf.if":
             raise Beyond(f"the op {op.name}")

@@ -10,6 +10,12 @@ STRING = re.compile(r'"[^"]*"')
 VALUE = re.compile(r"%[\w.$-]+(?:#\d+)?")
 TYPE = re.compile(r"(?<![\w%])((?:\d+x)*)(?:!tt\.ptr<(\w+)[^>]*>|[su]?(i\d+|bf16|f\d+\w*)\b)")
 OP = re.compile(r'(?:(%[^=]*?) = )?"?([a-z_]+\.[\w.]+)"?(.*)')
+HINT = re.compile(r"tt\.(divisibility|contiguity|constancy) = dense<([^>]*)> : tensor<(\d+)x")
+ACCESSES = {
+    **dict.fromkeys(["tt.load", "tt.descriptor_load"], "load"),
+    **dict.fromkeys(["tt.store", "tt.descriptor_store"], "store"),
+    **dict.fromkeys(["tt.atomic_cas", "tt.atomic_rmw", "tt.descriptor_reduce"], "atomic"),
+}
 
 
 class Beyond(Exception):
@@ -17,13 +23,17 @@ class Beyond(Exception):
 
 
 class Type(NamedTuple):
+    """A scalar or a tensor, of numbers or of pointers to them."""
+
     shape: tuple[int, ...]
     element: str
     pointer: bool
 
 
-@dataclass
+@dataclass(eq=False)
 class Op:
+    """One operation of the IR, with the answer's line that it came from."""
+
     name: str
     results: list[str]
     operands: list[str]
@@ -32,6 +42,9 @@ class Op:
     types: list[Type]
     line: int
     regions: list["Region"] = field(default_factory=list)
+    hints: dict[str, list[int]] = field(default_factory=dict)
+    """What the answer promises of the result, with a number for each axis."""
+    in_while: bool = False
 
     def attribute(self, name: str, default: str = "") -> str:
         found = re.search(rf'\b{name} = "?([\w-]+)', self.text)
@@ -42,9 +55,17 @@ class Op:
         """The keyword that some ops begin with: a predicate, an axis or an operation."""
         return self.text.split()[0].rstrip(",")
 
+    @property
+    def semantics(self) -> str:
+        """How an atomic orders memory for other programs. One whose scope is its own program does not."""
+        found = re.search(r"\b(acquire|release|acq_rel), (gpu|sys),", self.text)
+        return found[1] if found else "relaxed"
+
 
 @dataclass
 class Block:
+    """Ops that run one after another."""
+
     arguments: list[str]
     ops: list[Op] = field(default_factory=list)
 
@@ -55,14 +76,21 @@ Region = dict[str, Block]
 
 @dataclass
 class Module:
+    """A kernel, and the functions that it calls."""
+
     entry: Op
     functions: dict[str, Op]
+    ops: list[Op]
     used: set[str]
     """Every value that some op reads."""
     largest: int
     """Elements in the largest tensor."""
     waits: bool
     """Whether a program may wait for another."""
+
+    def reads(self, op: Op) -> bool:
+        """Whether anything uses the op's result."""
+        return not self.used.isdisjoint(op.results)
 
 
 def parse(text: str) -> Module:
@@ -87,6 +115,7 @@ def parse(text: str) -> Module:
                 closed.types = closed.types or _types(line)
         else:
             op = _op(line, lines.get(place[1], 0) if place else 0)
+            op.in_while = any(outer.name == "scf.while" for outer in nesting)
             list(nesting[-1].regions[-1].values())[-1].ops.append(op)
             every.append(op)
             if line.endswith("{"):
@@ -98,6 +127,7 @@ def parse(text: str) -> Module:
     return Module(
         entry=next(op for op in functions.values() if op.word == "public"),
         functions=functions,
+        ops=every,
         used={operand for op in every for operand in op.operands},
         largest=max((math.prod(kind.shape) for op in every for kind in op.types), default=1),
         waits="scf.while" in names and ("isVolatile = true" in text or any("atomic" in name for name in names)),
@@ -112,7 +142,16 @@ def _op(line: str, number: int) -> Op:
     for result in found[1].split(", ") if found[1] else []:
         name, _, count = result.partition(":")
         results += [f"{name}#{index}" for index in range(int(count))] if count else [name]
-    return Op(found[2], results, VALUE.findall(found[3]), found[3], _types(found[3]), number)
+    return Op(found[2], results, VALUE.findall(found[3]), found[3], _types(found[3]), number, hints=_hints(line))
+
+
+def _hints(line: str) -> dict[str, list[int]]:
+    """One number stands for every axis."""
+    hints = {}
+    for name, numbers, rank in HINT.findall(line):
+        values = [int(number) for number in re.findall(r"-?\d+", numbers)]
+        hints[name] = values * int(rank) if len(values) == 1 else values
+    return hints
 
 
 def _types(text: str) -> list[Type]:
