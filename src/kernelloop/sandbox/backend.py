@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
-from kernelloop.core.errors import UserError
+from kernelloop.core.errors import JudgeOutage, UserError
 from kernelloop.graph.trace import Trace
 from kernelloop.sandbox.protocol.jobs import Assignment, Target
 from kernelloop.sandbox.protocol.messages import tidy
@@ -15,7 +15,7 @@ from kernelloop.sandbox.runtime.precompiler import Precompiler
 from kernelloop.sandbox.runtime.stages import StageRunner
 from kernelloop.sandbox.runtime.task_cache import TaskCache
 from kernelloop.sandbox.settings import resolve
-from kernelloop.sandbox.types import Admission, Refusal, Settings, Verdict
+from kernelloop.sandbox.types import Admission, Refusal, Settings, Status, Verdict
 from kernelloop.tasks import Task
 
 
@@ -78,13 +78,16 @@ class Local:
         try:
             calibration = self._cache.calibration(task)
         except Refusal as refusal:
-            return Admission(name=task.name, admitted=False, reason=tidy(refusal.message))
+            ours = refusal.status is Status.JUDGE_ERROR
+            return Admission(name=task.name, admitted=False, reason=tidy(refusal.message), judge_failed=ours)
         return Admission(name=task.name, admitted=True, reason=calibration.note)
 
     def trace(self, task: Task) -> Trace | str:
         try:
             return self._cache.info(task).trace
         except Refusal as refusal:
+            if refusal.status is Status.JUDGE_ERROR:
+                raise JudgeOutage(tidy(refusal.message)) from None
             return tidy(refusal.message)
 
     def fit(self, changes: Mapping[str, Any]) -> Settings:
