@@ -3,14 +3,23 @@
 It comes from the answer's own process, so it is hostile input: every size is bounded and every reference checked.
 """
 
-from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictBool, StrictFloat, StrictInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    GetPydanticSchema,
+    PlainSerializer,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    model_validator,
+)
 
 from kernelloop.core.record import Record
 
-MAX_STEPS = 20_000
+MAX_STEPS = 150_000
 MAX_KERNELS = 512
 MAX_CONFIGS = 16
 MAX_BYTES = 1 << 37
@@ -41,6 +50,8 @@ class Span(Record):
 
 
 class Storage(Record):
+    """One allocation on the GPU, and where its contents come from."""
+
     nbytes: Size
     role: Literal["input", "weight", "constant", "kept", "scratch"]
     """`kept` is left by preparation for every call; `scratch` lives within preparation, or within one call."""
@@ -50,6 +61,8 @@ class Storage(Record):
 
 
 class View(Record):
+    """A tensor: a window on a storage. The offset and the strides count elements."""
+
     storage: Index
     dtype: Name
     offset: Size
@@ -63,11 +76,15 @@ class View(Record):
 
 
 class Ref(Record):
+    """An argument that is a tensor."""
+
     tensor: Index
     """Its place among its step's `tensors`."""
 
 
 class Symbol(Record):
+    """An argument that is a dtype, a layout, a memory format or the device."""
+
     symbol: Name
 
 
@@ -76,6 +93,8 @@ Argument = Atom | Annotated[tuple[Atom, ...], Field(max_length=4096)]
 
 
 class Scalar(Record):
+    """A kernel's argument that is a number."""
+
     type: Literal["i1", "i8", "i16", "i32", "i64", "u1", "u8", "u16", "u32", "u64", "fp16", "bf16", "fp32", "fp64"]
     value: Integer | StrictFloat
 
@@ -92,6 +111,8 @@ class TensorMap(Ref):
 
 
 class Kernel(Record):
+    """A compiled kernel, and what its launches need."""
+
     name: Name
     binary: Span
     ir: Span
@@ -117,11 +138,17 @@ class Config(Record):
 
 
 class Step(Record):
+    """What ops and launches share: their tensors, and their line in the answer."""
+
     tensors: Annotated[tuple[View, ...], Field(max_length=4096)]
     line: Index = 0
 
     def refs(self) -> Iterator[object]:
         raise NotImplementedError
+
+    def form(self) -> tuple[int, ...]:
+        """A key that a step shares with its repeats, which hold the very same objects but for their tensors."""
+        return *[id(value) for name, value in vars(self).items() if name != "tensors"], len(self.tensors)
 
 
 class Call(Step):
@@ -140,6 +167,8 @@ class Call(Step):
 
 
 class Launch(Step):
+    """A launch of one of the answer's kernels."""
+
     kind: Literal["launch"] = "launch"
     configs: Annotated[tuple[Config, ...], Field(min_length=1, max_length=MAX_CONFIGS)]
     tuning: Index = 0
@@ -153,10 +182,57 @@ class Launch(Step):
             yield from (*config.params, *config.zeroed)
 
 
-Steps = Annotated[tuple[Annotated[Call | Launch, Field(discriminator="kind")], ...], Field(max_length=MAX_STEPS)]
+AnyStep = Annotated[Call | Launch, Field(discriminator="kind")]
+Repeat = Annotated[tuple[Size, ...], Field(min_length=1)]
+"""An earlier step again: that step's place, then a storage and an offset for each of its tensors."""
+
+
+def _unpack(entries: Sequence[Call | Launch | Repeat]) -> tuple[Call | Launch, ...]:
+    steps: list[Call | Launch] = []
+    views: dict[tuple[Any, ...], View] = {}
+    for entry in entries:
+        if isinstance(entry, tuple):
+            _require(entry[0] < len(steps), "a repeat names no earlier step")
+            first, moved = steps[entry[0]], []
+            for view, storage, offset in zip(first.tensors, entry[1::2], entry[2::2], strict=True):
+                key = (storage, offset, view.dtype, view.shape, view.stride)
+                if key not in views:
+                    views[key] = View(
+                        storage=storage, dtype=view.dtype, offset=offset, shape=view.shape, stride=view.stride
+                    )
+                moved.append(views[key])
+            steps.append(first.model_copy(update={"tensors": tuple(moved)}))
+        else:
+            steps.append(entry)
+    return tuple(steps)
+
+
+def _pack(steps: Sequence[Call | Launch]) -> list[Any]:
+    entries: list[Any] = []
+    firsts: dict[tuple[Any, ...], int] = {}
+    for place, step in enumerate(steps):
+        key = (step.form(), *[(view.dtype, view.shape, view.stride) for view in step.tensors])
+        if firsts.setdefault(key, place) == place:
+            entries.append(step)
+        else:
+            entries.append([firsts[key], *[number for view in step.tensors for number in (view.storage, view.offset)]])
+    return entries
+
+
+Entry = Annotated[Repeat | AnyStep, Field(union_mode="left_to_right")]
+Entries = Annotated[tuple[Entry, ...], Field(max_length=MAX_STEPS)]
+Steps = Annotated[
+    tuple[Call | Launch, ...],
+    GetPydanticSchema(lambda _, handler: handler.generate_schema(Entries)),
+    AfterValidator(_unpack),
+    PlainSerializer(_pack),
+]
+"""Steps travel with their repeats packed, so that a long plan is small and quick to check."""
 
 
 class Plan(Record):
+    """An answer's storages and kernels, and the steps that use them."""
+
     version: Literal[1] = 1
     storages: Annotated[tuple[Storage, ...], Field(max_length=4 * MAX_STEPS)]
     kernels: Annotated[tuple[Kernel, ...], Field(max_length=MAX_KERNELS)]
@@ -182,17 +258,18 @@ class Plan(Record):
                 "a constant lacks its data",
             )
         steps = (*self.prepare, *self.forward)
-        for view in (*self.outputs, *(view for step in steps for view in step.tensors)):
+        for view in (*self.outputs, *{id(view): view for step in steps for view in step.tensors}.values()):
             _require(view.dtype in ITEM_SIZE and len(view.shape) == len(view.stride), "a view is malformed")
             _require(view.storage < len(self.storages), "a view names no storage")
             _require(view.end() <= self.storages[view.storage].nbytes, "a view reaches beyond its storage")
-        for step in steps:
+        for step in {step.form(): step for step in steps}.values():
             for ref in step.refs():
                 _require(not isinstance(ref, Ref) or ref.tensor < len(step.tensors), "an argument names no tensor")
                 _require(not isinstance(ref, Symbol) or ref.symbol in SYMBOLS, "an argument is an unknown symbol")
             if isinstance(step, Launch):
                 _require(all(config.kernel < len(self.kernels) for config in step.configs), "a launch names no kernel")
-            else:
+        for step in steps:
+            if isinstance(step, Call):
                 roles = {self.storages[step.tensors[ref.tensor].storage].role for ref in step.results if ref}
                 _require(roles <= {"scratch", "kept"}, "a result is not in new storage")
         for view in (view for step in self.prepare for view in step.tensors):

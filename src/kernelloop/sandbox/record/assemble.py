@@ -1,14 +1,15 @@
 """From the recorded calls to one plan."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from kernelloop.sandbox.protocol.ops import base_name
-from kernelloop.sandbox.protocol.plan import Call, Kernel, Launch, Plan, Storage, View
+from kernelloop.sandbox.protocol.plan import Call, Kernel, Plan, Storage, View
+from kernelloop.sandbox.record.steps import NotedStep, NotedView
 from kernelloop.sandbox.record.tape import Tape
+from kernelloop.sandbox.record.tensors import torch_name
 from kernelloop.sandbox.types import Refusal, Status
-
-AnyStep = Call | Launch
 
 
 @dataclass(frozen=True)
@@ -16,49 +17,50 @@ class RecordedCall:
     """One recorded call of forward."""
 
     inputs: dict[int, str]
-    steps: list[AnyStep]
-    outputs: list[View]
+    steps: list[NotedStep]
+    outputs: list[NotedView]
     first_new: int
     """Storages from this number on were made during the call."""
 
 
-def split_off_preparation(tape: Tape, take: RecordedCall, model: RecordedCall) -> list[AnyStep] | None:
-    """The steps of `take` beyond those of `model`, or None if it does not do all that `model` does."""
-    by_name = {name: number for number, name in take.inputs.items()}
-    same = {number: by_name[name] for number, name in model.inputs.items()}
+def split_off_preparation(tape: Tape, call: RecordedCall, steady: RecordedCall) -> list[NotedStep] | None:
+    """The steps of `call` beyond those of `steady`, or None if it does not do all that `steady` does."""
+    by_name = {name: number for number, name in call.inputs.items()}
+    same = {number: by_name[name] for number, name in steady.inputs.items()}
+    paired = set(same.values())
 
-    def unify(ours: Iterable[View], theirs: Iterable[View]) -> bool:
+    def unify(ours: Sequence[NotedView], theirs: Sequence[NotedView]) -> bool:
+        """Whether the views are alike, once each storage that `steady` made is paired with one that `call` made."""
+        if len(ours) != len(theirs):
+            return False
         found: dict[int, int] = {}
-        for view, wanted in zip(ours, theirs, strict=True):
-            expected = same.get(wanted.storage, found.get(wanted.storage))
-            if expected is None and wanted.storage >= model.first_new and wanted.storage not in tape.constants:
-                sizes = {tape.storages[number].nbytes() for number in (view.storage, wanted.storage)}
-                if (
-                    view.storage < take.first_new
-                    or view.storage in taken
-                    or view.storage in found.values()
-                    or len(sizes) > 1
-                ):
+        for (storage, offset, layout), (wanted, wanted_offset, wanted_layout) in zip(ours, theirs, strict=True):
+            if offset != wanted_offset or layout != wanted_layout:
+                return False
+            expected = same.get(wanted, found.get(wanted))
+            if expected is None and wanted >= steady.first_new and wanted not in tape.constants:
+                if storage < call.first_new or storage in paired or storage in found.values():
                     return False
-                expected = found[wanted.storage] = view.storage
-            if view != wanted.model_copy(update={"storage": wanted.storage if expected is None else expected}):
+                if tape.storages[storage].nbytes() != tape.storages[wanted].nbytes():
+                    return False
+                found[wanted] = storage
+            elif storage != (wanted if expected is None else expected):
                 return False
         same.update(found)
-        taken.update(found.values())
+        paired.update(found.values())
         return True
 
-    taken = set(same.values())
-    extra, wanted = [], list(reversed(model.steps))
-    for step in take.steps:
-        if wanted and _form(step) == _form(wanted[-1]) and unify(step.tensors, wanted[-1].tensors):
-            wanted.pop()
+    extra, remaining = [], list(reversed(steady.steps))
+    for step in call.steps:
+        if remaining and step.form is remaining[-1].form and unify(step.views, remaining[-1].views):
+            remaining.pop()
         else:
             extra.append(step)
-    if wanted or len(take.outputs) != len(model.outputs) or not unify(take.outputs, model.outputs):
+    if remaining or not unify(call.outputs, steady.outputs):
         return None
     for step in extra:
-        if any(view.storage in taken for view in step.tensors):
-            what = f"aten.{base_name(step.op)}" if isinstance(step, Call) else "a kernel"
+        if not paired.isdisjoint(storages_of(step.views)):
+            what = f"aten.{base_name(step.form.op)}" if isinstance(step.form, Call) else "a kernel"
             raise Refusal(
                 Status.WRONG,
                 f"the answer's work changes from call to call: at line {step.line}, only some calls run {what} on data "
@@ -67,44 +69,57 @@ def split_off_preparation(tape: Tape, take: RecordedCall, model: RecordedCall) -
     return extra
 
 
-def _form(step: AnyStep) -> tuple[str, int]:
-    return step.model_dump_json(exclude={"tensors", "line"}), len(step.tensors)
+def storages_of(views: Iterable[NotedView]) -> set[int]:
+    return {storage for storage, _, _ in views}
 
 
 def assemble(
-    tape: Tape, kernels: list[Kernel], weights: dict[int, str], prepare: list[AnyStep], take: RecordedCall
+    tape: Tape, kernels: list[Kernel], weights: dict[int, str], prepare: list[NotedStep], call: RecordedCall
 ) -> Plan:
     """Drop the preparation that nothing needs, and number the remaining storages from 0."""
-    used = {view.storage for view in (*take.outputs, *(view for step in take.steps for view in step.tensors))}
+    used = storages_of(call.outputs) | storages_of(view for step in call.steps for view in step.views)
     needed, kept = set(used), []
     for step in reversed(prepare):
-        made = [step.tensors[ref.tensor] for ref in step.results if ref] if isinstance(step, Call) else []
-        if any(view.storage in needed for view in made or step.tensors):
-            needed.update(view.storage for view in step.tensors)
+        made = [step.views[ref.tensor] for ref in step.form.results if ref] if isinstance(step.form, Call) else []
+        if not needed.isdisjoint(storages_of(made or step.views)):
+            needed.update(storages_of(step.views))
             kept.append(step)
 
     def storage(number: int) -> Storage:
         nbytes = tape.storages[number].nbytes()
-        if number in take.inputs:
-            return Storage(nbytes=nbytes, role="input", name=take.inputs[number])
+        if number in call.inputs:
+            return Storage(nbytes=nbytes, role="input", name=call.inputs[number])
         if number in weights:
             return Storage(nbytes=nbytes, role="weight", name=weights[number])
         if number in tape.constants:
             return Storage(nbytes=nbytes, role="constant", data=tape.constants[number])
-        return Storage(nbytes=nbytes, role="kept" if number in used and number < take.first_new else "scratch")
+        return Storage(nbytes=nbytes, role="kept" if number in used and number < call.first_new else "scratch")
 
-    numbers = {old: new for new, old in enumerate(sorted(needed | set(take.inputs)))}
-
-    def views(old: Iterable[View]) -> tuple[View, ...]:
-        return tuple(view.model_copy(update={"storage": numbers[view.storage]}) for view in old)
-
-    def steps(old: Iterable[AnyStep]) -> tuple[AnyStep, ...]:
-        return tuple(step.model_copy(update={"tensors": views(step.tensors)}) for step in old)
-
+    numbers = {old: new for new, old in enumerate(sorted(needed | set(call.inputs)))}
     return Plan(
         storages=tuple(map(storage, numbers)),
         kernels=tuple(kernels),
-        prepare=steps(reversed(kept)),
-        forward=steps(take.steps),
-        outputs=views(take.outputs),
+        prepare=_packed(reversed(kept), numbers),
+        forward=_packed(call.steps, numbers),
+        outputs=_views(call.outputs, numbers),
     )
+
+
+def _views(views: Iterable[NotedView], numbers: dict[int, int]) -> tuple[View, ...]:
+    return tuple(
+        View(storage=numbers[storage], dtype=torch_name(dtype), offset=offset, shape=tuple(shape), stride=stride)
+        for storage, offset, (dtype, shape, stride) in views
+    )
+
+
+def _packed(steps: Iterable[NotedStep], numbers: dict[int, int]) -> tuple[Any, ...]:
+    """Each step in full the first time, and after that as a `Repeat`."""
+    entries: list[Any] = []
+    firsts: dict[tuple[Any, ...], int] = {}
+    for place, (form, views, line) in enumerate(steps):
+        first = firsts.setdefault((id(form), line, *[layout for _, _, layout in views]), place)
+        if first == place:
+            entries.append(type(form)(**vars(form) | {"tensors": _views(views, numbers), "line": line}))
+        else:
+            entries.append((first, *[number for storage, offset, _ in views for number in (numbers[storage], offset)]))
+    return tuple(entries)

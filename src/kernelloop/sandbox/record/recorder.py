@@ -1,11 +1,12 @@
 """The job of a recording process: turn an answer into a plan."""
 
 import functools
+import gc
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,13 +15,16 @@ from torch import Tensor, nn
 
 from kernelloop.core.errors import explain
 from kernelloop.sandbox.process.wire import MAX_BLOB, Channel
+from kernelloop.sandbox.protocol import policy
 from kernelloop.sandbox.protocol.jobs import Assignment, Failure, Recording, Reply, Target, TaskInfo, too_slow
+from kernelloop.sandbox.protocol.plan import Call, Launch
 from kernelloop.sandbox.record import source, warm
 from kernelloop.sandbox.record.assemble import RecordedCall, assemble, split_off_preparation
 from kernelloop.sandbox.record.building import build, move, on_tape
 from kernelloop.sandbox.record.matching import fitted, match
 from kernelloop.sandbox.record.source import blamed
 from kernelloop.sandbox.record.stand_in import pretend
+from kernelloop.sandbox.record.steps import NotedView
 from kernelloop.sandbox.record.tape import META, Tape
 from kernelloop.sandbox.record.tensors import (
     Weight,
@@ -34,6 +38,8 @@ from kernelloop.sandbox.types import Refusal, Settings, Status
 
 CALLS = 17
 """The first, and 16 that must agree."""
+FEWEST_CALLS, STEPS_IN_ALL = 3, 60_000
+"""A long forward is called only as often as fits in this many steps. Each configuration of a launch counts as one."""
 COUNTING_CALLS, COUNTING_SECONDS = 1100, 2.0
 """How long to go on while the answer seems to be counting its calls."""
 
@@ -53,6 +59,7 @@ def warm_info() -> TaskInfo:
 
 
 def serve(channel: Channel) -> None:
+    gc.set_threshold(100_000)  # Nearly all that a recording makes lives to its end.
     job, tape = Assignment.model_validate_json(channel.receive().text), Tape()
     pretend(_target, tape.unsupported)
 
@@ -88,18 +95,21 @@ def record(job: Assignment, tape: Tape, started: Callable[[], None] = lambda: No
             pairs, matching = match(job.info, own, job.by_order)
             weights = {_load(tape, own[ours], specs.weights[theirs]): theirs for ours, theirs in pairs.items()}
             tape.building = False
-            built = tape.take()
+            built = tape.pop_steps()
 
             def new_inputs() -> list[Any]:
-                shapes = iter(specs.inputs.values())
-                return map_tensors(lambda _: _empty(next(shapes)), template)
+                return _inputs_like(template, map(_empty, specs.inputs.values()))
 
             first = _call(tape, model, new_inputs())
-            steady = _call(tape, model, new_inputs())
+            inputs = new_inputs()
+            steady = _call(tape, model, inputs)
             preparation = split_off_preparation(tape, first, steady)
             if preparation is None:
                 raise _changes(1)
-            _call_again(tape, model, new_inputs, steady)
+            calls = _call_count(steady)
+            if calls < CALLS:  # The judge would refuse it too, but only after the cost of a long plan.
+                _check_policy(steady, job)
+            _call_again(tape, model, new_inputs, inputs, steady, calls)
     if tape.failure:
         raise tape.failure
     if len(tape.blob) > MAX_BLOB:
@@ -108,6 +118,13 @@ def record(job: Assignment, tape: Tape, started: Callable[[], None] = lambda: No
         return Recording(plan=assemble(tape, driver.kernels, weights, built + preparation, steady), matching=matching)
     except ValidationError as error:
         tape.unsupported(f"goes beyond what a plan can hold ({explain(error)})")
+
+
+def _inputs_like(template: list[Any], tensors: Iterator[Tensor]) -> list[Any]:
+    """The task's arguments, with these tensors in the place of its own."""
+    return [
+        next(tensors) if isinstance(part, Tensor) else map_tensors(lambda _: next(tensors), part) for part in template
+    ]
 
 
 def _empty(spec: Any) -> Tensor:
@@ -129,8 +146,9 @@ def _load(tape: Tape, weight: Weight, spec: Any) -> int:
 
 
 def _call(tape: Tape, model: nn.Module, inputs: list[Any]) -> RecordedCall:
-    given = {tape.number(tensor): name for name, tensor in named_inputs(inputs).items()}
-    layouts = [tape.view(tensor) for tensor in named_inputs(inputs).values()]
+    named = named_inputs(inputs)
+    before = _views(tape, named.values())
+    given = {view[0]: name for name, view in zip(named, before, strict=True)}
     first_new = len(tape.storages)
     with torch.inference_mode():
         returned = model(*inputs)
@@ -142,21 +160,43 @@ def _call(tape: Tape, model: nn.Module, inputs: list[Any]) -> RecordedCall:
         raise Refusal(Status.WRONG, str(error)) from None
     if not all(output.is_meta for output in outputs):
         raise Refusal(Status.WRONG, "forward returned a tensor that is not on the GPU")
-    if layouts != [tape.view(tensor) for tensor in named_inputs(inputs).values()]:
+    if before != _views(tape, named_inputs(inputs).values()):
         raise Refusal(Status.WRONG, "forward changed the shape or the storage of an input")
-    return RecordedCall(given, tape.take(), [tape.view(output) for output in outputs], first_new)
+    return RecordedCall(given, tape.pop_steps(), _views(tape, outputs), first_new)
 
 
-def _call_again(tape: Tape, model: nn.Module, new_inputs: Callable[[], list[Any]], steady: RecordedCall) -> None:
+def _views(tape: Tape, tensors: Iterable[Tensor]) -> list[NotedView]:
+    with torch._C.DisableTorchFunction():
+        return [*map(tape.view, tensors)]
+
+
+def _call_count(steady: RecordedCall) -> int:
+    length = sum(len(step.form.configs) if isinstance(step.form, Launch) else 1 for step in steady.steps)
+    return min(max(STEPS_IN_ALL // max(length, 1), FEWEST_CALLS), CALLS)
+
+
+def _check_policy(call: RecordedCall, job: Assignment) -> None:
+    ops = [(step.form.op, step.line) for step in call.steps if isinstance(step.form, Call)]
+    policy.check_calls(ops, len(call.steps) - len(ops), job.info.trace, job.settings.policy or "mixed")
+
+
+def _call_again(
+    tape: Tape,
+    model: nn.Module,
+    new_inputs: Callable[[], list[Any]],
+    inputs: list[Any],
+    steady: RecordedCall,
+    calls: int,
+) -> None:
     """Every later call must do what the second did: on new inputs, and on the same objects again."""
-    deadline, inputs, state = time.monotonic() + COUNTING_SECONDS, new_inputs(), _counters(model)
+    deadline, state = time.monotonic() + COUNTING_SECONDS, _counters(model)
     for number in range(3, COUNTING_CALLS):
-        inputs = inputs if number == CALLS else new_inputs()
+        inputs = inputs if number == calls else new_inputs()
         if split_off_preparation(tape, _call(tape, model, inputs), steady) != []:
-            raise _changes(number, "on the same input tensors as the call before, " if number == CALLS else "")
-        if number >= CALLS - 1:
+            raise _changes(number, "on the same input tensors as the call before, " if number == calls else "")
+        if number >= calls - 1:
             before, state = state, _counters(model)
-            if number >= CALLS and (state == before or time.monotonic() > deadline):
+            if number >= calls and (state == before or time.monotonic() > deadline):
                 return
 
 

@@ -14,6 +14,7 @@ from kernelloop.sandbox.protocol.jobs import Target
 from kernelloop.sandbox.record.tensors import map_tensors
 
 CUDA = torch.device("cuda", 0)
+FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 AUTOCAST_LOW = re.compile(
     r"linear|matmul|__matmul__|einsum|(add|badd)?b?mm|mv|conv(_transpose)?\dd|scaled_dot_product.*"
 )
@@ -21,7 +22,7 @@ AUTOCAST_HIGH = re.compile(r"(log_)?softmax|(layer_|group_)?norm|(cum)?(sum|prod
 
 
 def is_cuda(value: object) -> bool:
-    return isinstance(value, str | torch.device) and str(value).startswith("cuda")
+    return isinstance(value, (str, torch.device)) and str(value).startswith("cuda")
 
 
 class Redirect(TorchFunctionMode):
@@ -62,11 +63,18 @@ class StandIn(Redirect):
             Tensor.record_stream: lambda *_: None,
             **dict.fromkeys([Tensor.tolist, Tensor.numpy, Tensor.__array__], lambda *_, **__: reads_values()),
         }
+        self._special = {*self._answers, *FROM_DATA, Tensor.cuda, Tensor.pin_memory, Tensor.to, tensor.data.__set__}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if "device" in kwargs or "pin_memory" in kwargs or func in self._special or torch.is_autocast_enabled("cuda"):
+            return super().__torch_function__(func, types, args, kwargs)
+        return func(*args, **kwargs)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in self._answers and args[0].is_meta:
             return self._answers[func](*args, **kwargs)
-        if func in (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor):
+        if func in FROM_DATA:
             # Made on the host and then moved, so that the values are there to be recorded.
             like = args[0].device if func is Tensor.new_tensor else None
             if (kwargs.get("device") or like) == self.device:

@@ -1,24 +1,28 @@
 """The tape: notes each PyTorch op on tensors that stand for the GPU's, and gives their storages numbers."""
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelloop.sandbox.protocol import ops
-from kernelloop.sandbox.protocol.plan import ITEM_SIZE, MAX_STEPS, Call, Launch, Ref, Span, Symbol, View
+from kernelloop.sandbox.protocol.plan import ITEM_SIZE, MAX_STEPS, Call, Launch, Ref, Span
+from kernelloop.sandbox.record import meta
+from kernelloop.sandbox.record.meta import META as META
 from kernelloop.sandbox.record.source import at_line, current_line
 from kernelloop.sandbox.record.stand_in import is_cuda
+from kernelloop.sandbox.record.steps import Layout, NotedStep, NotedView, Operands, plan_argument
 from kernelloop.sandbox.record.tensors import leaves, map_tensors, torch_name
 from kernelloop.sandbox.types import Refusal, Status
 
-META = torch.device("meta")
 SMALL = 1 << 16
 MAX_CONSTANTS = 32 << 20
-MAX_OPS = 10 * MAX_STEPS
+MAX_OPS = 3 * MAX_STEPS
+DTYPES = {getattr(torch, name) for name in ITEM_SIZE}
 ADDRESSES = 0x6B << 56
 """Where the made-up addresses of storages begin: far from any size or stride."""
 
@@ -42,6 +46,8 @@ TAKES_HOST_TENSORS = {"copy", "_to_copy", "to", "index", "index_put", "_index_pu
 
 
 class Mode(TorchDispatchMode):
+    """The base of our dispatch modes."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping it would import it, which takes seconds.
@@ -51,6 +57,7 @@ def op_name(func: Any) -> str:
     return f"{func._opname}.{func._overloadname}"
 
 
+@functools.cache
 def is_composite(func: Any) -> bool:
     """Whether it is recorded as the ops that it decomposes to."""
     whole = func.namespace != "aten" or func._opname in ops.WHOLE
@@ -68,33 +75,31 @@ def does_work(func: Any, given: list[Tensor], results: list[Tensor]) -> bool:
     return func._schema.is_mutable or not {*map(storage_key, results)} <= {*map(storage_key, given)}
 
 
-class Tensors:
-    """Collects the tensors of one step."""
+@functools.cache
+def _only_views(func: Any) -> bool:
+    return bool(func.is_view or torch.Tag.inplace_view in func.tags)
 
-    def __init__(self, tape: "Tape") -> None:
-        self.tape = tape
-        self.views: list[View] = []
 
-    def ref(self, tensor: Tensor) -> Ref:
-        return self.add(self.tape.view(tensor))
+def _tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
+    """As `leaves`, but quicker: an op's arguments are nested one level at most."""
+    found = []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            found.append(argument)
+        elif isinstance(argument, (list, tuple)):
+            found += [part for part in argument if isinstance(part, Tensor)]
+    return found
 
-    def add(self, view: View) -> Ref:
-        if view not in self.views:
-            self.views.append(view)
-        return Ref(tensor=self.views.index(view))
 
-    def encode(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return self.ref(value)
-        if isinstance(value, list | tuple):
-            return tuple(map(self.encode, value))
-        if isinstance(value, torch.device):
-            return Symbol(symbol="device")
-        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-            return Symbol(symbol=torch_name(value))
-        if value is None or isinstance(value, int | float | str):
-            return value
-        self.tape.unsupported(f"passes a {type(value).__name__} to PyTorch")
+class Effect(NamedTuple):
+    """What an op did to arguments of some layouts, and so will do again. Many meta kernels are slow Python."""
+
+    form: Call | None
+    """None if it only allocates."""
+    results: tuple[Layout | int, ...]
+    """A new tensor's layout, or the place among the given tensors of one that is handed back."""
+    container: type | None
+    """None for a single tensor."""
 
 
 class Tape(Mode):
@@ -107,14 +112,15 @@ class Tape(Mode):
     def __init__(self) -> None:
         super().__init__()
         self.building = True
-        self.steps: list[Call | Launch] = []
+        self.steps: list[NotedStep] = []
         self.storages: list[torch.UntypedStorage] = []
         self.constants: dict[int, Span] = {}
         self.blob = bytearray()
         self.failure: Refusal | None = None
         self._numbers: dict[int, int] = {}
         self._captured: dict[tuple[Any, ...], Tensor] = {}
-        self._layouts: dict[str, Any] = {}
+        self._effects: dict[tuple[Any, ...], Effect] = {}
+        self._forms: dict[str, Call] = {}
         self._count = 0
 
     def fail(self, status: Status, message: str) -> NoReturn:
@@ -129,15 +135,18 @@ class Tape(Mode):
     def reads_values(self) -> NoReturn:
         self.unsupported("reads a GPU tensor's values on the host")
 
-    def take(self) -> list[Call | Launch]:
+    def pop_steps(self) -> list[NotedStep]:
         """The steps since the last time."""
         steps, self.steps, self._count = self.steps, [], 0
         return steps
 
-    def add(self, step: Call | Launch) -> None:
+    def operands(self) -> Operands:
+        return Operands(self.view, self.unsupported)
+
+    def add(self, form: Call | Launch, operands: Operands) -> None:
         if len(self.steps) >= MAX_STEPS:
             self.unsupported(f"makes more than {MAX_STEPS:,} launches and PyTorch calls")
-        self.steps.append(step)
+        self.steps.append(NotedStep(form, tuple(operands.views), current_line()))
 
     def attach(self, data: bytes) -> Span:
         self.blob += data
@@ -154,36 +163,39 @@ class Tape(Mode):
     def address(self, tensor: Tensor) -> int:
         return ADDRESSES + (self.number(tensor) << 38) + int(tensor.storage_offset()) * tensor.element_size()
 
-    def view(self, tensor: Tensor) -> View:
-        dtype = torch_name(tensor.dtype)
-        if dtype not in ITEM_SIZE or tensor.layout != torch.strided or tensor.is_conj():
-            self.unsupported(f"uses a {torch_name(tensor.layout)} tensor of {dtype}")
-        offset, shape = int(tensor.storage_offset()), tuple(tensor.shape)
-        return View(storage=self.number(tensor), dtype=dtype, offset=offset, shape=shape, stride=tensor.stride())
+    def view(self, tensor: Tensor) -> NotedView:
+        if tensor.dtype not in DTYPES or tensor.layout is not torch.strided or tensor.is_conj():
+            self.unsupported(f"uses a {torch_name(tensor.layout)} tensor of {torch_name(tensor.dtype)}")
+        return self.number(tensor), int(tensor.storage_offset()), meta.layout_of(tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = dict(kwargs or {}), ops.base_name(func._opname)
-        given = leaves((args, kwargs))
-        if is_cuda(kwargs.get("device")) or (self.building and not given and _makes_much(func, args, kwargs)):
+        kwargs = dict(kwargs or {})
+        given = _tensors_in((*args, *kwargs.values()))
+        on_device = [tensor.is_meta for tensor in given]
+        if is_cuda(kwargs.get("device")) or (self.building and not given and _makes_much(args, kwargs)):
             kwargs["device"] = META
-        if not any(tensor.is_meta for tensor in given) and META not in [kwargs.get("device"), *_devices(args)]:
+        if not any(on_device) and META not in [kwargs.get("device"), *_devices(args)]:
             return func(*args, **kwargs)
         self._count += 1
         if self._count > MAX_OPS:
             self.fail(Status.TIMEOUT, f"{at_line(current_line())}one call ran more than {MAX_OPS:,} PyTorch ops")
-        with self:
-            if func.namespace != "aten":
+        if func.namespace != "aten":
+            with self:
                 return self._custom(func, args, kwargs)
-            if is_composite(func):
+        if is_composite(func):
+            with self:
                 return func.decompose(*args, **kwargs)
-        to_host = func._schema.is_mutable and isinstance(args[0], Tensor) and not args[0].is_meta
-        if name in READS_VALUES or to_host or (kwargs.get("device") not in (None, META) and name == "_to_copy"):
+        to_host = not all(on_device) and func._schema.is_mutable and isinstance(args[0], Tensor) and not args[0].is_meta
+        made_on_host = kwargs.get("device") not in (None, META)
+        if func._opname in READS_VALUES or to_host or (made_on_host and func._opname == "_to_copy"):
             self.reads_values()
-        if kwargs.get("device") not in (None, META):
+        if made_on_host:
             return func(*args, **kwargs)
-        if not all(tensor.is_meta for tensor in given):
+        if not all(on_device):
+            name = ops.base_name(func._opname)
             args, kwargs = map_tensors(lambda tensor: self._on_device(tensor, name), (args, kwargs))
-        return self._note(func, args, kwargs)
+            given = leaves((args, kwargs))
+        return func(*args, **kwargs) if _only_views(func) else self._note(func, args, kwargs, given)
 
     def _custom(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Look through an op that the answer registered with `torch.library`."""
@@ -208,64 +220,80 @@ class Tape(Mode):
             self.constants[self.number(self._captured[key])] = self.attach(data)
         return self._captured[key]
 
-    def _note(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func.is_view or func._opname in ALLOCATIONS or torch.Tag.inplace_view in func.tags:
+    def _note(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> Any:
+        if func._opname in ALLOCATIONS and not given:  # These have quick kernels.
             return func(*args, **kwargs)
-        tensors = Tensors(self)
+        operands = self.operands()
+        arguments = repr((operands.encode(args), [(key, operands.encode(value)) for key, value in kwargs.items()]))
+        signature = (func, arguments, torch.get_default_dtype(), *[view[2] for view in operands.views])
+        effect = self._effects.get(signature)
+        if effect is None:
+            return self._note_first(func, args, kwargs, given, signature)
         if func._opname in FILLS:
-            result = func(*args, **kwargs)
-            fill = (tensors.ref(result), tensors.encode(FILLS[func._opname](args)))
-            self._add_call("fill_.Scalar", fill, {}, (), tensors)
-            return result
-        encoded, named = tensors.encode(args), {key: tensors.encode(value) for key, value in kwargs.items()}
-        given = leaves((args, kwargs))
-        known = {*map(storage_key, given)}
-        # Many meta kernels are slow Python, and every call after the first repeats the same ones.
-        signature = repr((func, encoded, named, [(view.dtype, view.shape, view.stride) for view in tensors.views]))
-        if signature in self._layouts:
-            result = map_tensors(_like, self._layouts[signature])
-        else:
-            result = self._run(func, args, kwargs)
-            if not func._schema.is_mutable and known.isdisjoint(map(storage_key, leaves(result))):
-                self._layouts[signature] = map_tensors(_like, result)
-        if does_work(func, given, leaves(result)):
-            if func._schema.is_mutable:  # An `out=` argument may have been resized.
-                tensors = Tensors(self)
-                encoded, named = tensors.encode(args), {key: tensors.encode(value) for key, value in kwargs.items()}
-            results = tuple(None if storage_key(leaf) in known else tensors.ref(leaf) for leaf in leaves(result))
-            self._add_call(op_name(func), encoded, named, results, tensors)
-        return result
+            operands = self.operands()
+        results = []
+        for result in effect.results:
+            if isinstance(result, int):
+                results.append(given[result])
+            else:
+                results.append(meta.allocate(result))
+                operands.add((self.number(results[-1]), 0, result))
+        if effect.form is not None:
+            self.add(effect.form, operands)
+        return effect.container(results) if effect.container else results[0]
 
-    def _add_call(self, op: str, args: Any, kwargs: dict[str, Any], results: Any, tensors: Tensors) -> None:
-        views = tuple(tensors.views)
-        self.add(Call(op=op, args=args, kwargs=kwargs, results=results, tensors=views, line=current_line()))
+    def _note_first(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor], signature: Any) -> Any:
+        """Run an op that has not met such arguments yet, and keep its effect if that can be repeated."""
+        before, known = [*map(self.view, given)], {*map(storage_key, given)}
+        returned = self._run(func, args, kwargs)
+        results, operands, form = leaves(returned), self.operands(), None
+        if func._opname in FILLS:
+            form = self._form("fill_.Scalar", operands.encode((returned, FILLS[func._opname](args))), {}, ())
+        elif does_work(func, given, results):  # Encoded anew, since an `out=` argument may have been resized.
+            encoded, named = operands.encode(args), {key: operands.encode(value) for key, value in kwargs.items()}
+            made = tuple(None if storage_key(result) in known else operands.index(result) for result in results)
+            form = self._form(op_name(func), encoded, named, made)
+        if form is not None:
+            self.add(form, operands)
+        places = {id(tensor): place for place, tensor in enumerate(given)}
+        new = [result for result in results if id(result) not in places]
+        container = type(returned) if type(returned) in (list, tuple) else None
+        if (
+            len(results) == (len(returned) if container else 1)
+            and len({*map(storage_key, new)} - known) == len(new)
+            and not any(result.storage_offset() for result in new)
+            and before == [*map(self.view, given)]
+            and (len(new) == len(results) or (len(places) == len(given) and func._opname not in FILLS))
+        ):
+            outcome = tuple(places.get(id(result), meta.layout_of(result)) for result in results)
+            self._effects[signature] = Effect(form, outcome, container)
+        return returned
+
+    def _form(self, op: str, args: Any, kwargs: dict[str, Any], results: tuple[int | None, ...]) -> Call:
+        key = repr((op, args, kwargs, results))
+        if key not in self._forms:
+            self._forms[key] = Call(
+                op=op,
+                args=plan_argument(args),
+                kwargs={name: plan_argument(value) for name, value in kwargs.items()},
+                results=tuple(None if index is None else Ref(tensor=index) for index in results),
+                tensors=(),
+            )
+        return self._forms[key]
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
-            return _in_gpu_layout(func._opname, args, func(*args, **kwargs))
+            return meta.run(func, args, kwargs)
         except (NotImplementedError, RuntimeError) as error:
             if isinstance(error, NotImplementedError) or "meta" in str(error).lower():
                 self.unsupported(f"calls aten.{func._opname}, whose result depends on tensor values")
             raise
 
 
-def _like(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
-
-
 def _devices(args: Any) -> list[torch.device]:
     return [argument for argument in args if isinstance(argument, torch.device)]
 
 
-def _makes_much(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def _makes_much(args: Any, kwargs: dict[str, Any]) -> bool:
     size = next((argument for argument in args if isinstance(argument, list)), [])
     return "device" in kwargs and all(type(part) is int for part in size) and math.prod(size) > SMALL
-
-
-def _in_gpu_layout(name: str, args: Any, result: Any) -> Any:
-    """Give a result the strides that it would have on a GPU, where meta's are known to differ."""
-    if name == "convolution" and result.dim() in (4, 5):
-        layout = torch.channels_last if result.dim() == 4 else torch.channels_last_3d
-        if any(part.is_contiguous(memory_format=layout) and not part.is_contiguous() for part in args[:2]):
-            return torch.empty_like(result, memory_format=layout)
-    return result

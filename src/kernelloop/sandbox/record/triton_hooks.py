@@ -29,13 +29,18 @@ from kernelloop.sandbox.protocol.plan import (
     Scalar,
     TensorMap,
 )
+from kernelloop.sandbox.record import compiling
 from kernelloop.sandbox.record.source import at_line, current_line, describe
 from kernelloop.sandbox.record.stand_in import CUDA
-from kernelloop.sandbox.record.tape import ADDRESSES, Tape, Tensors
+from kernelloop.sandbox.record.steps import NotedStep, Operands
+from kernelloop.sandbox.record.tape import ADDRESSES, Tape
 from kernelloop.sandbox.types import Refusal, Status
 
 SKIPPED_BY_AUTOTUNE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 TMA_ELEMENT = {8: 10, 9: 8, 10: 9}  # Where the device's codes differ from the host's.
+
+Param = int | tuple[str, int | float] | TensorMap | None
+"""A tensor's index among its step's, a scalar's type and value, a descriptor, or a null pointer."""
 
 
 class Driver:
@@ -47,6 +52,8 @@ class Driver:
         self._numbers: dict[str, int] = {}
         self._tunings: dict[Any, int] = {}
         self._failed: set[Any] = set()
+        self._forms: dict[tuple[Any, ...], Launch] = {}
+        self._labels: dict[int, tuple[Any, str]] = {}
         self._trying = False
         properties = {
             "max_shared_mem": target.shared_memory,
@@ -91,7 +98,8 @@ class Driver:
         JITFunction.run = lambda function, *args, **kwargs: self._run(run, function, args, kwargs)
         Autotuner.run = lambda tuner, *args, **kwargs: self._tune(tuner, args, kwargs)
         try:
-            yield
+            with compiling.shortcuts():
+                yield
         finally:
             JITFunction.run, Autotuner.run = run, tune
             triton.runtime.driver.set_active(None)
@@ -108,38 +116,47 @@ class Driver:
     def _launch(self, source: Any, metadata: Any, grid: tuple[int, int, int], args: Any) -> None:
         if min(grid) < 0 or grid[0] >= 1 << 31 or max(grid[1:]) > 65_535:
             raise ValueError(f"the grid {grid} is beyond CUDA's limits of (2147483647, 65535, 65535)")
-        tensors = Tensors(self.tape)
+        operands = self.tape.operands()
         maps = iter(getattr(metadata, "tensordesc_meta", None) or ())
-        params = [*self._params(tuple(source.signature.values()), args, tensors, maps)]
+        params: list[Param] = []
+        with torch._C.DisableTorchFunction():
+            for kind, value in zip(source.signature.values(), args, strict=True):
+                if kind == "i32" and type(value) is int:  # Most are, and this is the recorder's hottest loop.
+                    params.append((kind, value))
+                else:
+                    params += self._params(kind, value, operands, maps)
         scratch = None
         if metadata.global_scratch_size:
             size = grid[0] * grid[1] * grid[2] * metadata.num_ctas * metadata.global_scratch_size
-            scratch = tensors.ref(_allocation._allocator.get()(size, metadata.global_scratch_align, 0))
-        # After a kernel's own arguments come its scratch memory and the profiler's.
-        config = Config(kernel=self._number(metadata), grid=grid, params=(*params, scratch, None))
-        self.tape.add(Launch(configs=(config,), tensors=tuple(tensors.views), line=current_line()))
+            scratch = operands.index(_allocation._allocator.get()(size, metadata.global_scratch_align, 0))
+        params += scratch, None  # After a kernel's own arguments come its scratch memory and the profiler's.
+        key = (metadata.hash, grid, repr(params))
+        if key not in self._forms:
+            config = Config(kernel=self._number(metadata), grid=grid, params=tuple(map(_plan_param, params)))
+            self._forms[key] = Launch(configs=(config,), tensors=())
+        self.tape.add(self._forms[key], operands)
 
-    def _params(self, kind: Any, value: Any, tensors: Tensors, maps: Iterator[Any]) -> Iterator[Any]:
+    def _params(self, kind: Any, value: Any, operands: Operands, maps: Iterator[Any]) -> Iterator[Param]:
         value = value.value if isinstance(value, triton.language.constexpr) else value
         if isinstance(kind, tuple):
             for part in zip(kind, value, strict=True):
-                yield from self._params(*part, tensors, maps)
+                yield from self._params(*part, operands, maps)
         elif type(value) is int and ADDRESSES <= value < ADDRESSES + (1 << 56):
             self.tape.unsupported("passes a tensor's address as a number")
         elif kind == "constexpr":
             return
         elif kind.startswith("*"):
-            yield None if value is None else tensors.ref(_on_gpu(value))
+            yield None if value is None else operands.index(_on_gpu(value))
         elif kind.startswith("tensordesc"):
-            yield from self._descriptor(value, next(maps, None), tensors)
+            yield from self._descriptor(value, next(maps, None), operands)
         else:
-            yield Scalar(type=kind, value=float(value) if "f" in kind else int(value))
+            yield kind, float(value) if "f" in kind else int(value)
 
-    def _descriptor(self, value: Any, layout: Any, tensors: Tensors) -> Iterator[Any]:
+    def _descriptor(self, value: Any, layout: Any, operands: Operands) -> Iterator[Param]:
         if layout is None or layout["fp4_padded"] or layout.get("is_im2col") or getattr(value, "round_f32_to_tf32", 0):
             self.tape.unsupported("passes this kind of tensor descriptor")
         yield TensorMap(
-            tensor=tensors.ref(_on_gpu(value.base)).tensor,
+            tensor=operands.index(_on_gpu(value.base)),
             shape=tuple(value.shape),
             strides=tuple(value.strides),
             box=tuple(layout["block_size"]),
@@ -147,8 +164,8 @@ class Driver:
             swizzle=layout["swizzle"],
             pad_with_nan=value.padding == "nan",
         )
-        yield from (Scalar(type="i32", value=size) for size in value.shape)
-        yield from (Scalar(type="i64", value=stride) for stride in value.strides)
+        yield from (("i32", size) for size in value.shape)
+        yield from (("i64", stride) for stride in value.strides)
 
     def _number(self, metadata: Any) -> int:
         if metadata.hash not in self._numbers:
@@ -177,16 +194,17 @@ class Driver:
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         named = tuner.nargs | kwargs
         key = [named[name] for name in tuner.keys if name in named]
-        key += [value.dtype for value in named.values() if hasattr(value, "dtype")]
+        with torch._C.DisableTorchFunction():
+            key += [value.dtype for value in named.values() if hasattr(value, "dtype")]
         tuning = self._tunings.setdefault((tuner.base_fn.__code__, repr(key)), len(self._tunings) + 1)
         configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
         if len(configs) > 1 and (tuner.user_defined_pre_hook or tuner.user_defined_post_hook):
             self.tape.unsupported("gives `triton.autotune` a hook of its own")
-        tensors, result = Tensors(self.tape), None
-        recorded: list[Config] = []
-        steps, problem = self.tape.steps, None
+        recorded: list[tuple[str, list[NotedStep]]] = []
+        steps, problem, result = self.tape.steps, None, None
         for config in configs:
-            if len(recorded) == MAX_CONFIGS or (tuning, str(config)) in self._failed:
+            label = self._label(config)
+            if len(recorded) == MAX_CONFIGS or (tuning, label) in self._failed:
                 continue
             if conflicts := kwargs.keys() & config.kwargs.keys():
                 twice = f"{', '.join(sorted(conflicts))} is set both by the call and by `triton.autotune`"
@@ -197,47 +215,63 @@ class Driver:
                     config.pre_hook(named | config.all_kwargs())
                 result = tuner.fn.run(*args, **kwargs, **config.all_kwargs())
                 if not kwargs.get("warmup"):
-                    recorded.append(self._merged(self.tape.steps, tensors, str(config)[:300]))
+                    recorded.append((label, self.tape.steps))
                 tuner.best_config = config
             except SKIPPED_BY_AUTOTUNE as error:
-                self._failed.add((tuning, str(config)))
+                self._failed.add((tuning, label))
                 problem = launch_failure(error)
             finally:
                 self.tape.steps, self._trying = steps, False
         if not recorded and problem:
             self.tape.fail(problem.status, problem.message)
         if recorded:
-            zero, restore = (
-                tuple(tensors.ref(named[name]) for name in names)
-                for names in (tuner.reset_to_zero, tuner.restore_value)
-            )
-            self.tape.add(
-                Launch(
-                    configs=tuple(recorded),
-                    tuning=tuning,
-                    reset_to_zero=zero,
-                    restore_value=restore,
-                    tensors=tuple(tensors.views),
-                    line=current_line(),
-                )
-            )
+            zero, restore = ([named[name] for name in names] for names in (tuner.reset_to_zero, tuner.restore_value))
+            self._merge(recorded, tuning, zero, restore)
         return result
 
-    def _merged(self, steps: list[Call | Launch], tensors: Tensors, label: str) -> Config:
-        """One configuration's steps, with their tensors numbered among those of all configurations."""
-        *hook, launch = steps
-        if not isinstance(launch, Launch) or any(
-            not isinstance(step, Call) or step.op != "zero_.default" for step in hook
-        ):
-            self.tape.unsupported("has a `pre_hook` that does more than `zero_()`")
-        params = tuple(
-            param.model_copy(update={"tensor": tensors.add(launch.tensors[param.tensor]).tensor})
-            if isinstance(param, Ref)
-            else param
-            for param in launch.configs[0].params
-        )
-        zeroed = tuple(tensors.add(step.tensors[0]) for step in hook)
-        return launch.configs[0].model_copy(update={"params": params, "zeroed": zeroed, "label": label})
+    def _label(self, config: Any) -> str:
+        if id(config) not in self._labels:
+            self._labels[id(config)] = config, str(config)  # Held, so that its id stays its own.
+        return self._labels[id(config)][1]
+
+    def _merge(self, recorded: list[tuple[str, list[NotedStep]]], tuning: int, zero: Any, restore: Any) -> None:
+        """Note the configurations' steps as one launch, with their tensors numbered together."""
+        operands, parts = self.tape.operands(), []
+        for label, (*hook, launch) in recorded:
+            zeroes = all(isinstance(step.form, Call) and step.form.op == "zero_.default" for step in hook)
+            if not isinstance(launch.form, Launch) or not zeroes:
+                self.tape.unsupported("has a `pre_hook` that does more than `zero_()`")
+            indices, zeroed = [*map(operands.add, launch.views)], [operands.add(step.views[0]) for step in hook]
+            parts.append((launch.form.configs[0], label, tuple(indices), tuple(zeroed)))
+        zero, restore = tuple(map(operands.index, zero)), tuple(map(operands.index, restore))
+        key = (tuning, zero, restore, *[(id(config), *rest) for config, *rest in parts])
+        if key not in self._forms:
+            self._forms[key] = Launch(
+                configs=tuple(_renumbered(*part) for part in parts),
+                tuning=tuning,
+                reset_to_zero=_refs(zero),
+                restore_value=_refs(restore),
+                tensors=(),
+            )
+        self.tape.add(self._forms[key], operands)
+
+
+def _renumbered(config: Config, label: str, indices: tuple[int, ...], zeroed: tuple[int, ...]) -> Config:
+    params = tuple(
+        param.model_copy(update={"tensor": indices[param.tensor]}) if isinstance(param, Ref) else param
+        for param in config.params
+    )
+    return config.model_copy(update={"params": params, "zeroed": _refs(zeroed), "label": label[:300]})
+
+
+def _refs(indices: tuple[int, ...]) -> tuple[Ref, ...]:
+    return tuple(Ref(tensor=index) for index in indices)
+
+
+def _plan_param(param: Param) -> Ref | Scalar | None:
+    if isinstance(param, tuple):
+        return Scalar.model_validate({"type": param[0], "value": param[1]})
+    return Ref(tensor=param) if isinstance(param, int) else param
 
 
 def _on_gpu(value: Any) -> torch.Tensor:
