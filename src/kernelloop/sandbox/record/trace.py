@@ -1,99 +1,94 @@
-"""Tracing the reference: its ops and shapes for the prompt, and its library calls for the policy."""
+"""Tracing the reference: its graph, and its library calls for the policy."""
 
+import contextlib
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from kernelloop.graph.trace import Precision, Trace, TracedOp
+from kernelloop.graph.builder import GraphBuilder
+from kernelloop.graph.listing import trace_of
+from kernelloop.graph.packing import pack
+from kernelloop.graph.schemas import depends_on_values
+from kernelloop.graph.trace import Precision
 from kernelloop.sandbox.protocol import ops
 from kernelloop.sandbox.protocol.jobs import TaskInfo
-from kernelloop.sandbox.record.tape import FILLS, Mode, does_work, is_composite, op_name, storage_key
-from kernelloop.sandbox.record.tensors import Weight, leaves, named_inputs, output_leaves, spec_of, torch_name
+from kernelloop.sandbox.record.tape import FILLS, Mode, does_work, is_composite, op_name
+from kernelloop.sandbox.record.tensors import Weight, leaves, named_inputs, output_leaves
 
-MAX_TRACED = 2000
+
+class TracedTask(NamedTuple):
+    """What tracing finds. The graph stays out of `info`, which travels with every answer."""
+
+    info: TaskInfo
+    packed_graph: bytes
 
 
 class Tracer(Mode):
-    """Lists ops as they were called, and counts the kinds of work that they decompose to."""
+    """Hands the builder each op as it was called, and counts the kinds of work that it decomposes to."""
 
-    def __init__(self, names: dict[str, Tensor]) -> None:
+    def __init__(self, builder: GraphBuilder) -> None:
         super().__init__()
-        self.names = {id(tensor): name for name, tensor in names.items()}
-        self.alive = list(names.values())
-        self.ops: list[TracedOp] = []
         self.kinds: Counter[str] = Counter()
         self.dtypes: set[torch.dtype] = set()
-        self._inside = False
-        self._count = 0
+        self._builder = builder
+        self._outer: list[Tensor] | None = None
+        """The tensors of the reference's own call, while that call runs."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, inside = kwargs or {}, self._inside
-        given = leaves((args, kwargs))
+        kwargs = kwargs or {}
+        if self._outer is not None:
+            return self._run(func, args, kwargs)
+        self._outer = leaves((args, kwargs))
+        try:
+            return self._builder.call(func, args, kwargs, lambda: self._run(func, args, kwargs))
+        finally:
+            self._outer = None
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_composite(func):
-            self._inside = True
-            try:
-                with self:
-                    result = func.decompose(*args, **kwargs)
-            finally:
-                self._inside = inside
+            with self:
+                result = func.decompose(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
-            if does_work(func, given, leaves(result)) and func._opname not in FILLS:
+            if does_work(func, leaves((args, kwargs)), leaves(result)) and func._opname not in FILLS:
                 self.kinds[ops.kind_of(op_name(func)) or "other"] += 1
             if func._opname in ops.RECURRENT:  # Two products for each step, layer and direction.
                 self.kinds["matmul"] += 2 * result[1].shape[0] * result[0].shape[int(args[-1] is True)]
+            if depends_on_values(func, args):
+                self._builder.saw_values(self._outer or [])
         self.dtypes.update(tensor.dtype for tensor in leaves(result))
-        unchanged = len(leaves(result)) == 1 and given and leaves(result)[0] is given[0] and not func._schema.is_mutable
-        if not inside and leaves(result) and not unchanged and len(self.ops) < MAX_TRACED:
-            self._list(func, args, kwargs, leaves(result))
         return result
 
-    def _list(self, func: Any, args: Any, kwargs: dict[str, Any], results: list[Tensor]) -> None:
-        written, in_order = [], True
-        for place, argument in enumerate(func._schema.arguments):
-            value = args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
-            if argument.name in ("device", "layout", "pin_memory", "cudnn_enable", "cudnn_enabled"):
-                continue
-            if not argument.has_default_value() or (in_order and isinstance(value, Tensor)):
-                written.append(self._text(value))
-                continue
-            in_order = False
-            given = place < len(args) or argument.name in kwargs
-            if given and self._text(value) != self._text(argument.default_value):
-                written.append(f"{argument.name}={self._text(value)}")
-        named = {}
-        for result in results:
-            self.names[id(result)] = f"t{self._count}"
-            named[f"t{self._count}"] = spec_of(result)
-            self._count += 1
-        self.alive += results
-        self.ops.append(TracedOp(name=ops.base_name(func._opname), args=tuple(written), results=named))
 
-    def _text(self, value: Any) -> str:
-        if isinstance(value, Tensor):
-            aliases = (
-                self.names[id(known)] for known in reversed(self.alive) if storage_key(known) == storage_key(value)
-            )
-            return self.names.get(id(value)) or next(aliases, None) or _constant(value)
-        if isinstance(value, list | tuple):
-            return f"[{', '.join(map(self._text, value))}]"
-        return torch_name(repr(value))
+class HostValues(TorchFunctionMode):
+    """Tells the builder of values that pass between Python and a tensor with no op to show them."""
+
+    def __init__(self, builder: GraphBuilder) -> None:
+        super().__init__()
+        self._builder = builder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+            self._builder.saw_values(args[:1])
+        self._builder.literals = []
+        if func in (Tensor.__getitem__, Tensor.__setitem__):
+            parts = args[1] if isinstance(args[1], tuple) else args[1:2]
+            lists = [part for part in parts if isinstance(part, list | tuple | range | np.ndarray)]
+            with contextlib.suppress(ValueError):  # Ragged lists are PyTorch's to explain.
+                self._builder.literals = [] if leaves(lists) else list(map(np.array, lists))
+        return func(*args, **kwargs or {})
 
 
-def _constant(tensor: Tensor) -> str:
-    """A tensor that no op made. A single number shows its value."""
-    if tensor.is_meta or tensor.dim():
-        return "constant"
-    number = tensor.item()
-    return repr(float(f"{number:.7g}") if tensor.dtype == torch.float32 else number)
-
-
-def info(model: nn.Module, weights: dict[str, Weight], inputs: list[Any], differentiates: bool) -> TaskInfo:
-    held, given = {name: weight.tensor for name, weight in weights.items()}, named_inputs(inputs)
-    specs = {name: spec_of(tensor) for name, tensor in given.items()}
-    with torch.enable_grad() if differentiates else torch.inference_mode(), Tracer(held | given) as tracer:
+def trace_call(model: nn.Module, weights: dict[str, Weight], inputs: list[Any], differentiates: bool) -> TracedTask:
+    """A task whose graph is too long, or cannot be functional, still has a trace, and so can be judged."""
+    given = named_inputs(inputs)
+    builder = GraphBuilder(given, {name: weight.tensor for name, weight in weights.items()})
+    autograd = torch.enable_grad() if differentiates else torch.inference_mode()
+    with autograd, HostValues(builder), Tracer(builder) as tracer:
         outputs = output_leaves(model(*inputs))
     if not outputs:
         raise TypeError("forward returned no tensor")
@@ -101,14 +96,7 @@ def info(model: nn.Module, weights: dict[str, Weight], inputs: list[Any], differ
     dtypes = tracer.dtypes | {tensor.dtype for tensor in given.values()}
     precision: Precision = "tf32" if library and torch.float32 in dtypes else "float32"
     precision = "bfloat16" if torch.bfloat16 in dtypes else "float16" if torch.float16 in dtypes else precision
-    trace = Trace(
-        inputs=specs,
-        weights={name: spec_of(tensor) for name, tensor in held.items()},
-        ops=tuple(tracer.ops),
-        outputs=tuple(map(spec_of, outputs)),
-        library={str(kind): count for kind, count in library.items()} if tracer.kinds["other"] else {},
-        precision=precision,
-    )
-    return TaskInfo(
-        trace=trace, kinds={name: weight.kind for name, weight in weights.items()}, differentiates=differentiates
-    )
+    graph = builder.finish(outputs, library if tracer.kinds["other"] else {}, precision)
+    kinds = {name: weight.kind for name, weight in weights.items()}
+    info = TaskInfo(trace=trace_of(graph), kinds=kinds, differentiates=differentiates)
+    return TracedTask(info, pack(builder.problem or graph))

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from kernelloop.sandbox.process.wire import Channel
 from kernelloop.sandbox.protocol.jobs import Failure, Reply, Target, TaskInfo
-from kernelloop.sandbox.record import source, trace
+from kernelloop.sandbox.record import source
 from kernelloop.sandbox.record.building import build, on_tape
 from kernelloop.sandbox.record.source import blamed
 from kernelloop.sandbox.record.stand_in import Redirect, pretend
@@ -19,6 +19,7 @@ from kernelloop.sandbox.record.tensors import (
     leaves,
     map_tensors,
 )
+from kernelloop.sandbox.record.trace import TracedTask, trace_call
 from kernelloop.sandbox.types import Refusal, Status
 
 TRACED_WITH_DATA = 1 << 28
@@ -35,7 +36,8 @@ def serve(channel: Channel) -> None:
     job = channel.receive().json()
     pretend(Target.model_validate(job["target"]), lambda what: sys.exit(f"the task {what}"))
     try:
-        channel.send(Reply(result=trace_task(job["task"], job["training"])))
+        traced = trace_with_graph(job["task"], job["training"])
+        channel.send(Reply(result=traced.info), traced.packed_graph)
     except Refusal as refusal:
         channel.send(Reply(result=Failure.of(refusal)))
 
@@ -57,9 +59,13 @@ def _placed(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def trace_task(text: str, training: bool) -> TaskInfo:
+    return trace_with_graph(text, training).info
+
+
+def trace_with_graph(text: str, training: bool) -> TracedTask:
     """On meta tensors; or with data, if what the reference does depends on values."""
 
-    def run(device: torch.device, watch: Differentiation | None) -> TaskInfo:
+    def run(device: torch.device, watch: Differentiation | None) -> TracedTask:
         source.seed_all(0)
         task = source.load("task", text)
         model, weights = build(task.Model, task.get_init_inputs(), training, device)
@@ -70,15 +76,15 @@ def trace_task(text: str, training: bool) -> TaskInfo:
         sizes.append(sum(tensor.numel() for tensor in leaves(inputs)))
         if watch is not None:
             with watch:
-                return trace.info(model, weights, inputs, differentiates=False)
+                return trace_call(model, weights, inputs, differentiates=False)
         for tensor, original in zip(leaves(inputs), leaves(list(drawn)), strict=True):
             tensor.requires_grad_(original.requires_grad)
         for weight in weights.values():
             if weight.kind == "parameter" and weight.tensor.is_floating_point():
                 weight.tensor.requires_grad_()
-        return trace.info(model, weights, inputs, differentiates=True)
+        return trace_call(model, weights, inputs, differentiates=True)
 
-    def attempt(device: torch.device) -> TaskInfo:
+    def attempt(device: torch.device) -> TracedTask:
         watch = Differentiation()
         try:
             found = run(device, watch)
