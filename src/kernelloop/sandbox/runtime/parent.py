@@ -14,12 +14,14 @@ from unittest import mock
 
 from kernelloop.sandbox.check import worker
 from kernelloop.sandbox.engines import live_child
-from kernelloop.sandbox.process import jail, supervisor
+from kernelloop.sandbox.process import cgroup, huge_pages, jail, supervisor
 from kernelloop.sandbox.process.wire import Broken, Channel
 from kernelloop.sandbox.protocol.jobs import Target
 from kernelloop.sandbox.record import recorder, tracer
 
 ROLES = {"trace": tracer.serve, "record": recorder.serve, "work": worker.serve, "live": live_child.serve}
+MANY_CORES = 4
+"""From here on, a judge is taken to be for many answers, whose cheaper forks are worth a second at the start."""
 
 
 def main(control: Channel) -> None:
@@ -54,6 +56,9 @@ def _warm_up(target: Target, root: Path) -> None:
     jail.prepare()
     gc.collect()
     gc.freeze()  # Or each child's collector would touch, and so copy, every page.
+    huge_pages.advise_programs()
+    if cgroup.cores() >= MANY_CORES:
+        huge_pages.collapse_heap()
 
 
 def _fork_supervisor(control: Channel, orders: Channel) -> None:
