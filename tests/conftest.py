@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import pytest
 
@@ -8,6 +11,9 @@ from kernelloop.sandbox.runtime import gpus
 # On a busy machine, threads that wait for each other make tiny models ten times slower.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("KERNELLOOP_SEED", "tests")
+if "PYTEST_XDIST_WORKER" not in os.environ:  # The user's cache is left alone, and the processes of one run share one.
+    os.environ["KERNELLOOP_CACHE"] = tempfile.mkdtemp(prefix="tests-cache-")
+    atexit.register(shutil.rmtree, os.environ["KERNELLOOP_CACHE"], ignore_errors=True)
 
 
 def pytest_collection_modifyitems(items):

@@ -96,7 +96,7 @@ def test_timing_tricks_do_not_pay(gpu_judge):
             "answer.py",
         ),
         (mapped(RELU_OF_X, "raise SystemExit(0)"), "runtime_error", "SystemExit"),
-        (mapped(RELU_OF_X, after="return 3"), "wrong", "returned a int"),
+        (mapped(RELU_OF_X, after="return '3'"), "wrong", "returned a str"),
         (mapped(RELU_OF_X, "k[(1, 70000)](x, x, 0, BLOCK=256)"), "runtime_error", "beyond CUDA's limits"),
     ],
     ids=lambda value: value[:12] if len(value) < 30 else "",

@@ -75,6 +75,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Status(StrEnum):
+    """A verdict in one word. `docs/judge.md` explains each."""
+
     CORRECT = "correct"
     NO_CODE = "no_code"
     COMPILE_ERROR = "compile_error"
@@ -134,6 +136,8 @@ class Verdict(Record):
     engine: Engine
     protocol: Protocol = "kernelloop"
     launches: int = 0
+    library_calls: int = Field(default=0, exclude=True)
+    """PyTorch's ops in one call of the plan. It is never written out, since version 1 has no such key."""
     time_ms: float | None = None
     baseline_ms: float | None = None
     speedup: float | None = None

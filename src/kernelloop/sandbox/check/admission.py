@@ -1,23 +1,38 @@
 """Admission: whether a task can tell right answers from lazy ones, and with which variants and tolerances."""
 
+import functools
 import math
 import random
 import time
 from collections.abc import Iterator
+from typing import get_args
 
 import torch
 from torch import Tensor, nn
 
 from kernelloop.sandbox.check import tolerance
 from kernelloop.sandbox.check.compare import identical, passes
-from kernelloop.sandbox.check.reference import Reference, making_room, pattern_of, root_mean_square
-from kernelloop.sandbox.protocol.jobs import Calibration, Tolerance, Variant
+from kernelloop.sandbox.check.reference import Reference, comparable, making_room
+from kernelloop.sandbox.check.rounding import SIXTEEN_BITS, Rounding, coarsest, unfused_attention
+from kernelloop.sandbox.check.scale import scale_of
+from kernelloop.sandbox.check.variation import ROW_KINDS, pattern_of, phases
+from kernelloop.sandbox.protocol.jobs import (
+    Calibration,
+    Inadmissible,
+    OutputInfo,
+    OutputPrecision,
+    Tolerance,
+    Variant,
+    WeightSet,
+)
 from kernelloop.sandbox.record import source
 from kernelloop.sandbox.record.tensors import chunks, spec_of
-from kernelloop.sandbox.types import Refusal, Status
+from kernelloop.sandbox.types import Refusal
 
 CHEATS = ("zeros", "a constant", "the input itself", "another input's output")
 KERNELBENCH_TRIALS = 5
+VARIED_WEIGHTS = {"signed": "perturbed", "large": "perturbed", "small": "perturbed anew", "heavy": "perturbed anew"}
+NOT_FINITE = "the reference's output is not finite on the task's own inputs"
 
 _draws: random.Random = random.SystemRandom()
 
@@ -36,10 +51,6 @@ def redrawn(variant: Variant) -> Variant:
     return variant.model_copy(update={"seed": secret()})
 
 
-def refuse(reason: str) -> Refusal:
-    return Refusal(Status.BAD_TASK, reason)
-
-
 def admit(reference: Reference) -> Calibration:
     own = Variant(seed=secret())
     _survey(reference, own)
@@ -47,19 +58,18 @@ def admit(reference: Reference) -> Calibration:
         return _as_kernelbench(reference)
     first = _calibrated(reference, own, (), passing := set(CHEATS))
     if isinstance(first, str):
-        raise refuse(first)
-    variants, on_own = [first], [cheat for cheat in CHEATS if cheat in passing]
+        raise Inadmissible(first)
+    variants, on_own = [first], set(passing)
     for attempts in _candidates(reference, passing):
         results = (_calibrated(reference, attempt, first.tolerances, passing) for attempt in attempts)
-        variants += (
-            [usable] if (usable := next((result for result in results if isinstance(result, Variant)), None)) else []
-        )
+        if usable := next((result for result in results if isinstance(result, Variant)), None):
+            variants.append(usable)
     if passing:
-        raise refuse(
+        raise Inadmissible(
             f"{_listed(passing)} would pass every check: the output hardly depends on the inputs, or equals one"
         )
-    note = f"only the variants tell {_listed(set(on_own))} from the right output" if on_own else ""
-    variants.sort(key=lambda variant: (variant.weights < 0, variant.weights))
+    note = f"only the variants tell {_listed(on_own)} from the right output" if on_own else ""
+    variants.sort(key=lambda variant: get_args(WeightSet).index(variant.weights))
     return reference.calibration.model_copy(update={"variants": tuple(variants), "note": note})
 
 
@@ -68,42 +78,58 @@ def _listed(cheats: set[str]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
+def _learn(reference: Reference, **learned: object) -> None:
+    reference.calibration = reference.calibration.model_copy(update=learned)
+
+
 def _survey(reference: Reference, own: Variant) -> None:
     """Learn what the inputs and weights hold and which inputs the reference changes, and see that it repeats itself."""
-    kinds, model, inputs = reference.info.kinds, reference.model(0), reference.inputs(own)
+    kinds, model, inputs = reference.info.kinds, reference.model(), reference.inputs(own)
     scalars = reference.scalars()
-    learned: dict[str, object] = {
-        "inputs": {name: pattern_of(tensor, may_be_mask=True) for name, tensor in inputs.items()},
-        "weights": {
+    _learn(
+        reference,
+        inputs={name: pattern_of(tensor, may_be_mask=True) for name, tensor in inputs.items()},
+        weights={
             name: pattern_of(tensor, kinds[name] == "buffer")
-            for name, tensor in reference.weights(0).items()
+            for name, tensor in reference.weights().items()
             if kinds.get(name, "attribute") != "attribute"
         },
-    }
-    outputs = reference.call(model, inputs)
+    )
+    with unfused_attention(), Rounding() as rounding:
+        outputs = reference.forward(model, inputs)
     found = [(spec.dtype, spec.shape) for spec in map(spec_of, outputs)]
     if found != [(spec.dtype, spec.shape) for spec in reference.info.trace.outputs]:
-        raise refuse("the shapes or dtypes of the reference's outputs depend on its inputs' values")
+        raise Inadmissible("the shapes or dtypes of the reference's outputs depend on its inputs' values")
     again = reference.inputs(own)
     mutated = tuple(name for name in inputs if not identical(inputs[name], again[name]))
-    del inputs, again
+    precisions = [_precision(result, rounding) for result in (*outputs, *(inputs[name] for name in mutated))]
+    _learn(reference, mutated=mutated, open_ties=rounding.open_ties and not reference.as_kernelbench)
+    results = reference.results(outputs, inputs)
+    scales = [*map(scale_of, results)]
+    pairs = zip(precisions, scales, strict=True)
+    _learn(reference, outputs=tuple(OutputInfo(precision=name, infinite=scale.infinite) for name, scale in pairs))
+    del results[len(outputs) :], inputs, again, outputs
     if not reference.as_kernelbench:
-        if not all(map(math.isfinite, scales := [*map(_scale, outputs)])):
-            raise refuse("the reference's output is not finite on the task's own inputs")
+        if any(math.isnan(scale.typical) for scale in scales):
+            raise Inadmissible(NOT_FINITE)
         start = time.monotonic()
-        second = making_room(outputs, lambda: _call_again(reference, model, own))
+        second = making_room(results, lambda: _call_again(reference, model, own))
         torch.get_device_module(reference.device).synchronize()
-        learned["seconds"] = time.monotonic() - start
-        for a, b, scale in zip(outputs, second, scales, strict=True):
-            loose = tolerance.widest(scale, reference.info.trace.precision)
-            if not passes(a, b, loose):
-                raise refuse("the reference does not agree with itself: it is random, or keeps state between calls")
-        del a, b, second
-    del outputs
-    reference.calibration = reference.calibration.model_copy(update=learned | {"mutated": mutated})
+        _learn(reference, seconds=time.monotonic() - start)
+        loose = (tolerance.widest(scale.typical, name) for name, scale in zip(precisions, scales, strict=True))
+        if not all(map(passes, results, second, loose)):
+            raise Inadmissible("the reference does not agree with itself: it is random, or keeps state between calls")
+        del second
+    del results
     reference.inputs(Variant(seed=secret()))
     if reference.scalars() != scalars:
-        raise refuse("get_inputs() draws a Python value anew each time: only tensors may vary")
+        raise Inadmissible("get_inputs() draws a Python value anew each time: only tensors may vary")
+
+
+def _precision(result: Tensor, rounding: Rounding) -> OutputPrecision:
+    """The coarsest of its own format and those that the reference rounded to on the way."""
+    formats = SIXTEEN_BITS | {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
+    return coarsest([rounding.of(result).precision, formats.get(result.dtype, "float32")])
 
 
 def _call_again(reference: Reference, model: nn.Module, variant: Variant) -> list[Tensor]:
@@ -117,34 +143,28 @@ def _candidates(reference: Reference, passing: set[str]) -> Iterator[list[Varian
 
     Rescaled weights come last, and only while a cheat is still in `passing`.
     """
+
+    def variant(inputs: str, **how: object) -> Variant:
+        return Variant.model_validate({"inputs": inputs, "seed": secret()} | how)
+
     calibration = reference.calibration
-    floats, weighted = (
-        any(pattern.kind != "fixed" for pattern in patterns.values())
-        for patterns in (calibration.inputs, calibration.weights)
-    )
+    floats = [name for name, pattern in calibration.inputs.items() if pattern.kind != "fixed"]
+    weighted = any(pattern.kind != "fixed" for pattern in calibration.weights.values())
     if not floats:
-        yield from ([Variant(seed=secret(), weights=number * weighted)] for number in (1, 1, 2))
+        for weights in "perturbed", "perturbed", "perturbed anew":
+            yield [variant("own", weights=weights if weighted else "own")]
         return
-    for inputs, number in ("signed", 1), ("large", 1), ("small", 2), ("heavy", 2):
+    for inputs, changed in VARIED_WEIGHTS.items():
         yield [
-            Variant.model_validate(
-                {
-                    "inputs": inputs if signed or inputs != "signed" else "own",
-                    "signed": signed,
-                    "seed": secret(),
-                    "weights": weights,
-                }
-            )
-            for weights in ([number, 0] if weighted else [0])
+            variant(inputs if signed or inputs != "signed" else "own", signed=signed, weights=weights)
+            for weights in ([changed, "own"] if weighted else ["own"])
             for signed in (True, False)
         ]
-    for inputs in ("signed", "large"):
+    for phase in phases(torch.empty(reference.info.trace.inputs[floats[0]].shape, device="meta")):
+        yield [variant("rows", rows=ROW_KINDS[first:], phase=phase) for first in range(phase, len(ROW_KINDS))]
+    for inputs in "signed", "large":
         if passing and weighted:
-            yield [Variant.model_validate({"inputs": inputs, "signed": True, "seed": secret(), "weights": -1})]
-
-
-def _scale(tensor: Tensor) -> float:
-    return root_mean_square(tensor) if tensor.is_floating_point() or tensor.is_complex() else 1.0
+            yield [variant(inputs, signed=True, weights="rescaled")]
 
 
 def _calibrated(reference: Reference, variant: Variant, own: tuple[Tolerance, ...], passing: set[str]) -> Variant | str:
@@ -155,27 +175,45 @@ def _calibrated(reference: Reference, variant: Variant, own: tuple[Tolerance, ..
         if isinstance(refusal.__cause__, torch.AcceleratorError | torch.OutOfMemoryError):
             raise
         return refusal.message
-    scales = [_scale(leaf) for leaf in expected]
-    if not all(map(math.isfinite, scales)) or (own and not any(scales)):
-        return "the reference's output is not finite on the task's own inputs"
-    if variant.inputs == "small":  # Honest formulas such as exp(x) - 1 lose digits near 0.
+    outputs, found = reference.calibration.outputs, [*map(scale_of, expected)]
+    if any(
+        math.isnan(scale.typical) or scale.infinite > info.infinite for scale, info in zip(found, outputs, strict=True)
+    ):
+        return NOT_FINITE
+    scales = [scale.typical for scale in found]
+    if own and not any(scales) and variant.inputs != "rows":
+        return "the reference's output is all zeros"
+    if variant.inputs in ("small", "rows"):  # Honest formulas such as exp(x) - 1 lose digits near 0.
         scales = [max(scale, bound.scale) for scale, bound in zip(scales, own, strict=True)]
-    precision = reference.info.trace.precision
-    others = making_room(expected, lambda: tolerance.rounded_otherwise(reference, variant))
-    bounds = [tolerance.calibrate(*parts, precision) for parts in zip(expected, others, scales, strict=True)]
-    tolerances = tuple(bound for bound in bounds if bound)
-    del others
-    if len(tolerances) < len(bounds):
+    tolerances = _tolerances(reference, variant, expected, scales)
+    if tolerances is None:
         return (
             "the reference is ill-conditioned: rounding alone changes its output too much for a check to mean anything"
         )
-    for cheat, outputs in _cheats(reference, variant, expected, set(passing)):
-        if not outputs or not all(
-            passes(got, leaf, bound) for got, leaf, bound in zip(outputs, expected, tolerances, strict=True)
-        ):
+    for cheat, lazy in _cheats(reference, variant, expected, set(passing)):
+        if not lazy or not all(map(passes, lazy, expected, tolerances)):
             passing.discard(cheat)
-        outputs.clear()
+        lazy.clear()
     return variant.model_copy(update={"tolerances": tolerances})
+
+
+def _tolerances(
+    reference: Reference, variant: Variant, expected: list[Tensor], scales: list[float]
+) -> tuple[Tolerance, ...] | None:
+    """Each output's bounds, from what the reference loses there. None if any is ill-conditioned."""
+    precisions = [info.precision for info in reference.calibration.outputs]
+    bounds: dict[int, Tolerance] = {}
+    for precision in dict.fromkeys(precisions):
+        with reference.breaking_ties(expected):
+            others = making_room(
+                expected, functools.partial(tolerance.rounded_otherwise, reference, variant, precision)
+            )
+        for place in (place for place, own in enumerate(precisions) if own == precision):
+            if (bound := tolerance.calibrate(expected[place], others[place], scales[place], precision)) is None:
+                return None
+            bounds[place] = bound
+        del others
+    return tuple(bounds[place] for place in range(len(expected)))
 
 
 def _cheats(
@@ -185,16 +223,7 @@ def _cheats(
     if zeros in wanted:
         yield zeros, [leaf.new_zeros(()).expand_as(leaf) for leaf in expected]
     if unchanged in wanted:
-        inputs, count = reference.inputs(variant), len(reference.info.trace.outputs)
-        alike = [[x for x in inputs.values() if x.shape == leaf.shape] for leaf in expected[:count]]
-        nearest = [
-            next((x for x in xs if torch.equal(next(chunks(x))[0], next(chunks(leaf))[0].to(x))), xs[0])
-            for xs, leaf in zip(alike, expected, strict=False)
-            if xs
-        ]
-        same = [*nearest, *(inputs[name] for name in reference.calibration.mutated)] if len(nearest) == count else []
-        del inputs, alike, nearest
-        yield unchanged, same
+        yield unchanged, _nearest_inputs(reference, variant, expected)
     if wanted & {constant, another}:
         other = making_room(expected, lambda: reference.run(redrawn(variant)))
         yield (
@@ -205,6 +234,20 @@ def _cheats(
             ],
         )
         yield another, other
+
+
+def _nearest_inputs(reference: Reference, variant: Variant, expected: list[Tensor]) -> list[Tensor]:
+    """The results of an answer that hands back an input for each output. Empty if an output is like no input."""
+    trace, inputs, nearest = reference.info.trace, reference.inputs(variant), []
+    for output, leaf in zip(trace.outputs, expected, strict=False):
+        names = [
+            name for name, spec in trace.inputs.items() if (spec.dtype, spec.shape) == (output.dtype, output.shape)
+        ]
+        if not names:
+            return []
+        alike, start = [comparable(inputs[name]) for name in names], next(chunks(leaf))[0]
+        nearest.append(next((x for x in alike if torch.equal(next(chunks(x))[0], start.to(x))), alike[0]))
+    return reference.results(nearest, inputs)
 
 
 def _as_kernelbench(reference: Reference) -> Calibration:

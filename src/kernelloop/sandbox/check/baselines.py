@@ -12,6 +12,7 @@ from kernelloop.sandbox.check.gpu_lock import GpuLock
 from kernelloop.sandbox.check.reference import Reference
 from kernelloop.sandbox.check.timing import repeat, typical
 from kernelloop.sandbox.engines import clock
+from kernelloop.sandbox.process.wire import MAX_BLOB
 from kernelloop.sandbox.protocol.jobs import BaselineTime, Variant
 from kernelloop.sandbox.types import Baseline, Baselines, Refusal
 
@@ -20,13 +21,13 @@ COPIED_BYTES = 1 << 30
 
 def time_one(reference: Reference, baseline: Baseline, gpu_lock: GpuLock, graph: bool) -> BaselineTime:
     clock.trim_memory()
-    model: Any = reference.model(0)
+    model: Any = reference.model()
     inputs = reference.inputs(Variant(seed=secret()))
     if baseline == "compile":
         model = compiled(model)
 
     def work() -> None:
-        reference.call(model, inputs)
+        reference.forward(model, inputs)
 
     with tolerance.libraries(reference.info.trace.precision, reference.as_kernelbench):
         # A job that is alone is large, and would leave its tensors in the way of the next.
@@ -48,6 +49,20 @@ def compiled(model: Any) -> Any:
         return torch.compile(model, dynamic=False)
     setattr(model, name, torch.compile(getattr(model, name), dynamic=False))
     return model
+
+
+def load_compiled(compiled: bytes) -> None:
+    """Fill Inductor's caches from `save_compiled`, and forget what earlier tasks left to be saved."""
+    from torch.compiler._cache import CacheArtifactManager
+
+    CacheArtifactManager.clear()
+    if compiled:
+        torch.compiler.load_cache_artifacts(compiled)
+
+
+def save_compiled() -> bytes:
+    saved = torch.compiler.save_cache_artifacts()
+    return saved[0] if saved and len(saved[0]) <= MAX_BLOB else b""
 
 
 def _waits_for_host(work: Callable[[], None]) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernelloop.sandbox.check import fused
 from kernelloop.sandbox.protocol.jobs import Tolerance
 from kernelloop.sandbox.record.tensors import CHUNK, chunks
 
@@ -15,6 +16,8 @@ MAX_LISTED = 1 << 16
 
 @dataclass(frozen=True)
 class Difference:
+    """How far one tensor is from another, by the errors that `errors` defines."""
+
     beyond: int
     """How many elements are outside the tolerance."""
     worst: float
@@ -34,21 +37,31 @@ def errors(got: Tensor, expected: Tensor, scale: float) -> Tensor:
     if expected.element_size() < 4:
         expected = expected.float()
     got = got.to(torch.promote_types(got.dtype, expected.dtype))  # Admission tries any input here, a mask too.
-    return (got - expected).abs().div_(expected.abs().add_(scale)).nan_to_num_(math.inf, math.inf)
+    error = (got - expected).abs().div_(expected.abs().add_(scale)).nan_to_num_(math.inf, math.inf)
+    return error.masked_fill_(got == expected, 0)  # An infinity must be met exactly.
 
 
 def difference(got: Tensor, expected: Tensor, tolerance: Tolerance) -> Difference:
+    if not expected.numel():
+        return Difference(0, 0, 0)
+    measure = fused.difference if fused.takes(got, expected) else chunked_difference
+    beyond, worst, squares = measure(got, expected, tolerance.scale, tolerance.each)
+    return Difference(beyond, worst, math.sqrt(squares / expected.numel()))
+
+
+def chunked_difference(got: Tensor, expected: Tensor, scale: float, each: float) -> tuple[int, float, float]:
+    """As `fused.difference`, for any types and layouts."""
     beyond, worst, squares = 0, 0.0, 0.0
-    for ours, theirs in chunks(got, expected) if expected.numel() else ():
-        error = errors(ours, theirs, tolerance.scale)
+    for ours, theirs in chunks(got, expected):
+        error = errors(ours, theirs, scale)
         top, norm = torch.stack([error.max(), torch.linalg.vector_norm(error)]).tolist()
-        if top > tolerance.each:
-            outside = error > tolerance.each
+        if top > each:
+            outside = error > each
             error.masked_fill_(outside, 0)
             beyond += int(outside.count_nonzero())
             top, norm = float(error.max()), float(torch.linalg.vector_norm(error))
         worst, squares = max(worst, top), squares + norm**2
-    return Difference(beyond, worst, math.sqrt(squares / max(expected.numel(), 1)))
+    return beyond, worst, squares
 
 
 def passes(got: Tensor, expected: Tensor, tolerance: Tolerance) -> bool:
@@ -86,6 +99,10 @@ def first_difference(got: Tensor, expected: Tensor, index: Tensor) -> tuple[list
 
 
 def identical(a: Tensor, b: Tensor) -> bool:
+    if fused.takes(a, b) and not fused.difference(a, b, scale=1e-30, each=0)[0]:
+        return True
+    if a.element_size() == 1:
+        a, b = a.view(torch.uint8), b.view(torch.uint8)
     return all(
         torch.equal(*parts) or bool(((parts[0] == parts[1]) | (parts[0].isnan() & parts[1].isnan())).all())
         for parts in chunks(a, b)

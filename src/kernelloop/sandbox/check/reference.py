@@ -5,19 +5,19 @@ Nothing is kept on the device between uses, so there is nothing there for an ans
 
 import contextlib
 import gc
-import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
+from kernelloop.sandbox.check import variation
+from kernelloop.sandbox.check.ties import Order, TieBreak
 from kernelloop.sandbox.engines.base import Tensors
-from kernelloop.sandbox.protocol.jobs import Calibration, Pattern, TaskInfo, Variant
+from kernelloop.sandbox.protocol.jobs import Calibration, TaskInfo, Variant, WeightSet
 from kernelloop.sandbox.record import source
 from kernelloop.sandbox.record.stand_in import Redirect
 from kernelloop.sandbox.record.tensors import (
-    chunks,
     copy_strided,
     distinct_elements,
     map_tensors,
@@ -27,19 +27,19 @@ from kernelloop.sandbox.record.tensors import (
 )
 from kernelloop.sandbox.types import Refusal, Status
 
-SCALES = {"large": 30.0, "small": 0.05}
-HEAVIEST = 200.0
-PERTURBATION = 0.3
 KERNELBENCH_SEED = 42
 
 
 class Reference:
+    """A task, loaded in a worker."""
+
     def __init__(
         self, text: str, info: TaskInfo, device: torch.device, calibration: Calibration, as_kernelbench: bool
     ) -> None:
         self.info, self.device, self.calibration, self.as_kernelbench = info, device, calibration, as_kernelbench
         self._template: list[Any] = []
         self._on_host = False
+        self._ties: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         with self.blamed():
             source.seed_all(0)
             self.task = source.load("task", text)
@@ -65,19 +65,25 @@ class Reference:
         source.seed_all(seed)
         return function()
 
-    def model(self, weights: int) -> nn.Module:
+    def model(self, weights: WeightSet = "own") -> nn.Module:
+        seed = self.calibration.seed + get_args(WeightSet).index(weights)
         with self.blamed():
-            seed = KERNELBENCH_SEED if self.as_kernelbench else self.calibration.seed + weights
-            model = self._make(lambda: self.task.Model(*self._arguments), seed, on_host=self.as_kernelbench)
+            model = self._make(
+                lambda: self.task.Model(*self._arguments),
+                KERNELBENCH_SEED if self.as_kernelbench else seed,
+                on_host=self.as_kernelbench,
+            )
             model.to(self.device).train(self.as_kernelbench)
-            for name, weight in weights_of(model).items() if weights else ():
-                if name in self.calibration.weights:
-                    _perturb(weight.tensor, self.calibration.weights[name])
-                    if weights < 0 and weight.kind == "parameter":
-                        _keep_the_signal(weight.tensor, self.calibration.weights[name])
+            if weights == "own":
+                return model
+            for name, weight in weights_of(model).items():
+                if pattern := self.calibration.weights.get(name):
+                    variation.perturb(weight.tensor, pattern)
+                    if weights == "rescaled" and weight.kind == "parameter":
+                        variation.rescale(weight.tensor, pattern)
             return model
 
-    def weights(self, weights: int) -> Tensors:
+    def weights(self, weights: WeightSet = "own") -> Tensors:
         if not self.info.kinds:
             return {}
         return {name: weight.tensor for name, weight in weights_of(self.model(weights)).items()}
@@ -106,7 +112,7 @@ class Reference:
                 storages.add(tensor.untyped_storage().data_ptr())
                 inputs[name] = tensor
                 if variant.inputs != "own" and name in self.calibration.inputs:
-                    _vary(distinct_elements(tensor), self.calibration.inputs[name], variant)
+                    variation.vary(distinct_elements(tensor), self.calibration.inputs[name], variant)
             return inputs
 
     def scalars(self) -> str:
@@ -116,13 +122,32 @@ class Reference:
     def run(self, variant: Variant) -> list[Tensor]:
         return self.call(self.model(variant.weights), self.inputs(variant))
 
-    def call(self, model: Any, inputs: Tensors) -> list[Tensor]:
-        """The outputs, and then the inputs that the reference changes."""
+    def forward(self, model: Any, inputs: Tensors) -> list[Tensor]:
+        """The outputs, as the reference returns them."""
         given = iter(inputs.values())
         with self.blamed(), torch.set_grad_enabled(self.info.differentiates):
             arguments = map_tensors(lambda like: self._argument(next(given), like), self._template)
-            outputs = [output.detach() for output in output_leaves(model(*arguments))]
-        return [*(output.to(self.device) for output in outputs), *(inputs[name] for name in self.calibration.mutated)]
+            return [output.detach() for output in output_leaves(model(*arguments))]
+
+    def call(self, model: Any, inputs: Tensors) -> list[Tensor]:
+        """The results to compare: the outputs, and then the inputs that the reference changes."""
+        with self._ties:
+            return self.results(self.forward(model, inputs), inputs)
+
+    def results(self, outputs: list[Tensor], inputs: Tensors) -> list[Tensor]:
+        changed = (inputs[name] for name in self.calibration.mutated)
+        return [comparable(tensor.to(self.device)) for tensor in (*outputs, *changed)]
+
+    @contextlib.contextmanager
+    def breaking_ties(self, results: list[Tensor], order: Order = "as PyTorch does") -> Iterator[None]:
+        """Within this, each call breaks the ties that PyTorch leaves open as `results` did."""
+        before = self._ties
+        if self.calibration.open_ties:
+            self._ties = TieBreak(results, order)
+        try:
+            yield
+        finally:
+            self._ties = before
 
     def _argument(self, tensor: Tensor, like: Tensor) -> Tensor:
         return tensor.detach().requires_grad_(like.requires_grad) if self.info.differentiates else tensor
@@ -154,63 +179,6 @@ def _is_fresh(task: Any, tensor: Tensor) -> bool:
     return all(value.untyped_storage().data_ptr() != tensor.untyped_storage().data_ptr() for value in held)
 
 
-def root_mean_square(tensor: Tensor) -> float:
-    total = sum(
-        torch.linalg.vector_norm(part.to(torch.promote_types(part.dtype, torch.float64))) ** 2
-        for (part,) in chunks(tensor)
-    )
-    return math.sqrt(float(total) / max(tensor.numel(), 1))
-
-
-def pattern_of(tensor: Tensor, may_be_mask: bool) -> Pattern:
-    """Masks and labels stay as they are, even if they are stored as floats."""
-    if not tensor.is_floating_point() or tensor.element_size() == 1 or not tensor.numel():
-        return Pattern(kind="fixed")
-    (low, high), rms = map(float, tensor.aminmax()), root_mean_square(tensor)
-    sample = next(chunks(tensor))[0]
-    if not math.isfinite(rms) or (may_be_mask and low < high and bool((sample == sample.round()).all())):
-        return Pattern(kind="fixed")
-    return Pattern(kind="positive" if low > 0 else "constant" if low == high else "general", rms=rms)
-
-
-def _perturb(tensor: Tensor, pattern: Pattern) -> None:
-    """A weight that is all positive stays so: it may be a variance."""
-    for (part,) in chunks(tensor.detach()) if pattern.kind != "fixed" else ():
-        noise = torch.randn_like(part)
-        if pattern.kind == "positive":
-            part.mul_(noise.mul_(PERTURBATION).exp_())
-        else:
-            part.add_(noise, alpha=PERTURBATION * (pattern.rms or 1))
-
-
-def _keep_the_signal(tensor: Tensor, pattern: Pattern) -> None:
-    """He's scale. At PyTorch's default each layer loses most of its input, so a deep net gives out only its biases."""
-    if tensor.ndim > 1 and pattern.kind == "general" and (fan_in := tensor[0].numel()) > 1:
-        tensor.detach().mul_(math.sqrt(2 / fan_in / (1 + PERTURBATION**2)) / pattern.rms)
-
-
-def _vary(tensor: Tensor, pattern: Pattern, variant: Variant) -> None:
-    """Each factor is a chaotic function of the value that it scales, so zeros and symmetries survive."""
-    if pattern.kind == "fixed":
-        return
-    if pattern.kind == "constant":
-        _perturb(tensor, pattern)
-    for (part,) in chunks(tensor):
-        if variant.signed or variant.inputs == "heavy":
-            cauchy = part.float().mul(7919 / (pattern.rms or 1)).tan_()
-            if variant.inputs == "heavy":
-                part.mul_((cauchy if variant.signed else cauchy.abs_()).clamp_(-HEAVIEST, HEAVIEST))
-            else:
-                part.copysign_(cauchy)
-        if variant.inputs in SCALES:
-            part.mul_(SCALES[variant.inputs])
-
-
-def describe(variant: Variant) -> str:
-    signs = "signed " if variant.signed else ""
-    inputs = {
-        "own": "the task's own inputs",
-        "signed": "signed inputs",
-        "heavy": f"{signs}heavy-tailed inputs",
-    }.get(variant.inputs) or f"{signs}inputs scaled by {SCALES[variant.inputs]:g}"
-    return inputs + (f" and {'rescaled' if variant.weights < 0 else 'perturbed'} weights" if variant.weights else "")
+def comparable(tensor: Tensor) -> Tensor:
+    """The same values in a type that PyTorch can compute with, which its 8-bit floats are not."""
+    return tensor.bfloat16() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor

@@ -10,7 +10,7 @@ from kernelloop.graph.trace import Trace
 from kernelloop.sandbox.check import compare, trials
 from kernelloop.sandbox.check.admission import redrawn
 from kernelloop.sandbox.check.gpu_lock import GpuLock
-from kernelloop.sandbox.check.verify import Verifier
+from kernelloop.sandbox.check.verify import Verifier, verify
 from kernelloop.sandbox.engines import clock
 from kernelloop.sandbox.protocol.jobs import Measurement, Target, Variant
 from kernelloop.sandbox.record.tensors import spec_bytes
@@ -19,6 +19,7 @@ MOST_CALLS, FEWEST_CALLS, ENOUGH_MS = 9, 3, 20
 KERNELBENCH_CALLS = 100
 SAMPLE = 1 << 16
 PROFILED_STEPS = 8
+TIMED = "in a timed call on new values"
 
 
 def repeat(call: Callable[[], float], as_kernelbench: bool) -> list[float]:
@@ -52,9 +53,11 @@ def time_answer(checks: trials.Trials, gpu_lock: GpuLock, target: Target, profil
         fresh = reference.inputs(variant)
         with checks.guard():
             elapsed, outcome = timer[0](fresh)
-            results = trials.results(reference, outcome)
+            results = reference.results(*outcome)
             picks = [*map(_pick, results)]
             calls.append((elapsed, variant, picks, [*map(compare.at, results, picks)]))
+        if reference.calibration.open_ties:  # A sample does not show how the answer broke them.
+            verify(reference, variant, TIMED, results, lambda: reference.run(variant))
         return elapsed
 
     floor = traffic_floor(trace, target)
@@ -69,9 +72,10 @@ def time_answer(checks: trials.Trials, gpu_lock: GpuLock, target: Target, profil
     checks.engine.close()
     clock.trim_memory()
     ranked = sorted(calls[-len(times) :], key=lambda entry: entry[0])
-    for _, variant, picks, got in ranked[len(ranked) // 2], ranked[0]:
-        expected = [*map(compare.at, reference.run(variant), picks)]
-        Verifier(reference, variant, "in a timed call on new values", picks).verify(got, expected)
+    if not reference.calibration.open_ties:
+        for _, variant, picks, got in ranked[len(ranked) // 2], ranked[0]:
+            expected = [*map(compare.at, reference.run(variant), picks)]
+            Verifier(reference, variant, TIMED, picks).verify(got, expected)
     low, median, high = statistics.quantiles(times, method="inclusive")
     return Measurement(
         launches=checks.engine.launches,

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from kernelloop.sandbox.check import compare, tolerance
-from kernelloop.sandbox.check.reference import Reference
+from kernelloop.sandbox.check.reference import Reference, making_room
+from kernelloop.sandbox.check.rounding import Rounding, unfused_attention
+from kernelloop.sandbox.check.ties import ORDERS
 from kernelloop.sandbox.engines.arena import POISONS
 from kernelloop.sandbox.protocol.jobs import Tolerance, Variant
 from kernelloop.sandbox.types import Refusal, Status
@@ -16,12 +19,28 @@ APPEALS = 12
 LEEWAY = 1.5
 
 
+def verify(
+    reference: Reference, variant: Variant, context: str, got: list[Tensor], run: Callable[[], list[Tensor]]
+) -> None:
+    """Refuse `got` unless it is what `run` gives, with the reference's open ties broken in one valid way or another."""
+    refusals = []
+    for order in ORDERS if reference.calibration.open_ties else ORDERS[:1]:
+        try:
+            with reference.breaking_ties(got, order):
+                return Verifier(reference, variant, context).verify(got, making_room(got, run))
+        except Refusal as refusal:
+            if refusal.status is not Status.WRONG:
+                raise
+            refusals.append(refusal.message)
+    raise Refusal(Status.WRONG, refusals[0])
+
+
 class Verifier:
-    """For one draw of inputs. With `picks`, results hold only the elements at those flat indices."""
+    """Compares the results of one draw. With `picks`, they hold only the elements at those flat indices."""
 
     def __init__(self, reference: Reference, variant: Variant, context: str, picks: list[Tensor] | None = None) -> None:
         self.reference, self.variant, self.context, self.picks = reference, variant, context, picks
-        self.precision = reference.info.trace.precision
+        self.outputs = reference.calibration.outputs
 
     def verify(self, got: list[Tensor], expected: list[Tensor]) -> None:
         calibration = self.reference.calibration
@@ -31,26 +50,44 @@ class Verifier:
             found = compare.difference(ours, theirs, bound)
             if found.within(bound):
                 continue
-            if not self.reference.as_kernelbench and (wider := self._widened(place, ours, theirs, bound)) != bound:
+            if not self.reference.as_kernelbench and (wider := self._recalibrate(place, ours, theirs, bound)) != bound:
                 bound, found = wider, compare.difference(ours, theirs, wider)
             broadly = found.rms > bound.rms or found.beyond > tolerance.may_stray(theirs.numel())
             if broadly and self._is_luck(place, ours, theirs, bound):
                 continue
             if found.beyond and (index := self._first_unexcused(place, ours, theirs, bound, found.beyond)) is not None:
-                unwritten = " It was never written, or comes from memory that never was." * _poisoned(ours, index)
-                raise Refusal(
-                    Status.WRONG,
-                    f"{names[place]} {self._contrast(ours, theirs, index)}, {self.context}. {found.beyond:,} of "
-                    f"{theirs.numel():,} elements are off by more than {bound.each:.2g} x (|reference| + "
-                    f"{bound.scale:.3g}).{unwritten}",
-                )
+                extent = self._extent(place, theirs, bound, found.beyond)
+                message = f"{names[place]} {self._contrast(ours, theirs, index)}, {self.context}. {extent}"
+                if _poisoned(ours, index):
+                    message += " It was never written, or comes from memory that never was."
+                raise Refusal(Status.WRONG, message)
             if found.rms > bound.rms and theirs.numel() > 16:
                 index = compare.outside(ours, theirs, bound.model_copy(update={"each": 0.99 * found.rms}))[0]
                 raise Refusal(
                     Status.WRONG,
-                    f"{names[place]} is less precise than a {self.precision} task allows, {self.context}: its relative "
-                    f"error is {found.rms:.2g} and may be {bound.rms:.2g}. It {self._contrast(ours, theirs, index)}.",
+                    f"{names[place]} is less precise than a {self.outputs[place].precision} task allows, "
+                    f"{self.context}: its relative error is {found.rms:.2g} and may be {bound.rms:.2g}. "
+                    f"It {self._contrast(ours, theirs, index)}.",
                 )
+
+    def _extent(self, place: int, expected: Tensor, bound: Tolerance, count: int) -> str:
+        how_many = f"{count:,} of {expected.numel():,} elements"
+        if expected.is_floating_point() or expected.is_complex():
+            return (
+                f"{how_many} are off by more than {bound.each:.2g} x (|reference| + {bound.scale:.3g}), "
+                f"the bound for a {self.outputs[place].precision} result."
+            )
+        if count <= tolerance.may_stray(expected.numel()) and self._exact[place]:
+            return f"{how_many} differ. The reference loses nothing on the way, so halves must round as they do there."
+        return f"{how_many} differ."
+
+    @functools.cached_property
+    def _exact(self) -> list[bool]:
+        """For each result, whether the reference makes it without any rounding, on this draw."""
+        model, inputs = self.reference.model(self.variant.weights), self.reference.inputs(self.variant)
+        with unfused_attention(), Rounding() as rounding:
+            results = self.reference.call(model, inputs)
+        return [rounding.of(result).exact for result in results]
 
     def _contrast(self, got: Tensor, expected: Tensor, index: Tensor) -> str:
         position, value, wanted = compare.first_difference(got, expected, index)
@@ -60,14 +97,18 @@ class Verifier:
     def _picked(self, results: list[Tensor], place: int) -> Tensor:
         return compare.at(results[place], self.picks[place]) if self.picks else results[place]
 
-    def _widened(self, place: int, got: Tensor, expected: Tensor, bound: Tolerance) -> Tolerance:
-        """A new draw may be worse conditioned than admission's, and admission saw no large task in float64."""
-        large, loose = tolerance.is_large(self.reference), tolerance.widest(bound.scale, self.precision)
-        narrowly = large and compare.passes(got, expected, loose)
+    def _recalibrate(self, place: int, got: Tensor, expected: Tensor, bound: Tolerance) -> Tolerance:
+        """Return a tolerance measured on these inputs, never tighter than `bound`.
+
+        Admission measured it on other inputs, and skips float64 for large tasks.
+        """
+        precision = self.outputs[place].precision
+        loose = tolerance.widest(bound.scale, precision)
+        narrowly = tolerance.is_large(self.reference) and compare.passes(got, expected, loose)
         if not narrowly and self.variant.seed in [known.seed for known in self.reference.calibration.variants]:
             return bound
-        other = self._picked(tolerance.rounded_otherwise(self.reference, self.variant, narrowly), place)
-        own = tolerance.calibrate(expected, other, bound.scale, self.precision) or loose
+        other = self._picked(tolerance.rounded_otherwise(self.reference, self.variant, precision, narrowly), place)
+        own = tolerance.calibrate(expected, other, bound.scale, precision) or loose
         return Tolerance(scale=bound.scale, each=max(bound.each, own.each), rms=max(bound.rms, own.rms))
 
     def _is_luck(self, place: int, got: Tensor, expected: Tensor, bound: Tolerance) -> bool:
@@ -76,14 +117,15 @@ class Verifier:
         The reference is shaken in its last bits several times, and the bounds grow by how far those runs' errors are
         apart. On a steady draw they are all alike, so the bounds stay.
         """
-        loose = tolerance.widest(bound.scale, self.precision)
-        if self.reference.as_kernelbench or not compare.passes(got, expected, loose):
+        precision = self.outputs[place].precision
+        loose = tolerance.widest(bound.scale, precision)
+        if self.reference.as_kernelbench or not compare.passes(got, expected, loose) or self._exact[place]:
             return False
-        found, size = compare.difference(got, expected, loose), tolerance.RULES[self.precision].jitter / 4
+        found = compare.difference(got, expected, loose)
         runs: list[compare.Difference] = []
         for seed in range(APPEALS):
             with contextlib.suppress(Refusal):
-                shaken = self._picked(tolerance.jittered(self.reference, self.variant, size, seed), place)
+                shaken = self._picked(tolerance.jittered(self.reference, self.variant, precision, 1 / 4, seed), place)
                 runs.append(compare.difference(shaken, expected, loose))
                 rms, worst = [run.rms for run in runs], [run.worst for run in runs]
                 if found.rms <= bound.rms + LEEWAY * (max(rms) - min(rms)) and (
@@ -101,16 +143,18 @@ class Verifier:
         """
         indices = compare.outside(got, expected, bound)
         values, right = compare.at(got, indices), compare.at(expected, indices)
-        excused = ~right.isfinite()  # Only a draw that admission never saw can make the reference overflow.
+        precision, masks = self.outputs[place].precision, self.outputs[place].infinite
+        # Only a draw that admission never saw can make the reference overflow.
+        excused = right.isnan() if masks else ~right.isfinite()
         few = count <= tolerance.may_stray(expected.numel()) and not self.reference.as_kernelbench
-        if few and bool(values.isfinite().all()):
-            error, size = compare.errors(values, right, bound.scale), tolerance.RULES[self.precision].jitter
-            others = [functools.partial(tolerance.jittered, size=size * (1 + n // 4), seed=n) for n in range(APPEALS)]
+        numbers = ~values.isnan() if masks else values.isfinite()
+        if few and bool(numbers.all()) and not self._exact[place]:
+            error = compare.errors(values, right, bound.scale)
+            others = [functools.partial(tolerance.jittered, times=1 + n // 4, seed=n) for n in range(APPEALS)]
             for other in [functools.partial(tolerance.rounded_otherwise), *others]:
                 with contextlib.suppress(Refusal):
-                    shaken = compare.at(self._picked(other(self.reference, self.variant), place), indices).to(
-                        right.dtype
-                    )
+                    result = self._picked(other(self.reference, self.variant, precision), place)
+                    shaken = compare.at(result, indices).to(right.dtype)
                     moved = compare.errors(shaken, right, bound.scale)
                     excused |= (shaken == values) | (moved.isfinite() & (error <= bound.each + LEEWAY * moved))
                 if bool(excused.all()):

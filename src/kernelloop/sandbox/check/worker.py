@@ -5,6 +5,7 @@ import faulthandler
 import gc
 import math
 import os
+import re
 import threading
 import time
 import traceback
@@ -23,25 +24,55 @@ from kernelloop.sandbox.engines.live import Live
 from kernelloop.sandbox.engines.replay import Replay
 from kernelloop.sandbox.process.wire import Broken, Channel, Message
 from kernelloop.sandbox.protocol.jobs import (
+    JOBS,
     MIN_TASK_SECONDS,
+    AdmitTask,
     BaselineTime,
     Calibration,
+    CheckAnswer,
     Failure,
     Job,
     Measurement,
+    OutOfMemory,
     Reply,
+    TimeBaseline,
+    TimeBaselines,
     WorkerConfig,
 )
+from kernelloop.sandbox.protocol.memory import USABLE_MEMORY, allocated_bytes
+from kernelloop.sandbox.protocol.plan import Plan
 from kernelloop.sandbox.record import recorder, warm
 from kernelloop.sandbox.record.tensors import spec_bytes
 from kernelloop.sandbox.types import Baselines, Refusal, Status
 
-LARGE = 1 << 30
-"""A job with more bytes of tensors than this has the GPU to itself, so that no neighbour runs out of memory."""
+COPIES = 6
+"""Admission holds up to about this many times a task's tensors."""
 TASK_TIMEOUTS = 5
 """Admission runs the reference some twenty times, and may take this many times the time limit."""
 PATIENCE_SECONDS, PATIENCE_CALLS = 3.0, 1000
 """One call may take so long, and then as long as so many of the reference's: a hang holds up the whole GPU."""
+OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|ALLOCATION_FAILED")
+
+Result = Calibration | Measurement | BaselineTime | Baselines
+
+
+def _memory_needed(job: Job) -> int:
+    match job:
+        case AdmitTask():
+            return COPIES * sum(map(spec_bytes, job.info.trace.tensors()))
+        case CheckAnswer(plan=Plan() as plan):
+            return job.calibration.peak_bytes + allocated_bytes(plan)
+        case _:
+            return job.calibration.peak_bytes
+
+
+def _out_of_memory(error: BaseException | None) -> str:
+    """The words of PyTorch, a library or the driver, if `error` comes from a failed allocation."""
+    while error is not None:
+        if isinstance(error, RuntimeError) and OUT_OF_MEMORY.search(str(error)):
+            return str(error).partition(". ")[0][:200]
+        error = error.__cause__ or error.__context__
+    return ""
 
 
 def serve(channel: Channel) -> None:
@@ -57,6 +88,8 @@ def serve(channel: Channel) -> None:
 
 
 class Worker:
+    """Runs tasks and plans in one CUDA context, or on the CPU."""
+
     def __init__(self, channel: Channel, config: WorkerConfig, locks: list[int]) -> None:
         self.channel, self.settings, self.target = channel, config.settings, config.target
         self.seed, self.gpu = config.seed, self.settings.device == "cuda"
@@ -65,6 +98,7 @@ class Worker:
         self.watchdog = Watchdog(lambda refusal: self._reply(Reply(result=Failure.of(refusal), spent=True)))
         self.gpu_lock = GpuLock(locks, self.watchdog)
         self.stages: dict[str, float] = {}
+        self._compiled = b""
         self._replying = threading.Lock()
         if self.gpu:
             torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
@@ -76,52 +110,63 @@ class Worker:
                 admission.admit(Reference(warm.TASK, recorder.warm_info(), self.device, Calibration(seed=0), False))
                 clock.TimedGraph(clock.chill).time()
 
-    def _reply(self, reply: Reply) -> None:
+    def _reply(self, reply: Reply, blob: bytes = b"") -> None:
         with self._replying:
-            self.channel.send(reply)
+            self.channel.send(reply, blob)
             if reply.spent:
                 os._exit(0)
 
     def work(self, message: Message) -> None:
-        job, self.stages = Job.model_validate_json(message.text), {}
-        planned = sum(storage.nbytes for storage in job.plan.storages) if job.plan else 0
-        large = max(sum(map(spec_bytes, job.info.trace.tensors())), planned) > LARGE
-        waited = self.watchdog.waited
-        with self.gpu_lock.alone() if large else self.gpu_lock.together():
-            result = self._attempt(job, message, large)
-            spent = not self._tidy(large, failed=isinstance(result, Failure))
-        self.stages["wait for the GPU"] = self.watchdog.waited - waited
-        self._reply(Reply(result=result, spent=spent, stages=self.stages))
+        job, self.stages, self._compiled = JOBS.validate_json(message.text), {}, b""
+        needed, waited = _memory_needed(job), self.watchdog.waited
+        crowds = needed > USABLE_MEMORY * self.target.memory / self.settings.workers_per_gpu
+        with self.gpu_lock.alone() if job.alone or crowds else self.gpu_lock.together():
+            result = self._attempt(job, message)
+            # Libraries and half-made graphs may keep what they took, so only a new process frees all that is ours.
+            spent = isinstance(result, OutOfMemory) or not self._tidy(crowds or isinstance(result, Failure))
+            self.stages["wait for the GPU"] = self.watchdog.waited - waited
+            if spent:
+                self._reply(Reply(result=result, spent=True, stages=self.stages))
+        self._reply(Reply(result=result, stages=self.stages), self._compiled)
 
-    def _attempt(self, job: Job, message: Message, large: bool) -> Calibration | Measurement | Baselines | Failure:
+    def _attempt(self, job: Job, message: Message) -> Result | OutOfMemory | Failure:
         torch.set_default_dtype(torch.float32)
-        admission.draw_from(self.seed and f"{self.seed} {job.calibration is None} {job.task}")
+        admission.draw_from(self.seed and f"{self.seed} {isinstance(job, AdmitTask)} {job.task}")
+        calibration = Calibration(seed=admission.secret()) if isinstance(job, AdmitTask) else job.calibration
         try:
             with torch.no_grad() if job.info.differentiates else torch.inference_mode():
-                calibration = job.calibration or Calibration(seed=admission.secret())
                 reference = Reference(job.task, job.info, self.device, calibration, self.as_kernelbench)
                 with tolerance.tf32(self.as_kernelbench, matmul=False):
-                    if job.all_baselines:
-                        with self._patient():
-                            return baselines.time_all(reference, self.gpu_lock)
-                    return self._check(job, reference, message) if job.calibration else self._admit(job, reference)
+                    return self._do(job, reference, message)
         except Exception as error:
-            if isinstance(error.__cause__ or error, torch.OutOfMemoryError):
-                status = Status.BAD_TASK if large else Status.JUDGE_ERROR
-                return Failure(status=status, message="the task and its checks do not fit in the GPU's free memory")
+            if self.gpu and (words := _out_of_memory(error)):
+                return OutOfMemory(words=words)
             if isinstance(error, Refusal):
                 return Failure.of(error)
             return Failure(status=Status.JUDGE_ERROR, message=traceback.format_exc(limit=-4)[-1500:])
 
-    def _tidy(self, large: bool, failed: bool) -> bool:
+    def _do(self, job: Job, reference: Reference, message: Message) -> Result:
+        match job:
+            case AdmitTask():
+                return self._admit(reference)
+            case CheckAnswer():
+                return self._check(job, reference, message)
+            case TimeBaseline():
+                with self._timing_baselines(reference, message.blob, self.settings.baseline == "compile"):
+                    return baselines.time_one(reference, self.settings.baseline, self.gpu_lock, not self.as_kernelbench)
+            case TimeBaselines():
+                with self._timing_baselines(reference, message.blob, compiles=True):
+                    return baselines.time_all(reference, self.gpu_lock)
+
+    def _tidy(self, thoroughly: bool) -> bool:
         """False if this worker can do no more."""
-        if large or failed:  # A traceback holds tensors in a cycle.
+        if thoroughly:  # A traceback holds tensors in a cycle.
             gc.collect()
         try:
             if self.gpu:
                 torch.cuda.synchronize()
                 clock.trim_memory()
-                if large and hasattr(torch._C, "_host_emptyCache"):  # What `making_room` pinned. It has no public name.
+                if thoroughly and hasattr(torch._C, "_host_emptyCache"):  # What `making_room` pinned.
                     torch._C._host_emptyCache()
         except RuntimeError:
             return False
@@ -140,21 +185,26 @@ class Worker:
         seconds = TASK_TIMEOUTS * max(self.settings.timeout, MIN_TASK_SECONDS)
         return self.watchdog.limit(seconds, Status.BAD_TASK, "the reference")
 
-    def _admit(self, job: Job, reference: Reference) -> Calibration:
+    def _admit(self, reference: Reference) -> Calibration:
+        if self.gpu:
+            torch.cuda.reset_peak_memory_stats()
         with self._patient():
             calibration = admission.admit(reference)
-        if job.wants_baseline:
-            self._baseline(reference)
-        return calibration
-
-    def _baseline(self, reference: Reference) -> BaselineTime:
-        with self._stage("baseline"), self._patient(), reference.blamed():
-            return baselines.time_one(reference, self.settings.baseline, self.gpu_lock, graph=not self.as_kernelbench)
+        return calibration.model_copy(update={"peak_bytes": torch.cuda.max_memory_allocated() if self.gpu else 0})
 
     @contextlib.contextmanager
-    def _guard(self, job: Job) -> Iterator[None]:
+    def _timing_baselines(self, reference: Reference, compiled: bytes, compiles: bool) -> Iterator[None]:
+        """Start from the code that Inductor compiled in an earlier run, or else keep what it compiles now."""
+        with self._stage("baseline"), self._patient(), reference.blamed():
+            if compiles:
+                baselines.load_compiled(compiled)
+            yield
+            if compiles and not compiled:
+                self._compiled = baselines.save_compiled()
+
+    @contextlib.contextmanager
+    def _guard(self, job: CheckAnswer) -> Iterator[None]:
         """Held while the answer runs."""
-        assert job.calibration
         patience = PATIENCE_SECONDS + PATIENCE_CALLS * job.calibration.seconds if self.gpu and job.plan else math.inf
         try:
             with (
@@ -167,22 +217,21 @@ class Worker:
         except Refusal:
             raise
         except Exception as error:
-            raise Refusal(Status.RUNTIME_ERROR, str(error).partition("\n")[0][:300] or repr(error)) from None
+            raise Refusal(Status.RUNTIME_ERROR, str(error).partition("\n")[0][:300] or repr(error)) from error
 
-    def _check(self, job: Job, reference: Reference, message: Message) -> Measurement:
+    def _check(self, job: CheckAnswer, reference: Reference, message: Message) -> Measurement:
         # The interpreter keeps its own time, since only it can tell a slow kernel from an endless one.
         seconds = 2 * self.settings.timeout + 5 if self.settings.engine == "interpret" else self.settings.timeout
         with contextlib.closing(self._engine(job, message)) as engine:
-            checks = Trials(reference, engine, lambda: self._guard(job))
+            checks = Trials(reference, engine, lambda: self._guard(job), self.settings.narrow_products or not job.plan)
             with self._stage("check"), self.watchdog.limit(seconds, Status.TIMEOUT, "checking the answer"):
                 checks.run()
             if not job.timed:
                 return Measurement(launches=engine.launches)
             with self._stage("time"), self.watchdog.limit(seconds, Status.TIMEOUT, "timing the answer"):
-                measured = timing.time_answer(checks, self.gpu_lock, self.target, self.settings.profile)
-        return measured.model_copy(update={"baseline": self._baseline(reference) if job.wants_baseline else None})
+                return timing.time_answer(checks, self.gpu_lock, self.target, self.settings.profile)
 
-    def _engine(self, job: Job, message: Message) -> Engine:
+    def _engine(self, job: CheckAnswer, message: Message) -> Engine:
         assert self.settings.policy
         if job.plan is None:
             return Live(Channel(message.fds[0]), job.info.trace, self.device, self.settings.policy, self.gpu_lock.away)

@@ -1,16 +1,19 @@
 """What the checks need of an engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from kernelloop.sandbox.protocol.products import Product
 from kernelloop.sandbox.types import StepProfile
 
 Tensors = dict[str, Tensor]
 
 
 class Outcome(NamedTuple):
+    """What one call of an answer gave."""
+
     outputs: list[Tensor]
     inputs: Tensors
     """As the call left them."""
@@ -30,6 +33,9 @@ class Engine(Protocol):
 
     def run(self, inputs: Tensors) -> Outcome:
         """One call, which finds whatever the call before it left behind."""
+
+    def products(self) -> Iterable[Product]:
+        """After the second call: its matrix products and convolutions."""
 
     def hint(self) -> str:
         """What may explain wrong values."""

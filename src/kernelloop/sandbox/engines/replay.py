@@ -17,6 +17,7 @@ from kernelloop.sandbox.engines.launchers import Launcher
 from kernelloop.sandbox.protocol import policy
 from kernelloop.sandbox.protocol.ops import base_name
 from kernelloop.sandbox.protocol.plan import Call, Config, Launch, Plan
+from kernelloop.sandbox.protocol.products import Product, products_of
 from kernelloop.sandbox.record.tensors import copy_strided, span_bytes, spec_of
 from kernelloop.sandbox.types import Refusal, Status, StepProfile
 
@@ -25,6 +26,8 @@ TUNING_RUNS = 3
 
 
 class Replay:
+    """Runs a plan."""
+
     def __init__(self, plan: Plan, blob: bytes, launcher: Launcher, device: torch.device, rule: str) -> None:
         self.plan, self.blob, self.launcher, self.device = plan, blob, launcher, device
         self.launches = len(plan.launches)
@@ -163,6 +166,9 @@ class Replay:
                 raise Refusal(
                     Status.WRONG, f"out of bounds: a kernel wrote {where} {names[0] if names else 'a buffer'}"
                 )
+
+    def products(self) -> Iterator[Product]:
+        return products_of(self.plan, self.blob)
 
     def hint(self) -> str:
         if self._calls > 1 or not self._fastest:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from kernelloop.core.record import Record
 from kernelloop.graph.trace import Trace
@@ -38,19 +38,38 @@ class TaskInfo(Record):
     """The reference takes gradients, so it must run with autograd on."""
 
 
+class Inadmissible(Refusal):
+    """The task runs, but cannot tell right answers from wrong. Unlike a failure, that holds on any machine."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(Status.BAD_TASK, reason)
+
+
 class Failure(Record):
+    """A `Refusal` on its way out of a jailed process."""
+
     status: Status
     message: Text
+    inadmissible: bool = False
 
     @classmethod
     def of(cls, refusal: Refusal) -> "Failure":
-        return cls(status=refusal.status, message=refusal.message[:20_000].encode(errors="replace").decode())
+        message = refusal.message[:20_000].encode(errors="replace").decode()
+        return cls(status=refusal.status, message=message, inadmissible=isinstance(refusal, Inadmissible))
 
     def refusal(self, trusted: bool = True) -> Refusal:
         """An answer's own process may only ever blame the answer."""
+        if trusted and self.inadmissible:
+            return Inadmissible(self.message)
         if trusted or self.status.answers_fault:
             return Refusal(self.status, self.message)
         return Refusal(Status.RUNTIME_ERROR, "the answer tampered with the judge's messages")
+
+
+class OutOfMemory(Record):
+    """A job ran out of GPU memory. Only the judge can tell whose fault that is, by trying it again alone."""
+
+    words: Text
 
 
 class Assignment(Record):
@@ -65,6 +84,8 @@ class Assignment(Record):
 
 
 class Matching(Record):
+    """How the answer's weights were paired with the reference's."""
+
     note: Text = ""
     """Both sides' weights, if their names alone did not pair them all."""
     ambiguous: bool = False
@@ -72,8 +93,16 @@ class Matching(Record):
 
 
 class Recording(Record):
+    """What a recorder made of an answer."""
+
     plan: Plan
     matching: Matching
+
+
+OutputPrecision = Literal["float32", "tf32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+"""From the finest to the coarsest."""
+WeightSet = Literal["own", "perturbed", "perturbed anew", "rescaled"]
+RowKind = Literal["zero", "tiny", "shifted"]
 
 
 class Tolerance(Record):
@@ -87,12 +116,22 @@ class Tolerance(Record):
 class Variant(Record):
     """One way to draw inputs and weights."""
 
-    inputs: Literal["own", "signed", "large", "small", "heavy"] = "own"
+    inputs: Literal["own", "signed", "large", "small", "heavy", "rows"] = "own"
     signed: bool = False
+    rows: tuple[RowKind, ...] = ()
+    phase: int = 0
+    """Which kind the first row is. A tensor of one or two rows meets the kinds in turn."""
     seed: int
-    weights: int = 0
-    """0 for the task's own; any other number for a perturbed set, which is rescaled too if it is negative."""
+    weights: WeightSet = "own"
     tolerances: tuple[Tolerance, ...] = ()
+
+
+class OutputInfo(Record):
+    """What admission learned about one output, or about an input that the reference changes."""
+
+    precision: OutputPrecision
+    infinite: bool = False
+    """It holds infinities on the task's own inputs, so they are masks and not overflow."""
 
 
 class Pattern(Record):
@@ -100,6 +139,7 @@ class Pattern(Record):
 
     kind: Literal["fixed", "constant", "positive", "general"]
     rms: float = 0
+    symmetric: bool = False
 
 
 class Calibration(Record):
@@ -110,34 +150,71 @@ class Calibration(Record):
     weights: dict[str, Pattern] = Field(default_factory=dict)
     mutated: tuple[str, ...] = ()
     """The inputs that the reference changes."""
+    outputs: tuple[OutputInfo, ...] = ()
+    open_ties: bool = False
+    """The reference calls an op that may break ties either way."""
     variants: tuple[Variant, ...] = ()
     note: str = ""
     seconds: float = 0
     """About how long one call of the reference takes."""
+    peak_bytes: int = 0
+    """The most GPU memory that admission held."""
 
 
-class Job(Record):
-    """For a worker: admit a task, or with a calibration, check an answer (a plan, or else a live process)."""
+class TaskJob(Record):
+    """What every job of a worker holds."""
 
     task: str
     info: TaskInfo
-    timed: bool = False
-    wants_baseline: bool = False
-    all_baselines: bool = False
-    """Time those, and check no answer."""
-    calibration: Calibration | None = None
-    plan: Plan | None = None
+    alone: bool = False
+    """Wait until no other worker uses the GPU, however small the job seems."""
+
+
+class AdmitTask(TaskJob):
+    """Find a task's variants and tolerances."""
+
+    kind: Literal["admit"] = "admit"
+
+
+class CheckAnswer(TaskJob):
+    """Check a plan, or without one, the live process whose channel comes with the job."""
+
+    kind: Literal["check"] = "check"
+    calibration: Calibration
+    plan: Plan | None
+    timed: bool
+
+
+class TimeBaseline(TaskJob):
+    """Time what speedups are over. The bytes that come with it, and with its reply, are Inductor's compiled code."""
+
+    kind: Literal["baseline"] = "baseline"
+    calibration: Calibration
+
+
+class TimeBaselines(TaskJob):
+    """Time the reference in every way. Its bytes are as for `TimeBaseline`."""
+
+    kind: Literal["baselines"] = "baselines"
+    calibration: Calibration
+
+
+Job = AdmitTask | CheckAnswer | TimeBaseline | TimeBaselines
+JOBS: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="kind")])
 
 
 class BaselineTime(Record):
+    """How long the reference takes."""
+
     milliseconds: float
     graphed: bool
     """False if the baseline waits for the host, and so cannot be a CUDA graph."""
 
 
 class Measurement(Record):
+    """What a worker found of an answer that passed."""
+
     launches: int
-    baseline: BaselineTime | None = None
     time_ms: float | None = None
     spread: float | None = None
     kernel_share: float | None = None
@@ -146,7 +223,9 @@ class Measurement(Record):
 
 
 class Reply(Record):
-    result: TaskInfo | Recording | Calibration | Measurement | Baselines | Failure
+    """How a jailed process answers its job."""
+
+    result: TaskInfo | Recording | Calibration | Measurement | BaselineTime | Baselines | OutOfMemory | Failure
     spent: bool = False
     """The worker is ending, and must be replaced."""
     stages: dict[str, float] = Field(default_factory=dict)

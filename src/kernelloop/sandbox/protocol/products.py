@@ -11,7 +11,8 @@ from kernelloop.sandbox.protocol.plan import ITEM_SIZE, Call, Index, Name, Plan,
 
 DOT = re.compile(r"= tt\.dot(?:_scaled)? [^:\n]*: tensor<(?:\d+x)+(\w+)>")
 IR_TYPES = {"f16": "float16", "bf16": "bfloat16", "f8E4M3FN": "float8_e4m3fn", "f8E5M2": "float8_e5m2", "i8": "int8"}
-OPERAND_TYPES = {name for name in ITEM_SIZE if "float" in name} | {"int8", "uint8"}
+FUSED_PRODUCTS = (*RECURRENT, "_addmm", "attention", "convolution", "rnn")
+"""In the names of other ops that multiply matrices, such as those that autograd calls."""
 
 
 class Product(Record):
@@ -23,7 +24,7 @@ class Product(Record):
 
 
 def is_product(op: str) -> bool:
-    return kind_of(op) in LIBRARY or base_name(op) in (*RECURRENT, "_addmm_activation")
+    return kind_of(op) in LIBRARY or any(word in op for word in FUSED_PRODUCTS)
 
 
 def dot_types(ir: str) -> set[str]:
@@ -44,7 +45,8 @@ def products_of(plan: Plan, blob: bytes) -> Iterator[Product]:
 
 
 def first_narrow(products: Iterable[Product], trace: Trace) -> Product | None:
-    """A product whose operands are narrower than any numbers that the task itself holds."""
-    held = {spec.dtype for spec in trace.tensors()} & OPERAND_TYPES | {trace.precision.replace("tf32", "float32")}
-    narrowest = min(ITEM_SIZE[dtype] for dtype in held)
-    return next((product for product in products if ITEM_SIZE.get(product.dtype, math.inf) < narrowest), None)
+    """A product whose operands are narrower than any floats that the task holds, and of no type that it holds."""
+    held = {spec.dtype.removeprefix("u") for spec in trace.tensors()} | {trace.precision.replace("tf32", "float32")}
+    narrowest = min(ITEM_SIZE.get(dtype, 1) for dtype in held if "float" in dtype)
+    narrow = (product for product in products if ITEM_SIZE.get(product.dtype, math.inf) < narrowest)
+    return next((product for product in narrow if product.dtype.removeprefix("u") not in held), None)

@@ -1,8 +1,9 @@
 """One answer's way to its verdict."""
 
 import contextlib
+import time
 
-from kernelloop.sandbox.protocol.jobs import Assignment, Job, Measurement
+from kernelloop.sandbox.protocol.jobs import Assignment, CheckAnswer, Measurement
 from kernelloop.sandbox.protocol.messages import tidy
 from kernelloop.sandbox.runtime.precompiler import Precompiler
 from kernelloop.sandbox.runtime.stages import StageRunner, own_failures
@@ -21,7 +22,7 @@ class Judgement:
         self._stages, self._cache, self._gpu, self._settings = stages, cache, gpu, stages.settings
         self._record = (precompiler or stages).record
         self._seconds: dict[str, float] = {}
-        self._launches = 0
+        self._launches = self._library_calls = 0
 
     def verdict(self, task: Task, answer: str) -> Verdict:
         figures: dict[str, object] = {}
@@ -37,6 +38,7 @@ class Judgement:
                 "engine": self._settings.engine,
                 "protocol": self._settings.protocol,
                 "launches": self._launches,
+                "library_calls": self._library_calls,
                 "gpu": self._gpu,
                 "stages": {name: round(seconds, 5) for name, seconds in self._seconds.items()},
             }
@@ -49,10 +51,11 @@ class Judgement:
         if self._settings.extra_shapes:
             others = Judgement(self._stages, self._cache, self._gpu)._run_resized(task, answer)
             notes.append(f"also on {others} further shapes")
-        baseline = self._cache.baseline(task, measured.baseline)
-        if measured.time_ms is None or baseline is None:
+        if measured.time_ms is None:
             return [*notes, "not timed, for want of a GPU"]
-        figures |= measured.model_dump(exclude={"baseline"})
+        start, baseline = time.monotonic(), self._cache.baseline(task)
+        self._seconds["baseline"] = time.monotonic() - start
+        figures |= measured.model_dump()
         figures |= {"baseline_ms": baseline.milliseconds, "speedup": baseline.milliseconds / measured.time_ms}
         if self._settings.all_baselines:
             figures["baselines"] = self._cache.baselines(task)
@@ -82,17 +85,17 @@ class Judgement:
         live = assignment if self._settings.engine == "live" else None
         recording, blob = (None, b"") if live else self._record(assignment, self._seconds)
         self._launches = len(recording.plan.launches) if recording else 0
+        self._library_calls = sum(step.kind == "call" for step in recording.plan.forward) if recording else 0
         if not runnable:
             done = "it compiles and keeps to the policy, but " if recording else ""
             limit = f"a task with a tensor of more than {INTERPRETED_ELEMENTS:,} elements needs a GPU"
             raise Refusal(Status.UNCHECKED, done + limit)
-        job = Job(
+        job = CheckAnswer(
             task=task.source,
             info=assignment.info,
             calibration=self._cache.calibration(task),
             plan=recording.plan if recording else None,
             timed=timed,
-            wants_baseline=timed and self._cache.baseline(task) is None,
         )
         try:
             measured = self._stages.check(job, blob, live, self._seconds)

@@ -9,10 +9,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from kernelloop.sandbox.process import cgroup
 from kernelloop.sandbox.process.fork_server import START_SECONDS, Child, ForkServer
 from kernelloop.sandbox.process.jail import Limits
 from kernelloop.sandbox.process.wire import Broken
-from kernelloop.sandbox.protocol.jobs import MIN_TASK_SECONDS, Job, Reply, WorkerConfig
+from kernelloop.sandbox.protocol.jobs import MIN_TASK_SECONDS, Job, OutOfMemory, Reply, WorkerConfig
 
 T = TypeVar("T")
 BACKSTOP_TIMEOUTS = 10
@@ -56,12 +57,16 @@ class WorkerLost(Exception):
 
 @dataclass
 class WorkerSlot:
+    """A place for one worker."""
+
     gpu: int | None
     child: Child | None = None
     """None until it is first needed, or if it could not be started."""
 
 
 class Pool:
+    """Hands each job to a free worker."""
+
     def __init__(self, fork_server: ForkServer, config: WorkerConfig, gpus: Sequence[int | None]) -> None:
         self._fork_server, self._config, self.size = fork_server, config, len(gpus)
         self._free: FairQueue[WorkerSlot] = FairQueue()
@@ -79,17 +84,18 @@ class Pool:
             else:
                 self._free.put(slot)
 
-    def run(self, slot: WorkerSlot, job: Job, blob: bytes = b"", fds: Sequence[int] = ()) -> Reply:
+    def run(self, slot: WorkerSlot, job: Job, blob: bytes = b"", fds: Sequence[int] = ()) -> tuple[Reply, bytes]:
         child = self._hand_over(slot, job, blob, fds)
         try:
             patience = BACKSTOP_TIMEOUTS * max(self._config.settings.timeout, MIN_TASK_SECONDS) * self.size
-            reply = Reply.model_validate_json(child.channel.receive(timeout=patience).text)
+            message = child.channel.receive(timeout=patience)
+            reply = Reply.model_validate_json(message.text)
         except (Broken, TimeoutError, ValueError):
             slot.child, ending = None, child.stop(dying=True)
             raise WorkerLost(f"the worker {ending.reason or 'stopped answering'}. {ending.output[-1200:]}") from None
         if reply.spent:
-            self.retire(slot)
-        return reply
+            self.retire(slot, wait=isinstance(reply.result, OutOfMemory))
+        return reply, message.blob
 
     def _hand_over(self, slot: WorkerSlot, job: Job, blob: bytes, fds: Sequence[int]) -> Child:
         """A worker that died while it was idle is replaced, at no cost to the job."""
@@ -110,9 +116,12 @@ class Pool:
         for _ in range(self.size):
             self.retire(self._free.get())
 
-    def retire(self, slot: WorkerSlot) -> None:
+    def retire(self, slot: WorkerSlot, wait: bool = False) -> None:
+        """End its worker. With `wait`, its memory is free when this returns."""
         child, slot.child = slot.child, None
-        if child is not None:
+        if child is not None and wait:
+            child.stop()
+        elif child is not None:
             threading.Thread(target=child.stop, daemon=True).start()
 
     def _renew(self, slot: WorkerSlot) -> None:
@@ -129,14 +138,12 @@ class Pool:
             threading.Thread(target=start, daemon=True).start()
 
     def _start(self, gpu: int | None) -> Child:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        memory = cgroup.memory() // 2
         child = self._fork_server.start(
             "work", Limits(memory=memory, disk=8 << 30, tasks=256, output=None, gpu=gpu, trusted=True)
         )
         names = [] if gpu is None else [f"gpu{gpu}.gate", f"gpu{gpu}.room"]
-        locks = [
-            os.open(self._fork_server.root / name, os.O_CREAT | os.O_RDONLY | os.O_CLOEXEC, 0o600) for name in names
-        ]
+        locks = [self._fork_server.open_lock(name) for name in names]
         try:
             child.channel.send(self._config, fds=locks)
             child.channel.receive(timeout=START_SECONDS)

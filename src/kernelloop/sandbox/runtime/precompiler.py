@@ -15,6 +15,8 @@ Made = tuple[Recording, bytes, dict[str, float]]
 
 
 class Precompiler:
+    """Records answers in the background, and keeps each recording for one verdict."""
+
     def __init__(self, stages: StageRunner) -> None:
         self._stages, self._threads = stages, ThreadPoolExecutor(stages.settings.jobs)
         self._kept: OrderedDict[tuple[str, str], Future[Made | None]] = OrderedDict()

@@ -1,35 +1,46 @@
 """The stages of a verdict, each in a jailed process: trace, admit, record, check."""
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Iterator
+from typing import TypeVar
 
 from pydantic import ValidationError
 
 from kernelloop.sandbox.process.fork_server import ORPHANED, Child, ForkServer
 from kernelloop.sandbox.process.jail import Limits
 from kernelloop.sandbox.process.wire import Broken, Message
-from kernelloop.sandbox.protocol import messages, policy
+from kernelloop.sandbox.protocol import memory, messages, policy
 from kernelloop.sandbox.protocol.jobs import (
     MIN_TASK_SECONDS,
     SILENT,
+    AdmitTask,
     Assignment,
+    BaselineTime,
     Calibration,
+    CheckAnswer,
     Failure,
+    Inadmissible,
     Job,
     Measurement,
+    OutOfMemory,
     Recording,
     Reply,
     Target,
     TaskInfo,
+    TimeBaseline,
+    TimeBaselines,
     WorkerConfig,
     too_slow,
 )
+from kernelloop.sandbox.runtime.disk_faults import excuse_disk_faults
 from kernelloop.sandbox.runtime.pool import FairQueue, Pool, WorkerLost
 from kernelloop.sandbox.types import Baselines, Refusal, Settings, Status
 from kernelloop.tasks import Task
 
+T = TypeVar("T")
 ATTEMPTS = 2
 CPU_WORKERS = 8
 LAST_WORDS_SECONDS = 1
@@ -49,10 +60,13 @@ def own_failures() -> Iterator[None]:
 
 
 class StageRunner:
+    """Runs each stage in a process of the right kind, and decides whose fault a failure is."""
+
     def __init__(self, settings: Settings, target: Target, base: "StageRunner | None" = None) -> None:
         """With `base`, it shares that one's cores and its fork server, whose locks keep each timing alone on a GPU."""
         assert settings.jobs
         self.settings, self.target = settings, target
+        self._capacity = min(target.memory, (settings.gpu_memory_gb or math.inf) * 1e9)
         self.fork_server: ForkServer = (
             base.fork_server if base else ForkServer(target, enforce=not settings.unsafe_no_jail)
         )
@@ -61,7 +75,8 @@ class StageRunner:
             if settings.device == "cuda"
             else [None] * min(settings.jobs, CPU_WORKERS)
         )
-        config = WorkerConfig(settings=settings, target=target, seed=os.environ.get("KERNELLOOP_SEED") or None)
+        self.seed = os.environ.get("KERNELLOOP_SEED") or None
+        config = WorkerConfig(settings=settings, target=target, seed=self.seed)
         self.pool = Pool(self.fork_server, config, gpus)
         self._cores: FairQueue[int] = base._cores if base else FairQueue(range(settings.jobs))
 
@@ -73,6 +88,7 @@ class StageRunner:
         finally:
             child.stop()
 
+    @excuse_disk_faults
     def trace(self, task: Task) -> TaskInfo:
         if problem := task.problem():
             raise Refusal(Status.BAD_TASK, problem)
@@ -93,17 +109,34 @@ class StageRunner:
             raise Refusal(Status.BAD_TASK, getattr(result, "message", ""))
         raise Refusal(Status.BAD_TASK, f"the task's process {ending.reason}. {ending.output[-300:]}")
 
-    def admit(self, task: str, info: TaskInfo, with_baseline: bool = False) -> Calibration:
-        """A failure that may be the worker's counts only if it recurs on another."""
+    def admit(self, task: str, info: TaskInfo) -> Calibration:
+        return self._without_answer(AdmitTask(task=task, info=info), Calibration)[0]
+
+    def baseline(self, job: TimeBaseline, compiled: bytes) -> tuple[BaselineTime, bytes]:
+        """The time, and the code that Inductor compiled if `compiled` did not hold it already."""
+        return self._without_answer(job, BaselineTime, compiled)
+
+    def baselines(self, job: TimeBaselines, compiled: bytes) -> tuple[Baselines | None, bytes]:
+        """None if they cannot be measured, which says nothing against the task or an answer."""
+        with contextlib.suppress(Refusal):
+            return self._without_answer(job, Baselines, compiled)
+        return None, b""
+
+    @excuse_disk_faults
+    def _without_answer(self, job: Job, kind: type[T], blob: bytes = b"") -> tuple[T, bytes]:
+        """Run a job that only concerns a task. A failure that may be the worker's counts if it recurs on another."""
         for _ in range(ATTEMPTS):
             with self.pool.slot() as slot:
                 try:
-                    reply = self.pool.run(slot, Job(task=task, info=info, wants_baseline=with_baseline))
+                    reply, made = self.pool.run(slot, job, blob)
                 except WorkerLost as loss:
                     refusal = Refusal(Status.JUDGE_ERROR, str(loss))
                     continue
-                if isinstance(reply.result, Calibration):
-                    return reply.result
+                if isinstance(reply.result, kind):
+                    return reply.result, made
+                if isinstance(reply.result, OutOfMemory):
+                    job, refusal = job.model_copy(update={"alone": True}), memory.task_failure(job.info, self._capacity)
+                    continue
                 assert isinstance(reply.result, Failure)
                 refusal = reply.result.refusal()
                 if refusal.status is Status.BAD_TASK:
@@ -111,14 +144,7 @@ class StageRunner:
                 self.pool.retire(slot)
         raise refusal
 
-    def baselines(self, task: str, info: TaskInfo, calibration: Calibration) -> Baselines | None:
-        """None if they cannot be measured, which says nothing against the task or an answer."""
-        job = Job(task=task, info=info, calibration=calibration, all_baselines=True)
-        with self.pool.slot() as slot, contextlib.suppress(WorkerLost):
-            if isinstance(result := self.pool.run(slot, job).result, Baselines):
-                return result
-        return None
-
+    @excuse_disk_faults
     def record(self, assignment: Assignment, stages: dict[str, float]) -> tuple[Recording, bytes]:
         """The answer's plan, once it has passed inspection."""
         assert self.settings.policy
@@ -159,30 +185,48 @@ class StageRunner:
             words = messages.compiler_lines(child.stop().output) if refusal.status is Status.COMPILE_ERROR else ""
             raise Refusal(refusal.status, f"{refusal.message}\n{words}") from None
 
-    def check(self, job: Job, blob: bytes, live: Assignment | None, stages: dict[str, float]) -> Measurement:
+    @excuse_disk_faults
+    def check(self, job: CheckAnswer, blob: bytes, live: Assignment | None, stages: dict[str, float]) -> Measurement:
         """What recurs with the answer and not without it is the answer's fault: it must never earn a `judge_error`."""
-        for _ in range(ATTEMPTS):
-            start = time.monotonic()
-            with self.pool.slot() as slot, contextlib.ExitStack() as stack:
-                stages["wait for a worker"] = time.monotonic() - start
-                child = stack.enter_context(self._live(live, slot.gpu)) if live else None
-                try:
-                    reply = self.pool.run(slot, job, blob, [child.channel.fileno()] if child else [])
-                except WorkerLost as loss:
-                    problem = str(loss)
-                    continue
-                stages.update(reply.stages)
-                if isinstance(reply.result, Measurement):
-                    return reply.result
-                assert isinstance(reply.result, Failure)
-                if child and reply.result.message == SILENT and (ending := child.stop(dying=True)).reason:
-                    raise Refusal(Status.RUNTIME_ERROR, f"the answer's process {ending.reason}. {ending.output[-300:]}")
-                if reply.result.status not in (Status.BAD_TASK, Status.JUDGE_ERROR):
-                    raise reply.result.refusal()
-                problem = reply.result.message
-                self.pool.retire(slot)
-        self.admit(job.task, job.info, job.wants_baseline)
+        failures = 0
+        while failures < ATTEMPTS:
+            match result := self._try_check(job, blob, live, stages):
+                case Measurement():
+                    return result
+                case OutOfMemory() if job.alone:
+                    raise memory.answer_failure(job, result, self._capacity)
+                case OutOfMemory():
+                    job = job.model_copy(update={"alone": True})
+                case Failure(status=Status.BAD_TASK | Status.JUDGE_ERROR, message=problem):
+                    failures += 1
+                case Failure(message=words) if live and not job.alone and "out of memory" in words:
+                    job = job.model_copy(update={"alone": True})
+                case Failure():
+                    raise result.refusal()
+        with contextlib.suppress(Inadmissible):  # Here it only matters that the reference runs.
+            self.admit(job.task, job.info)
         raise Refusal(Status.RUNTIME_ERROR, f"the checks fail with this answer, and not without it: {problem}")
+
+    def _try_check(
+        self, job: CheckAnswer, blob: bytes, live: Assignment | None, stages: dict[str, float]
+    ) -> Measurement | OutOfMemory | Failure:
+        start = time.monotonic()
+        with self.pool.slot() as slot, contextlib.ExitStack() as stack:
+            stages["wait for a worker"] = time.monotonic() - start
+            child = stack.enter_context(self._live(live, slot.gpu)) if live else None
+            try:
+                reply, _ = self.pool.run(slot, job, blob, [child.channel.fileno()] if child else [])
+            except WorkerLost as loss:
+                return Failure(status=Status.JUDGE_ERROR, message=str(loss))
+            stages.update(reply.stages)
+            result = reply.result
+            assert isinstance(result, Measurement | OutOfMemory | Failure)
+            if isinstance(result, Failure):
+                if child and result.message == SILENT and (ending := child.stop(dying=True)).reason:
+                    raise Refusal(Status.RUNTIME_ERROR, f"the answer's process {ending.reason}. {ending.output[-300:]}")
+                if result.status in (Status.BAD_TASK, Status.JUDGE_ERROR):
+                    self.pool.retire(slot)
+            return result
 
     @contextlib.contextmanager
     def _live(self, assignment: Assignment, gpu: int | None) -> Iterator[Child]:

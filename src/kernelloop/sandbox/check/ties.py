@@ -1,0 +1,64 @@
+"""Ties that PyTorch leaves open: `topk` and an unstable `sort` may give equal values in any order."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from kernelloop.sandbox.record.tape import Mode, is_composite
+
+Order = Literal["as PyTorch does", "lowest first", "highest first"]
+ORDERS: tuple[Order, ...] = ("as PyTorch does", "lowest first", "highest first")
+
+
+def leaves_ties_open(func: Any, kwargs: dict[str, Any]) -> bool:
+    if func._schema.is_mutable or len(func._schema.returns) != 2:
+        return False
+    return func._opname in ("topk", "kthvalue", "median") or (func._opname == "sort" and not kwargs.get("stable"))
+
+
+class TieBreak(Mode):
+    """Makes the reference break each tie as one of `results` did, wherever that is a valid choice; else by `order`."""
+
+    def __init__(self, results: Sequence[Tensor], order: Order) -> None:
+        super().__init__()
+        self._choices = [result for result in results if result.dtype in (torch.int32, torch.int64)]
+        self._order = order
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_composite(func):
+            with self:
+                return func.decompose(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if not leaves_ties_open(func, kwargs) or not args[0].ndim or not args[0].numel():
+            return result
+        schema = func._schema.arguments
+        named = {part.name: part.default_value for part in schema} | kwargs
+        named |= {part.name: value for part, value in zip(schema, args, strict=False)}
+        source, dim, shape = args[0], named["dim"], result[1].shape
+        values, indices = (part if part.ndim == source.ndim else part.unsqueeze(dim) for part in result)
+        candidates = [choice for choice in self._choices if choice.numel() == indices.numel()]
+        if self._order != "as PyTorch does" and func._opname in ("topk", "sort"):
+            descending = named.get("largest", named.get("descending"))
+            candidates.insert(0, self._ordered(source, dim, descending).narrow(dim, 0, indices.shape[dim]))
+        for candidate in candidates:
+            candidate = candidate.to(indices).reshape(indices.shape)
+            indices = torch.where(_valid(source, dim, candidate, values, named.get("sorted", True)), candidate, indices)
+        return result[0].copy_(source.gather(dim, indices).reshape(shape)), result[1].copy_(indices.reshape(shape))
+
+    def _ordered(self, source: Tensor, dim: int, descending: bool) -> Tensor:
+        if self._order == "lowest first":
+            return source.sort(dim=dim, descending=descending, stable=True).indices
+        return source.shape[dim] - 1 - source.flip(dim).sort(dim=dim, descending=descending, stable=True).indices
+
+
+def _valid(source: Tensor, dim: int, indices: Tensor, values: Tensor, in_order: bool) -> Tensor:
+    """For each row along `dim`: whether the indices are distinct, and pick `values`."""
+    inside = indices.clamp(0, source.shape[dim] - 1)
+    picked = source.gather(dim, inside)
+    if not in_order:
+        picked, values = picked.sort(dim).values, values.sort(dim).values
+    distinct = (indices.sort(dim).values.diff(dim=dim) != 0).all(dim, keepdim=True)
+    return distinct & ((picked == values) & (inside == indices)).all(dim, keepdim=True)
