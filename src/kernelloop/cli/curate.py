@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelloop.cli import common
+from kernelloop.cli import common, options
 from kernelloop.core.config import override, read_yaml, validate
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_text
@@ -18,7 +18,9 @@ from kernelloop.data.tables import Rejects
 from kernelloop.sandbox import Judge
 
 
+@options.judging(**options.CHECKS, engine=common.EngineOption)
 def curate(
+    judge_options: dict[str, Any],
     output: Annotated[Path, typer.Option(help="The folder for every stage's files; for `select FILE`, a file.")],
     stage: Annotated[stages.Stage | None, typer.Argument(help="Run only this stage.", show_default="all")] = None,
     files: Annotated[
@@ -36,15 +38,7 @@ def curate(
     teacher: Annotated[str | None, typer.Option(help="The model that answers.", show_default="rule-based")] = None,
     teacher_url: Annotated[str | None, typer.Option(help="Its OpenAI-compatible server.", show_default="local")] = None,
     rule: Annotated[Rule | None, typer.Option(help="Which samples to keep.", show_default="concur")] = None,
-    device: common.DeviceOption = None,
-    engine: common.EngineOption = None,
-    policy: common.PolicyOption = None,
-    timeout: common.TimeoutOption = None,
-    sanitize: common.SanitizeOption = None,
-    narrow_products: common.NarrowProductsOption = None,
-    url: common.JudgeOption = None,
     as_json: common.JsonOption = False,
-    unsafe_no_jail: common.NoJailOption = None,
 ) -> None:
     """Gather tasks, answer and judge them, and export the pairs worth training on. Run again, it continues."""
     if files and not (stage == "tasks" or (stage == "select" and len(files) == 1)):
@@ -67,25 +61,16 @@ def curate(
     else:
         chosen = (stage,) if stage else stages.STAGES
         stages.check_folder(recipe, output, chosen)
-        options = common.settings(
-            device=device,
-            engine=engine,
-            policy=policy,
-            sanitize=sanitize,
-            narrow_products=narrow_products,
-            timeout=timeout,
-            url=url,
-            unsafe_no_jail=unsafe_no_jail,
-        )
-        with Judge(options) if stages.needs_a_judge(recipe, chosen) else contextlib.nullcontext() as judge:
+        settings = common.settings(**judge_options)
+        with Judge(settings) if stages.needs_a_judge(recipe, chosen) else contextlib.nullcontext() as judge:
             stages.curate(recipe, judge, output, chosen)
         counts = json.loads(read_text(output / "funnel.json")) if "export" in chosen else {}
     if as_json and counts:
         print(json.dumps(counts))
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value}
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value}
 
 
 def _select(source: Path, output: Path, recipe: CurateConfig) -> dict[str, Any]:

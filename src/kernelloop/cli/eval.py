@@ -1,13 +1,12 @@
 """`kernelloop eval`."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from kernelloop.cli import common, models
+from kernelloop.cli import common, options
 from kernelloop.core.config import validate
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
@@ -20,8 +19,13 @@ from kernelloop.sandbox.runtime import gpus
 from kernelloop.tasks.decoder import Size
 from kernelloop.tasks.suite import load_suite
 
+FURTHER = {"protocol": common.ProtocolOption, "engine": common.EngineOption, "baseline": common.BaselineOption}
+FURTHER |= {"outage_seconds": common.OutageOption}
 
+
+@options.judging(**options.CHECKS, **FURTHER)
 def command(
+    judge_options: dict[str, Any],
     suite: Annotated[
         str,
         typer.Option(
@@ -47,34 +51,24 @@ def command(
     temperature: Annotated[float | None, typer.Option(show_default="0 for one sample, else 0.8")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(help="The longest reply.", show_default="8192")] = None,
     seed: Annotated[int | None, typer.Option(show_default="0")] = None,
-    model_url: models.UrlOption = None,
-    vllm: models.VllmOption = False,
+    model_url: options.UrlOption = None,
+    vllm: options.VllmOption = False,
     language: Annotated[Language, typer.Option(help="What to ask for. cuda uses the live engine.")] = "triton",
     all_baselines: Annotated[
         bool | None,
         typer.Option(help="Also time eager, torch.compile and a copy.", show_default="for --suite decoder"),
     ] = None,
-    device: common.DeviceOption = None,
-    timeout: common.TimeoutOption = None,
-    policy: common.PolicyOption = None,
-    protocol: common.ProtocolOption = None,
-    engine: common.EngineOption = None,
-    baseline: common.BaselineOption = None,
-    sanitize: common.SanitizeOption = None,
-    narrow_products: common.NarrowProductsOption = None,
-    url: common.JudgeOption = None,
-    outage_seconds: common.OutageOption = None,
-    unsafe_no_jail: common.NoJailOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Score a model or ready answers on a suite of tasks."""
     if bool(model) == bool(answers):
         raise UserError("give either --model or --answers")
-    options = {"samples": samples, "temperature": temperature, "max_new_tokens": max_new_tokens, "seed": seed}
-    given = {name: value for name, value in options.items() if value is not None}
+    asked = {"samples": samples, "temperature": temperature, "max_new_tokens": max_new_tokens, "seed": seed}
+    given = {name: value for name, value in asked.items() if value is not None}
     if answers and (given or vllm or model_url):
         flag = next(iter(given), "vllm" if vllm else "model_url").replace("_", "-")
         raise UserError(f"--{flag} is for --model: every ready answer is scored")
+    device, engine = judge_options["device"], judge_options.pop("engine")
     if language == "cuda" and engine not in (None, "live"):
         raise UserError(f"--language cuda needs the live engine, not {engine}")
     if all_baselines is None and suite == "decoder":
@@ -82,26 +76,14 @@ def command(
     if output.exists() and not output.is_dir():
         raise UserError(f"{output} is a file: --output takes a folder")
     sampling = validate(Sampling, given, "sampling")
-    settings = common.settings(
-        device=device,
-        timeout=timeout,
-        policy=policy,
-        protocol=protocol,
-        engine="live" if language == "cuda" else engine,
-        baseline=baseline,
-        all_baselines=all_baselines,
-        sanitize=sanitize,
-        narrow_products=narrow_products,
-        url=url,
-        outage_seconds=outage_seconds,
-        unsafe_no_jail=unsafe_no_jail,
-    )
+    engine = "live" if language == "cuda" else engine
+    settings = common.settings(**judge_options, engine=engine, all_baselines=all_baselines)
     memory = min((gpu.memory for gpu in gpus.find()), default=None) if model_config and device != "cpu" else None
     tasks = load_suite(
         suite, levels=_levels(levels), limit=limit, size=size, model_config=model_config, gpu_memory=memory
     )
     sources: dict[str, Generator | Answers] = {
-        name: models.opened(name, model_url, vllm, device) for name in model or ()
+        name: options.opened(name, model_url, vllm, device) for name in model or ()
     }
     sources |= {folder: read_answers(folder, tasks) for folder in answers or () if folder != "writer"}
 
@@ -109,7 +91,11 @@ def command(
         if "writer" in (answers or ()):
             sources["writer"] = writers_answers(tasks, judge)
         evaluation = evaluate(tasks, sources, judge, output, sampling=sampling, suite=suite, language=language)
-    _print(write_report(output, evaluation), as_json)
+    report = write_report(output, evaluation)
+    if as_json:
+        print(json.dumps(report))
+    for line in summary_lines(report):
+        (say if as_json else typer.echo)(line)
     say(f"Wrote {output / 'report.html'}, report.json and samples.jsonl")
 
 
@@ -118,10 +104,3 @@ def _levels(text: str) -> list[int]:
         return [int(part) for part in text.replace(",", " ").split()]
     except ValueError:
         raise UserError(f"--levels takes numbers such as 1,2, not '{text}'") from None
-
-
-def _print(report: Mapping[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(report))
-    for line in summary_lines(report):
-        say(line) if as_json else typer.echo(line)

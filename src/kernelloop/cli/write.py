@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from kernelloop import inference
-from kernelloop.cli import common, models
+from kernelloop.cli import common, options
 from kernelloop.core.config import validate
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
@@ -20,14 +20,16 @@ from kernelloop.training import export as exporting
 DEFAULT = inference.Budget()
 
 
+@options.judging(**options.CHECKS, baseline=common.BaselineOption, extra_shapes=common.ExtraShapesOption)
 def write(
+    judge_options: dict[str, Any],
     task: Annotated[Path, typer.Argument(help="A file that defines Model, get_inputs and get_init_inputs.")],
     output: Annotated[Path, typer.Option(help="The file for the kernel.")],
     model: Annotated[
         str, typer.Option(help="A model or adapter: a folder, a hub name, or a name on --model-url.")
     ] = SHIPPED,
-    model_url: models.UrlOption = None,
-    vllm: models.VllmOption = False,
+    model_url: options.UrlOption = None,
+    vllm: options.VllmOption = False,
     samples: Annotated[int, typer.Option(help="Replies a round.")] = DEFAULT.samples,
     rounds: int = DEFAULT.rounds,
     refine: Annotated[int, typer.Option(help="How many of the best answers go back to the model.")] = DEFAULT.refine,
@@ -35,29 +37,18 @@ def write(
     temperature: float = DEFAULT.temperature,
     max_new_tokens: Annotated[int, typer.Option(help="The longest reply.")] = DEFAULT.max_new_tokens,
     seed: int = DEFAULT.seed,
-    device: common.DeviceOption = None,
-    timeout: common.TimeoutOption = None,
-    policy: common.PolicyOption = None,
-    baseline: common.BaselineOption = None,
-    extra_shapes: common.ExtraShapesOption = None,
-    sanitize: Annotated[bool, typer.Option("--sanitize", help="Always on: races and stray reads fail.")] = True,
-    narrow_products: common.NarrowProductsOption = None,
-    url: common.JudgeOption = None,
-    unsafe_no_jail: common.NoJailOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Write the best kernel that the judge accepts. Exits 1, and writes nothing, if there is none."""
+    """Write the best kernel that the judge accepts. It always sanitizes. Exits 1 if there is none."""
     loaded = Task.load(task)
     if output.is_dir() or (output.exists() and output.samefile(task)):
         raise UserError(f"{output} is {'a folder' if output.is_dir() else 'the task'}: name a file for the kernel")
     limits = {"samples": samples, "rounds": rounds, "refine": refine, "seconds": seconds, "seed": seed}
-    budget = validate(
-        inference.Budget, limits | {"temperature": temperature, "max_new_tokens": max_new_tokens}, "options"
-    )
-    checks: dict[str, Any] = {"policy": policy, "baseline": baseline, "extra_shapes": extra_shapes, "profile": True}
-    checks |= {"sanitize": sanitize, "narrow_products": narrow_products}
-    settings = common.settings(device=device, timeout=timeout, url=url, unsafe_no_jail=unsafe_no_jail, **checks)
-    generator = models.opened(model, model_url, vllm, device)
+    limits |= {"temperature": temperature, "max_new_tokens": max_new_tokens}
+    budget = validate(inference.Budget, limits, "options")
+    judge_options.update(profile=True, sanitize=True)
+    settings = common.settings(**judge_options)
+    generator = options.opened(model, model_url, vllm, settings.device)
     try:
         with Judge(settings) as judge:
             written = inference.write(loaded, model=generator, judge=judge, budget=budget)

@@ -2,10 +2,11 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future
-from functools import partial
-from typing import Self
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
 
 from kernelloop.core.journal import Journal
 from kernelloop.core.progress import Progress, say, track
@@ -14,7 +15,7 @@ from kernelloop.data.config import CurateConfig
 from kernelloop.data.folder import Folder
 from kernelloop.data.records import AdmissionRow, Judged, SampleKey, SampleRow, TaskRow
 from kernelloop.data.tables import write_table
-from kernelloop.sandbox import Judge, Status, Verdict
+from kernelloop.sandbox import Judge, Status
 
 IN_FLIGHT_PER_JOB = 6
 BACKLOG = 1024
@@ -24,7 +25,7 @@ _FIGURES = {"status", "message", "engine", "launches", "speedup", "time_ms", "sp
 def judge_samples(config: CurateConfig, judge: Judge, folder: Folder) -> None:
     tasks = {row.name: row for row in folder.rows(records.TASKS, TaskRow)}
     admit([row for row in tasks.values() if row.split != "train"], judge, folder)
-    with JudgingQueue(config, judge, folder, tasks) as queue:
+    with closing(JudgingQueue(config, judge, folder, tasks)) as queue:
         queue.catch_up()
     # A training task was admitted or refused along with its first answer, at no further cost.
     known = admitted(folder)
@@ -49,33 +50,22 @@ def admit(rows: list[TaskRow], judge: Judge, folder: Folder) -> None:
 
 
 class JudgingQueue:
-    """Judges samples in the background, and saves each verdict as it comes."""
+    """Judges samples in the background, and saves each verdict as it comes. Close it when you are done."""
 
     def __init__(self, config: CurateConfig, judge: Judge, folder: Folder, tasks: Mapping[str, TaskRow]) -> None:
         self._judge, self._folder, self._tasks = judge, folder, tasks
         self._limit = config.judge_seconds or float("inf")
         self._wants_a_gpu = (Status.UNCHECKED, Status.CORRECT) if config.retime else (Status.UNCHECKED,)
-        self._window = IN_FLIGHT_PER_JOB * (judge.settings.jobs or 1)
-        self._backlog = self._window if config.judge_seconds else max(BACKLOG, self._window)
-        self._running: set[Future[Verdict]] = set()
-        self._changed = threading.Condition()
-        self._error: BaseException | None = None
-        self._closed, self._seconds, self._since = False, 0.0, 0.0
-        self._asked: set[SampleKey] = set()
-        self.seen: set[str] = set()
-        self.admissions: dict[str, AdmissionRow] = {}
+        self._threads = ThreadPoolExecutor(IN_FLIGHT_PER_JOB * (judge.settings.jobs or 1))
+        self._pending, self._asked, self._lock = deque[Future[None]](), set[SampleKey](), threading.RLock()
+        self._running, self._seconds, self._since = 0, 0.0, 0.0
+        self.seen, self.admissions = set[str](), dict[str, AdmissionRow]()
         self.judged = self.correct = 0
         self._load()
         self._journal = Journal(folder / records.JUDGED)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._changed:
-            self._closed, running = True, list(self._running)
-        for future in running:
-            future.cancel()
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
         self._journal.close()
 
     @property
@@ -84,38 +74,36 @@ class JudgingQueue:
 
     @property
     def out_of_time(self) -> bool:
-        return self._elapsed() >= self._limit
+        return self._tick() >= self._limit
 
     def offer(self, samples: Iterable[SampleRow], shared_gpu: bool) -> None:
         """Never waits or fails, so no reply is held up or lost. `catch_up` finds what was left, and raises."""
-        for sample in samples:
-            if len(self._running) < self._backlog and not self.out_of_time and not self._error:
-                self._submit(sample, shared_gpu)
+        self._pending = deque(future for future in self._pending if not future.done() or future.exception())
+        for sample in islice(samples, max(0, BACKLOG - len(self._pending))):
+            self._submit(sample, shared_gpu)
 
     def catch_up(self) -> None:
-        """Judge every saved sample that has no verdict. Few are asked for ahead, so little is left at the deadline."""
+        """Judge every saved sample that has no verdict, until the time runs out."""
         keys = {sample.key for sample in self._folder.rows(records.SAMPLES, SampleRow)}
         if stray := sorted({key[0] for key in keys} - set(self._tasks)):
             say(f"Passing over the answers to {len(stray):,} tasks that {records.TASKS} lacks, such as {stray[0]}")
-        todo = {key for key in keys - self._asked if key[0] in self._tasks}
-        with Progress("Judging", len(todo | self._asked), self.judged) as progress:
-            for sample in self._folder.rows(records.SAMPLES, SampleRow):
-                if not todo:
-                    break
-                if sample.key in todo:
-                    self._wait_until_below(self._window)
-                    if self.out_of_time:
-                        break
-                    self._submit(sample, False)
-                    todo.remove(sample.key)
-                    progress.advance(self.judged - progress.done, f"{self.correct:,} correct")
-            for left in range(len(self._running), -1, -1):
-                self._wait_until_below(max(left, 1))
+        wanted = {key for key in keys if key[0] in self._tasks} | self._asked
+
+        def wait(most_pending: int) -> None:
+            while len(self._pending) > most_pending:
+                self._pending.popleft().result()
                 progress.advance(self.judged - progress.done, f"{self.correct:,} correct")
-        if todo:
-            say(
-                f"judge_seconds ran out: going on with {self.judged:,} of {progress.total:,} samples; raise it for more"
-            )
+
+        with Progress("Judging", len(wanted), self.judged) as progress:
+            for sample in self._folder.rows(records.SAMPLES, SampleRow):
+                if self.out_of_time or len(self._asked) == len(wanted):
+                    break
+                if sample.key in wanted and sample.key not in self._asked:
+                    self._submit(sample, shared_gpu=False)
+                    wait(BACKLOG)
+            wait(0)
+        if self.judged < len(wanted):
+            say(f"judge_seconds ran out: going on with {self.judged:,} of {len(wanted):,} samples; raise it for more")
 
     def _load(self) -> None:
         """Verdicts that this judge may better are taken out, so that the file has one a sample."""
@@ -150,42 +138,32 @@ class JudgingQueue:
         elif row.status is Status.BAD_TASK:
             self.admissions.setdefault(row.task_id, AdmissionRow(name=row.task_id, admitted=False, reason=row.message))
 
-    def _elapsed(self) -> float:
-        """The clock stands still while the judge waits for a teacher."""
-        with self._changed:
-            return self._seconds + (time.monotonic() - self._since if self._running else 0)
+    def _tick(self, started: int = 0, ended: int = 0) -> float:
+        """The seconds spent on samples so far. The clock stands still while the judge waits for a teacher."""
+        with self._lock:
+            now = time.monotonic()
+            self._seconds += now - self._since if self._running else 0
+            self._running, self._since = self._running + started - ended, now
+            return self._seconds
 
     def _submit(self, sample: SampleRow, shared_gpu: bool) -> None:
-        future = self._judge.submit(self._tasks[sample.task_id].task, sample.answer)
-        with self._changed:
-            self._seconds, self._since = self._elapsed(), time.monotonic()
-            self._running.add(future)
-            self._asked.add(sample.key)
-        future.add_done_callback(partial(self._save, sample, shared_gpu))
+        self._asked.add(sample.key)
+        self._pending.append(self._threads.submit(self._judge_one, sample, shared_gpu))
 
-    def _save(self, sample: SampleRow, shared_gpu: bool, future: Future[Verdict]) -> None:
-        with self._changed:
-            try:
-                if not self._closed:
-                    row = Judged(
-                        **sample.model_dump(),
-                        **future.result().model_dump(include=_FIGURES),
-                        operators=self._tasks[sample.task_id].operators,
-                        shared_gpu=shared_gpu,
-                        policy=self._judge.settings.policy or "library",
-                        target=self._judge.target,
-                        elapsed=self._elapsed(),
-                    )
-                    self._journal.append(row.model_dump(mode="json"))
-                    self._count(row)
-            except BaseException as error:  # This is the judge's thread; the caller's raises it.
-                self._error = self._error or error
-            self._seconds, self._since = self._elapsed(), time.monotonic()
-            self._running.discard(future)
-            self._changed.notify_all()
-
-    def _wait_until_below(self, count: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._error or len(self._running) < count)
-            if self._error:
-                raise self._error
+    def _judge_one(self, sample: SampleRow, shared_gpu: bool) -> None:
+        if self.out_of_time:
+            return
+        self._tick(started=1)
+        verdict = self._judge.judge(self._tasks[sample.task_id].task, sample.answer)
+        row = Judged(
+            **sample.model_dump(),
+            **verdict.model_dump(include=_FIGURES),
+            operators=self._tasks[sample.task_id].operators,
+            shared_gpu=shared_gpu,
+            policy=self._judge.settings.policy or "library",
+            target=self._judge.target,
+            elapsed=self._tick(ended=1),
+        )
+        with self._lock:
+            self._journal.append(row.model_dump(mode="json"))
+            self._count(row)

@@ -4,6 +4,7 @@ import ipaddress
 import math
 import socket
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from urllib.parse import urlsplit
 
 from kernelloop.core.journal import Journal
@@ -31,7 +32,7 @@ def teach(
         for row in rows
         if row.name in sound and row.trace
     }
-    with JudgingQueue(config, judge, folder, tasks) as queue:
+    with closing(JudgingQueue(config, judge, folder, tasks)) as queue:
         archive = FolderArchive(teacher, _shares_the_gpu(teacher, judge), folder, tasks, journal, queue)
         proposer = ModelProposer(
             model=open_model(teacher, judge.model_device),
