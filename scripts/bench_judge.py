@@ -15,7 +15,12 @@ import typer
 
 from kernelloop import Judge, Settings, Task, Verdict
 from kernelloop.cli.common import run_main
+from kernelloop.core.files import read_jsonl, write_atomic
+from kernelloop.core.journal import Journal
+from kernelloop.eval.answers import writers_answers
+from kernelloop.policy import Sampling, build_prompt, extract, open_model
 from kernelloop.sandbox.process.supervisor import descendants
+from kernelloop.tasks.suite import load_suite
 
 VERDICTS = Path(__file__).parents[1] / "tests" / "verdicts"
 SERIAL = itertools.count(1)
@@ -54,8 +59,8 @@ def load(count: int, illegal: float = 0) -> Iterator[Pair]:
 
 
 @contextlib.contextmanager
-def warm(workers: int) -> Iterator[Judge]:
-    with Judge(Settings(device="cuda", workers_per_gpu=workers)) as judge:
+def warm(workers: int, sanitize: bool = False) -> Iterator[Judge]:
+    with Judge(Settings(device="cuda", workers_per_gpu=workers, sanitize=sanitize)) as judge:
         list(judge.judge_many(load(8 * len(os.sched_getaffinity(0)))))
         yield judge
 
@@ -78,9 +83,9 @@ def report(name: str, judge: Judge, **figures: Any) -> None:
 
 
 @app.command()
-def gpu(answers: int = 400, workers: Workers = WORKERS, rate_only: bool = False) -> None:
+def gpu(answers: int = 400, workers: Workers = WORKERS, rate_only: bool = False, sanitize: bool = False) -> None:
     """Verdicts a second, without and with faults; then one answer timed 50 times amid the others."""
-    with warm(workers) as judge:
+    with warm(workers, sanitize) as judge:
         measure("distinct answers", judge, load(answers))
         if rate_only:
             return
@@ -96,6 +101,40 @@ def gpu(answers: int = 400, workers: Workers = WORKERS, rate_only: bool = False)
                 median_us=round(1000 * median, 2),
                 p5_to_p95=round((high - low) / median, 4),
             )
+
+
+@app.command()
+def draft(checkout: Path, output: Path) -> None:
+    """Save the writer's and the shipped model's answers to KernelBench, as rows for `suite`."""
+    tasks = load_suite(str(checkout))
+    with Judge(Settings(device="cpu")) as judge:
+        written = writers_answers(tasks, judge).by_task
+        traces = zip(tasks, judge.trace_many(tasks), strict=True)
+        prompts = {task.name: build_prompt(task, trace, target=judge.target) for task, trace in traces if trace}
+    rows = [{"task": name, "by": "writer", "answer": code} for name in written for code in written[name].values()]
+    for batch in open_model("shipped").generate(prompts, Sampling(max_new_tokens=1024)):
+        for name, reply in batch.items():
+            rows.append({"task": name, "by": "model", "answer": extract(reply.text, thinking=reply.thinking).code})
+    write_atomic(output, (json.dumps(row) + "\n" for row in sorted(rows, key=lambda row: row["task"]) if row["answer"]))
+
+
+@app.command()
+def suite(checkout: Path, rows: Path, output: Path, sanitize: bool = False, workers: Workers = WORKERS) -> None:
+    """Seconds for all of `draft`'s rows, the judge's start included. A second run has seen the tasks before."""
+    tasks, given = {task.name: task for task in load_suite(str(checkout))}, [row for _, row in read_jsonl(rows)]
+    start, stages, statuses = time.monotonic(), Counter[str](), Counter[str]()
+    with (
+        Judge(Settings(device="cuda", sanitize=sanitize, workers_per_gpu=workers)) as judge,
+        Journal(output) as journal,
+    ):
+        verdicts = judge.judge_many((tasks[row["task"]], row["answer"]) for row in given)
+        for row, verdict in zip(given, verdicts, strict=True):
+            journal.append({"task": row["task"], "by": row["by"]} | verdict.model_dump(mode="json"))
+            stages.update(verdict.stages)
+            statuses[verdict.status] += 1
+        summed = {stage: round(seconds, 1) for stage, seconds in stages.items()}
+        seconds = round(time.monotonic() - start, 1)
+        report("KernelBench", judge, answers=len(given), seconds=seconds, statuses=statuses, stage_seconds=summed)
 
 
 @app.command()
