@@ -40,6 +40,26 @@ def test_it_gives_what_the_judge_in_process_gives(judge, url, relu):
         assert (remote.model_device, judge.model_device) == (None, "cpu")
 
 
+def test_a_judge_that_knows_fewer_settings_is_sent_only_those(url, relu, monkeypatch):
+    added, call = {"sanitize", "narrow_products", "cache_mb"}, over_http.OverHttp.call
+
+    def as_released(transport, route, body):
+        if added & json.loads(body)["settings"].keys():
+            return 400, json.dumps({"error": "unknown key"})
+        code, text = call(transport, route, body)
+        reply = json.loads(text)
+        if route == "settings":
+            reply["settings"] = {name: value for name, value in reply["settings"].items() if name not in added}
+        return code, json.dumps(reply)
+
+    monkeypatch.setattr(over_http.OverHttp, "call", as_released)
+    with Judge(Settings(url=url)) as remote:
+        assert remote.judge(relu.task, relu.correct).correct
+        remote.backend.variant(remote.backend.fit({"timeout": 5})).close()
+    with pytest.raises(UserError, match="unknown key"):
+        Judge(Settings(url=url, sanitize=True))
+
+
 def test_a_clients_settings_are_honoured_and_touch_no_other_client(url, relu):
     partly_pytorch = relu.correct.replace("return out", "return out + 0")
     with (

@@ -1,9 +1,12 @@
 """KernelGYM's API, called as Dr. Kernel's reward client calls it: submit, poll the status, fetch the result."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from kernelloop import Settings, Status, Verdict
-from kernelloop.sandbox.service.kernelgym import Evaluation
+from kernelloop.sandbox.service import kernelgym
+from kernelloop.sandbox.service.kernelgym import GymRequest
 
 
 def request(task, answer, **changes):
@@ -31,6 +34,38 @@ def test_submit_poll_and_fetch(serve, relu, answer, expected):
     assert (status["status"], bool(status["error_message"])) == (expected[0], answer != "correct")
     assert (result["speedup"], result["kernel_runtime"]) == (0, -1)
     assert "num_perf_trials" in result["metadata"]["ignored"]
+
+
+def test_a_request_that_met_the_judges_failure_is_judged_when_it_is_polled(serve, judge, relu, monkeypatch):
+    client, body = serve(), request(relu.task.source, relu.correct, task_id="a")
+    assert client.post("/evaluate", json=body | {"kernel_code": ""}).json()["status"] == "failed"
+    with monkeypatch.context() as patch:
+        patch.setattr(judge.backend, "verdict", lambda *_: Verdict(status=Status.JUDGE_ERROR, engine="interpret"))
+        assert [client.post("/evaluate", json=body).status_code for _ in range(3)] == [503] * 3
+        assert [client.get("/status/a").json()["status"] for _ in range(2)] == ["pending"] * 2
+    assert client.get("/status/a").json()["status"] == "completed"
+    result = client.get("/results/a").json()
+    assert result["correctness"] and "num_perf_trials" in result["metadata"]["ignored"]
+
+
+def test_a_request_that_found_the_queue_full_is_judged_when_it_is_polled(serve, held, until):
+    client = serve(queue=1)
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(client.post, "/evaluate", json=request("no task", "", task_id="first"))
+        until(lambda: held.begun)
+        assert client.post("/evaluate", json=request("no task", "", task_id="second")).status_code == 429
+        waiting = client.get("/status/second").json()
+        held.release.set()
+        assert (waiting["status"], first.result().status_code) == ("pending", 200)
+    assert client.get("/status/second").json()["metadata"]["verdict"]["status"] == "bad_task"
+
+
+def test_postponed_requests_are_bounded(monkeypatch):
+    monkeypatch.setattr(kernelgym, "POSTPONED_CHARACTERS", 25)
+    ledger = kernelgym.GymLedger()
+    for name in "aabcb":
+        ledger.postpone(GymRequest(**request("12345", "67890", task_id=name)))
+    assert list(ledger.postponed) == ["c", "b"]
 
 
 def test_a_batch_with_other_entry_points_and_settings(serve, relu):
@@ -66,7 +101,7 @@ def test_what_cannot_be_honoured_is_refused(serve, change):
 
 def test_times_are_milliseconds_and_coverage_is_the_kernels_share():
     verdict = Verdict(status=Status.CORRECT, engine="replay", time_ms=2, baseline_ms=3, speedup=1.5, kernel_share=0.25)
-    result = Evaluation(**request("task", "answer")).result(verdict, Settings(), 0)
+    result = GymRequest(**request("task", "answer")).result(verdict, Settings(), 0)
     assert [result[key] for key in ("kernel_runtime", "reference_runtime", "speedup")] == [2, 3, 1.5]
     keys = "custom_kernel_cuda_time_in_profiling_us", "total_kernel_run_time_in_profiling_us"
     assert [result["metadata"][key] for key in keys] == [500, 2000]

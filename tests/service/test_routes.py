@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from kernelloop import Status, UserError, Verdict
-from kernelloop.sandbox.service.server import Options
+from kernelloop.sandbox.service.server import ServiceOptions
 
 EMPTY = {"task": "no task", "answer": ""}
 
@@ -80,6 +80,41 @@ def test_no_body_makes_the_service_fail(serve):
         assert reply.status_code == 200 or (reply.status_code == 400 and reply.json()["error"])
 
     check()
+
+
+POSTS = ["/judge", "/judge/batch", "/admit", "/trace", "/settings", "/evaluate", "/evaluate/batch"]
+JSON = {"content-type": "application/json"}
+
+
+def test_a_body_of_very_many_values_is_refused_unparsed_on_every_route(serve):
+    client, keys = serve(), dict.fromkeys(map(str, range(20_000)), 0)
+    floods = [keys, {"task": '\\"', "settings": keys}, {"rows": [{}] * 20_000}, {"settings": {"gpus": [0] * 20_000}}]
+    for route in POSTS:
+        for flood, encoding in zip(floods, ["utf-8", "utf-16", "utf-8", "utf-8"], strict=True):
+            reply = client.post(route, content=json.dumps(flood).encode(encoding), headers=JSON)
+            assert reply.status_code == 413 and "10,000 JSON values" in reply.json()["error"]
+    punctuation = {"task": "\\", "answer": '",[{\\' * 50_000}
+    assert client.post("/judge", json=punctuation).status_code == 200
+    assert client.post("/judge/batch", json={"rows": [EMPTY] * 1024}).status_code == 200
+
+
+def test_half_a_character_in_any_text_makes_no_route_fail(serve, relu):
+    client, odd, source = serve(), "a\ud800", relu.task.source
+    gym = {"task_id": "a", "reference_code": source, "kernel_code": ""}
+    bodies = {
+        "/judge": {"task": source, "answer": ""},
+        "/admit": {"task": source, "name": "a"},
+        "/trace": {"task": source},
+        "/settings": {},
+        "/evaluate": gym | {"entry_point": "Model", "reference_backend": ""},
+        "/evaluate/batch": {"batch_id": "a", "tasks": [gym]},
+    }
+    for route, body in bodies.items():
+        changes = [{key: odd} for key in (*body, odd)] + [{"settings": {key: odd}} for key in ("url", "gpu_model", odd)]
+        for change in [*changes, {next(iter(body), "task"): f"{source}\nraise ValueError('\\ud800')"}]:
+            reply = client.post(route, content=json.dumps(body | change), headers=JSON)
+            assert reply.status_code in (200, 400) and reply.json(), (route, change)
+    assert client.get("/status/%ED%A0%80").status_code == 404
 
 
 def test_a_body_over_the_limit_is_refused_with_or_without_a_length(serve):
@@ -155,9 +190,9 @@ def test_any_address_but_loopback_needs_a_token(host, monkeypatch):
     """Only the check runs: nothing is bound."""
     monkeypatch.setenv("KERNELLOOP_TOKEN", " ")
     with pytest.raises(UserError, match="KERNELLOOP_TOKEN"):
-        Options(host=host).check()
+        ServiceOptions(host=host).check()
     monkeypatch.setenv("KERNELLOOP_TOKEN", "s3cret")
-    Options(host=host).check()
+    ServiceOptions(host=host).check()
 
 
 def test_a_port_in_use_is_one_clear_error(serve):

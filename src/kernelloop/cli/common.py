@@ -9,6 +9,7 @@ import typer
 from pydantic import ValidationError
 
 from kernelloop.core.errors import UserError, explain
+from kernelloop.core.progress import printable
 from kernelloop.sandbox import Settings
 from kernelloop.sandbox.types import Baseline, Device, Engine, Policy, Protocol
 
@@ -56,7 +57,7 @@ def run_main(command: Callable[[], object]) -> None:
     try:
         command()
     except UserError as error:
-        print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        print("error:", printable(" ".join(str(error).splitlines())), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -43,7 +43,8 @@ def doctor(
     def show(finding: Finding) -> None:
         statuses.add(finding.status)
         text = f"{finding.status:<8}{finding.check:<20}{printable(finding.detail)}"
-        text += f"\n{'':28}to mend: {printable(finding.mend)}" if finding.mend else ""
+        if finding.mend:
+            text += f"\n{'':28}to mend: {printable(finding.mend)}"
         print(finding.model_dump_json() if as_json else text, file=output, flush=True)
 
     with redirect_stdout(sys.stderr):  # Whatever a library prints.

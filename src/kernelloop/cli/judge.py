@@ -11,8 +11,9 @@ import typer
 from kernelloop.cli import common
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_jsonl, read_text
-from kernelloop.sandbox import Judge, Verdict
-from kernelloop.sandbox.protocol.messages import tidy
+from kernelloop.core.progress import printable
+from kernelloop.sandbox import Judge, Status, Verdict
+from kernelloop.sandbox.types import Admission
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task
 
 tasks = typer.Typer(help="Work with task files.", no_args_is_help=True)
@@ -61,10 +62,10 @@ def judge(
         outage_seconds=outage_seconds,
         unsafe_no_jail=unsafe_no_jail,
     )
-    with Judge(settings) as court:
-        verdicts = court.judge_many((task, _read_answer(path)) for task, path in rows)
+    with Judge(settings) as judging:
+        verdicts = judging.judge_many((task, _read_answer(path)) for task, path in rows)
         for (_, path), verdict in zip(rows, verdicts, strict=True):
-            label = f"{tidy(path.name)}: " if batch else ""
+            label = f"{printable(path.name)}: " if batch else ""
             print(verdict.model_dump_json() if as_json else label + _summary(verdict), flush=True)
     if batch is None and not verdict.correct:
         raise typer.Exit(1 if verdict.status.answers_fault else 2)
@@ -121,19 +122,26 @@ def check(
     unsafe_no_jail: common.NoJailOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Say which tasks can tell right answers from lazy ones. Exits 1 if any cannot."""
+    """Say which tasks can tell right answers from lazy ones. Exits 1 if any cannot, and 2 if the judge failed."""
     found = [_read_task(file) for path in paths for file in _task_files(path)]
-    refused = False
+    refused = failed = False
     settings = common.settings(
         device=device, timeout=timeout, url=url, outage_seconds=outage_seconds, unsafe_no_jail=unsafe_no_jail
     )
-    with Judge(settings) as court:
-        for admission in court.admit_many(found):
+    with Judge(settings) as judging:
+        for admission in judging.admit_many(found):
             refused |= not admission.admitted
-            words = [tidy(admission.name), "admitted" if admission.admitted else "refused", admission.reason]
+            failed |= admission.judge_failed
+            words = [admission.name, _outcome(admission), admission.reason]
             print(admission.model_dump_json() if as_json else ": ".join(filter(None, words)), flush=True)
     if refused:
-        raise typer.Exit(1)
+        raise typer.Exit(2 if failed else 1)
+
+
+def _outcome(admission: Admission) -> str:
+    if admission.judge_failed:
+        return Status.JUDGE_ERROR
+    return "admitted" if admission.admitted else "refused"
 
 
 def _task_files(path: Path) -> Iterator[Path]:

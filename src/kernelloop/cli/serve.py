@@ -30,6 +30,9 @@ def serve(
     policy: common.PolicyOption = None,
     protocol: common.ProtocolOption = None,
     baseline: common.BaselineOption = None,
+    extra_shapes: common.ExtraShapesOption = None,
+    sanitize: common.SanitizeOption = None,
+    narrow_products: common.NarrowProductsOption = None,
     timeout: common.TimeoutOption = None,
     url: common.JudgeOption = None,
     unsafe_no_jail: common.NoJailOption = None,
@@ -40,13 +43,14 @@ def serve(
 
     listening = {"host": host, "port": port, "tls_cert": tls_cert, "tls_key": tls_key}
     limits = {"queue": queue, "max_body_mb": max_body_mb}
-    options = validate(server.Options, listening | limits | {"warm_up": True}, "options")
+    options = validate(server.ServiceOptions, listening | limits | {"warm_up": True}, "options")
     options.check()
     values = override(read_yaml(config) if config else {}, overrides or ())
     base = validate(Settings, values, "settings" if overrides else str(config))
     given = {"device": device, "engine": engine, "policy": policy, "protocol": protocol, "baseline": baseline}
-    settings = common.settings(base, **given, timeout=timeout, url=url, unsafe_no_jail=unsafe_no_jail)
-    with Judge(settings) as judge, server.running(judge, options) as address:
+    checks = {"extra_shapes": extra_shapes, "sanitize": sanitize, "narrow_products": narrow_products}
+    settings = common.settings(base, **given, **checks, timeout=timeout, url=url, unsafe_no_jail=unsafe_no_jail)
+    with Judge(settings) as judge, server.serving(judge.backend, options) as address:
         stop = threading.Event()
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, lambda *_: stop.set())

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from kernelloop.core.progress import printable
+
 
 def plain(text: str) -> str:
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(printable(text).split()))
 
 
 def table(head: Sequence[str], rows: Iterable[Iterable[object]]) -> str:

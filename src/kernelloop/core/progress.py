@@ -1,5 +1,6 @@
 """Progress on standard error: a bar in a terminal, and an occasional plain line in a log."""
 
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -11,11 +12,13 @@ from rich.console import Console
 T = TypeVar("T")
 
 SECONDS_BETWEEN_LINES = 20.0
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+"""Control characters, line breaks, marks that reverse text, and halves of characters, which cannot be encoded."""
 
 
 def printable(text: str) -> str:
     """`text` on one line, with nothing that a terminal would act on."""
-    return "".join(c if c.isprintable() else " " for c in text)
+    return UNPRINTABLE.sub(" ", text)
 
 
 def say(text: str) -> None:
@@ -35,11 +38,11 @@ class Progress:
         self._started = self._printed = time.monotonic()
         self._bar = _make_bar() if sys.stderr.isatty() else None
         if self._bar is not None:
-            self._row = self._bar.add_task(title, total=total, completed=done, note="")
+            self._row = self._bar.add_task(printable(title), total=total, completed=done, note="")
 
     def advance(self, count: int = 1, note: str | None = None) -> None:
         self.done += count
-        self.note = self.note if note is None else note
+        self.note = self.note if note is None else printable(note)
         if self._bar is not None:
             self._bar.update(self._row, completed=self.done, note=self.note)
         elif self.done != self.total and time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES:

@@ -18,7 +18,9 @@ _NAME = re.compile(r"level(\d{1,3})/(\d{1,9})_.*")
 _RUN_FILE = re.compile(r"level_(\d{1,3})_problem_(\d{1,9})_sample_(\d{1,9})_kernel\.py")
 
 
-class _Row(BaseModel):
+class _HubRow(BaseModel):
+    """A row of KernelBench's data set."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     code: str
@@ -43,7 +45,7 @@ def in_its_level(task: Task, file: Path) -> Task:
 
 def from_row(row: Mapping[str, Any]) -> Task:
     """A task under the name that it has in a checkout."""
-    fields = _Row.model_validate(row)
+    fields = _HubRow.model_validate(row)
     name = fields.name.strip().removesuffix(".py")
     if not name.startswith(f"{fields.problem_id}_"):
         name = f"{fields.problem_id}_{name}"

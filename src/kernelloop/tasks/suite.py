@@ -19,6 +19,8 @@ TRAINING_TASKS = 500
 
 
 class _CuratedRow(BaseModel):
+    """The keys of a curated task's row that a suite needs."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     version: Literal[1, "1"] = 1

@@ -12,6 +12,7 @@ from kernelloop.core.errors import JudgeOutage
 from kernelloop.pipeline.doctor.types import Finding
 from kernelloop.sandbox import Judge, Settings, Status
 from kernelloop.sandbox.process import jail as jails
+from kernelloop.sandbox.process import landlock
 from kernelloop.sandbox.process.fork_server import environment
 from kernelloop.sandbox.runtime import gpus
 from kernelloop.sandbox.service import probe
@@ -91,7 +92,7 @@ def jail(settings: Settings, judge: Judge | None) -> Finding:
         return Finding(check="jail", status="warn", detail=detail, mend="start the judge without --unsafe-no-jail")
     if used.url and judge:
         return Finding(check="jail", status="ok", detail="the judge says that it is on")
-    mend = "use Linux 6.2 or later with libseccomp, where a container's profile allows Landlock, or use --judge URL"
+    mend = "use Linux 5.13 or later with libseccomp, where a container's profile allows Landlock, or use --judge URL"
     if not used.url and (problem := jails.problem()):
         return Finding(check="jail", status="fail", detail=problem, mend=mend)
     if judge is None:
@@ -99,7 +100,8 @@ def jail(settings: Settings, judge: Judge | None) -> Finding:
     with tempfile.NamedTemporaryFile(prefix="kernelloop-doctor-") as file:
         found = judge.judge(probe.TASK, f"open({file.name!r}).read()\n{probe.ANSWER}")
     if "PermissionError" in found.message:
-        return Finding(check="jail", status="ok", detail="an answer could not read a file of yours")
+        detail = f"an answer could not read a file of yours (Landlock version {landlock.abi()})"
+        return Finding(check="jail", status="ok", detail=detail)
     if found.correct:
         return Finding(check="jail", status="fail", detail=f"an answer could read {file.name}", mend=mend)
     return Finding(check="jail", status="skipped", detail=f"its test ended in {found.status}")
@@ -116,7 +118,7 @@ def verdict(judge: Judge | None) -> Finding:
         timed = f", in {1000 * right.time_ms:.1f} us" if right.time_ms else ""
         return Finding(check="verdict", status="ok", detail=f"a right kernel passed{timed}, and a wrong one failed")
     which, found = ("wrong", wrong) if right.correct else ("right", right)
-    mend = "install a PyTorch that suits the driver, with its own Triton, and see that memory and /tmp have room"
+    mend = "install a PyTorch that suits the driver, with its own Triton, and see that memory and TMPDIR have room"
     return Finding(
         check="verdict",
         status="fail",

@@ -45,6 +45,8 @@ def examine(training: Training, judge: Judge | None, device: Device | None) -> I
 
 
 class _Stage:
+    """The checks of one training stage. Each gives a status and its detail, and later ones use what earlier found."""
+
     def __init__(self, training: Training, judge: Judge | None, device: Device | None) -> None:
         self._config, self._model, self._data = training
         self._judge, self._device, self._trust = judge, device, bool(self._config.options.get("trust_remote_code"))
@@ -81,10 +83,10 @@ class _Stage:
         if REASONING not in learnt or probe.ANSWER.strip() not in learnt:
             return "fail", "reasoning and code do not come back from the tokenizer as they went in"
         notes = ["the labels hold reasoning and code"]
-        notes += ["the prompt opens the reasoning"] * opens_thinking(prompt)
-        notes += ["the model has none, so a plain one is used"] * (
-            self.tokenizer.chat_template == models.PLAIN_TEMPLATE
-        )
+        if opens_thinking(prompt):
+            notes.append("the prompt opens the reasoning")
+        if self.tokenizer.chat_template == models.PLAIN_TEMPLATE:
+            notes.append("the model has none, so a plain one is used")
         return "ok", "; ".join(notes)
 
     def end_token(self) -> tuple[str, str]:

@@ -10,6 +10,8 @@ from kernelloop.training.config import Scratch
 
 
 class Finding(Record):
+    """The result of one check, and what to do if it is not `ok`."""
+
     version: Literal[1] = 1
     check: str
     status: Literal["ok", "warn", "fail", "skipped"]
@@ -18,6 +20,8 @@ class Finding(Record):
 
 
 class Training(NamedTuple):
+    """One stage of training to check a recipe for."""
+
     config: SftConfig | GrpoConfig
     model: str | Scratch
     data: Path | None = None

@@ -53,7 +53,7 @@ class Condition(ctypes.Structure):
     _fields_ = (("argument", ctypes.c_uint), ("op", ctypes.c_int), ("a", ctypes.c_uint64), ("b", ctypes.c_uint64))
 
 
-class Program(ctypes.Structure):
+class FilterProgram(ctypes.Structure):
     """A filter as Linux takes it."""
 
     _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
@@ -71,7 +71,7 @@ class Filter:
         code = bytearray(self.code)
         for offset in self.pid_offsets:
             struct.pack_into("=I", code, offset, os.getpid())
-        program = Program(len(code) // INSTRUCTION_BYTES, bytes(code))
+        program = FilterProgram(len(code) // INSTRUCTION_BYTES, bytes(code))
         checked(libc.prctl(SET_SECCOMP, MODE_FILTER, ctypes.byref(program), 0, 0))
 
 

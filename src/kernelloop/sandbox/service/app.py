@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from collections import OrderedDict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any
@@ -21,11 +20,11 @@ from kernelloop.sandbox.service import kernelgym, protocol
 from kernelloop.sandbox.service.guard import refusal
 from kernelloop.sandbox.service.host import Host, Work
 from kernelloop.sandbox.service.metrics import Metrics
-from kernelloop.sandbox.service.protocol import Problem, Refused, Row
+from kernelloop.sandbox.service.protocol import Problem, Refused, Submission
 from kernelloop.sandbox.types import Admission, Settings, Verdict
 
 TICK_SECONDS = 1.0
-KEPT_RESULTS = 10_000
+TRY_AGAIN = 429, 503
 JSON = "application/json"
 
 
@@ -34,7 +33,7 @@ def create(host: Host, metrics: Metrics) -> FastAPI:
     app = FastAPI(title="kernelloop", version="1", docs_url=None, redoc_url=None)
     service = Service(host, metrics)
     app.post("/judge", response_model=Verdict)(service.judge)
-    app.post("/judge/batch", response_model=protocol.Verdicts)(service.batch)
+    app.post("/judge/batch", response_model=protocol.BatchReply)(service.batch)
     app.post("/admit", response_model=Admission)(service.admit)
     app.post("/trace", response_model=protocol.Traced)(service.trace)
     app.post("/settings")(service.settings)
@@ -63,9 +62,11 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 class Service:
+    """The handlers of the routes."""
+
     def __init__(self, host: Host, metrics: Metrics) -> None:
         self._host, self._metrics = host, metrics
-        self._results: OrderedDict[str, dict[str, Any]] = OrderedDict()
+        self._ledger = kernelgym.GymLedger()
 
     async def judge(self, body: protocol.JudgeRequest, request: Request) -> Response:
         """One verdict."""
@@ -74,7 +75,7 @@ class Service:
     async def batch(self, body: protocol.BatchRequest, request: Request) -> Response:
         """A verdict for each row, in order."""
         works = [self._judging(row) for row in body.rows]
-        return await self._reply(request, body.settings, works, lambda found: protocol.Verdicts(verdicts=found))
+        return await self._reply(request, body.settings, works, lambda found: protocol.BatchReply(verdicts=found))
 
     async def admit(self, body: protocol.AdmitRequest, request: Request) -> Response:
         """Whether a task can tell right answers from lazy ones."""
@@ -98,40 +99,50 @@ class Service:
     async def prometheus(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def evaluate(self, body: kernelgym.Evaluation, request: Request) -> Response:
+    async def evaluate(self, body: kernelgym.GymRequest, request: Request) -> Response:
         """KernelGYM's request for one answer."""
         return JSONResponse((await self._evaluate(request, [body]))[0])
 
-    async def evaluate_batch(self, body: kernelgym.Batch, request: Request) -> Response:
+    async def evaluate_batch(self, body: kernelgym.GymBatch, request: Request) -> Response:
         """KernelGYM's request for many."""
         return JSONResponse(body.result(await self._evaluate(request, body.tasks)))
 
-    async def result(self, task_id: str) -> Response:
-        """KernelGYM's client drops the reply to `/evaluate`, and fetches it again from here."""
-        if task_id not in self._results:
-            raise Refused(404, f"task_id: {task_id!r} is not among the last {KEPT_RESULTS:,} results")
-        return JSONResponse(self._results[task_id])
+    async def result(self, task_id: str, request: Request) -> Response:
+        """The result of a request to `/evaluate`. One that was refused for the moment is tried again now."""
+        if postponed := self._ledger.postponed.get(task_id):
+            try:
+                return JSONResponse((await self._evaluate(request, [postponed]))[0])
+            except Refused as refused:
+                if refused.code not in TRY_AGAIN:
+                    raise
+                return JSONResponse({"task_id": task_id, "status": "pending", "error_message": str(refused)})
+        if task_id not in self._ledger.results:
+            raise Refused(404, f"task_id: {task_id!r} is not among the last {kernelgym.KEPT_RESULTS:,} results")
+        return JSONResponse(self._ledger.results[task_id])
 
-    async def _evaluate(self, request: Request, rows: Sequence[kernelgym.Evaluation]) -> list[dict[str, Any]]:
-        def settings(row: kernelgym.Evaluation) -> Settings:
+    async def _evaluate(self, request: Request, rows: Sequence[kernelgym.GymRequest]) -> list[dict[str, Any]]:
+        def settings(row: kernelgym.GymRequest) -> Settings:
             usual = self._host.fit(Settings(**row.changes())).timeout
             return Settings(**row.changes(), timeout=min(row.timeout or usual, usual))
 
-        def evaluating(row: kernelgym.Evaluation) -> Work:
+        def evaluating(row: kernelgym.GymRequest) -> Work:
             judging = self._judging(row.row())
             return lambda backend: row.result(judging(backend), backend.settings, time.monotonic() - start)
 
         start = time.monotonic()
-        futures = await asyncio.to_thread(lambda: self._host.submit([(settings(row), evaluating(row)) for row in rows]))
-        results = await self._wait(request, futures)
+        try:
+            works = await asyncio.to_thread(lambda: [(settings(row), evaluating(row)) for row in rows])
+            results = await self._wait(request, await asyncio.to_thread(self._host.submit, works))
+        except Refused as refused:
+            if refused.code in TRY_AGAIN:
+                for row in rows:
+                    self._ledger.postpone(row)
+            raise
         for result in results:
-            self._results[result["task_id"]] = result
-            self._results.move_to_end(result["task_id"])
-            if len(self._results) > KEPT_RESULTS:
-                self._results.popitem(last=False)
+            self._ledger.finish(result)
         return results
 
-    def _judging(self, row: Row) -> Callable[[Backend], Verdict]:
+    def _judging(self, row: Submission) -> Callable[[Backend], Verdict]:
         arrival = time.monotonic()
 
         def work(backend: Backend) -> Verdict:

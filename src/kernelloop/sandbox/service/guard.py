@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import hmac
+import json
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -13,6 +14,8 @@ from kernelloop.sandbox.service.metrics import Metrics
 from kernelloop.sandbox.service.protocol import TOKEN, Problem, Refused
 from kernelloop.sandbox.types import is_loopback
 
+MAX_VALUES = 10_000
+"""Of JSON, in one body. Each costs time in the one thread that answers everybody."""
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
@@ -22,6 +25,8 @@ def refusal(refused: Refused) -> Response:
 
 
 class Guard:
+    """The middleware that refuses a request for its sender, its type or its size."""
+
     def __init__(self, app: ASGIApp, token: str | None, limit: int, metrics: Metrics) -> None:
         self._app, self._token, self._limit, self._metrics = app, token, limit, metrics
 
@@ -66,8 +71,19 @@ class Guard:
             body += message.get("body", b"")
             self._check_size(len(body))
             if not message.get("more_body"):
+                if _holds_too_many_values(body):
+                    raise Refused(413, f"body: more than the limit of {MAX_VALUES:,} JSON values")
                 return {"type": "http.request", "body": bytes(body)}
         raise Refused(400, "body: cut short")
+
+
+def _holds_too_many_values(body: bytearray) -> bool:
+    """Counted without parsing: outside strings, a comma or an opening bracket comes before each value."""
+    text = body.decode(json.detect_encoding(body), errors="replace")
+    most_quotes = 4 * MAX_VALUES  # Those of a key and a value.
+    pieces = text.replace("\\\\", "").replace('\\"', "").split('"', most_quotes + 1)
+    outside = "".join(pieces[::2])
+    return len(pieces) > most_quotes + 1 or sum(map(outside.count, ",[{")) > MAX_VALUES
 
 
 def _names_loopback(host: str) -> bool:

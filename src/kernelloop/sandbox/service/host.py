@@ -19,7 +19,9 @@ MAX_VARIANTS = 3
 _CLIENTS_OWN = {"url", "outage_seconds"}
 
 
-class _Desk:
+class _Variant:
+    """A back end for one choice of settings, with its threads and a count of its open requests."""
+
     def __init__(self, backend: Backend) -> None:
         self.backend, self.threads, self.open = backend, ThreadPoolExecutor(backend.threads), 0
 
@@ -29,10 +31,12 @@ class _Desk:
 
 
 class Host:
+    """Takes the work of all clients, and hands each piece to a back end with the settings that it asks for."""
+
     def __init__(self, backend: Backend, queue: int) -> None:
         self.backend, self.queue, self.open, self.stopping = backend, queue, 0, False
-        self._own = _Desk(backend)
-        self._variants: OrderedDict[str, _Desk] = OrderedDict()
+        self._own = _Variant(backend)
+        self._variants: OrderedDict[str, _Variant] = OrderedDict()
         self._lock = threading.RLock()
         self._fit = functools.lru_cache(256)(lambda changes: backend.fit(dict(changes)))
 
@@ -40,10 +44,10 @@ class Host:
         """Leaves the back end that it was given open."""
         with self._lock:
             self.stopping = True
-            desks, self._variants = self._variants.values(), OrderedDict()
+            variants, self._variants = self._variants.values(), OrderedDict()
         self._own.threads.shutdown(wait=False, cancel_futures=True)
-        for desk in desks:
-            threading.Thread(target=desk.close, daemon=True).start()
+        for variant in variants:
+            threading.Thread(target=variant.close, daemon=True).start()
 
     def fit(self, asked: Settings) -> Settings:
         """The settings that a request is judged with. All that it names is honoured or refused."""
@@ -80,8 +84,8 @@ class Host:
             self.check_running()
             if self.open + len(works) > self.queue:
                 raise Refused(429, f"the queue holds {self.open:,} of at most {self.queue:,}: try again shortly")
-            desks = self._desks(dict(zip(keys, fitted, strict=True)))
-            return [self._start(desks[key], work) for key, (_, work) in zip(keys, works, strict=True)]
+            variants = self._variants_for(dict(zip(keys, fitted, strict=True)))
+            return [self._start(variants[key], work) for key, (_, work) in zip(keys, works, strict=True)]
 
     def check_running(self) -> None:
         if self.stopping:
@@ -90,10 +94,10 @@ class Host:
     def _gpu(self, settings: Settings) -> str | None:
         return self.backend.gpu if settings.device == "cuda" else None
 
-    def _start(self, desk: _Desk, work: Work) -> Future[Any]:
+    def _start(self, variant: _Variant, work: Work) -> Future[Any]:
         def run() -> Any:
             try:
-                result = work(desk.backend)
+                result = work(variant.backend)
             except JudgeOutage as outage:
                 raise Refused(503, str(outage)) from None
             finally:
@@ -103,15 +107,15 @@ class Host:
 
         def count(change: int) -> None:
             with self._lock:
-                desk.open += change
+                variant.open += change
                 self.open += change
 
         count(1)
-        future = desk.threads.submit(run)
+        future = variant.threads.submit(run)
         future.add_done_callback(lambda _: count(-1) if future.cancelled() else None)
         return future
 
-    def _desks(self, wanted: dict[str, Settings]) -> dict[str, _Desk]:
+    def _variants_for(self, wanted: dict[str, Settings]) -> dict[str, _Variant]:
         own = self.backend.settings.model_dump_json()
         others = [key for key in wanted if key != own]
         if len(others) > MAX_VARIANTS:
@@ -119,12 +123,12 @@ class Host:
         for key in others:
             if key not in self._variants:
                 if len(self._variants) >= MAX_VARIANTS:
-                    idle = [name for name, desk in self._variants.items() if not desk.open and name not in wanted]
+                    idle = [name for name, variant in self._variants.items() if not variant.open and name not in wanted]
                     if not idle:
                         raise Refused(429, f"settings: {MAX_VARIANTS} other choices are in use: try again shortly")
                     threading.Thread(target=self._variants.pop(idle[0]).close, daemon=True).start()
                 try:
-                    self._variants[key] = _Desk(self.backend.variant(wanted[key]))
+                    self._variants[key] = _Variant(self.backend.variant(wanted[key]))
                 except UserError as error:
                     raise Refused(503, str(error)) from None
             self._variants.move_to_end(key)

@@ -1,15 +1,18 @@
 """KernelGYM's requests and results, as in github.com/hkust-nlp/KernelGYM at commit 3a84417."""
 
 import keyword
+from collections import OrderedDict
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from kernelloop.sandbox.service.protocol import Refused, Row
+from kernelloop.sandbox.service.protocol import Refused, Submission
 from kernelloop.sandbox.settings import ASKABLE
 from kernelloop.sandbox.types import Settings, Status, Verdict
 
 NO_TIME = -1.0
+KEPT_RESULTS = 10_000
+POSTPONED_CHARACTERS = 256_000_000
 _ERROR_CODES = {
     Status.NO_CODE: "VALIDATION_ERROR",
     Status.BAD_TASK: "VALIDATION_ERROR",
@@ -23,8 +26,8 @@ _ERROR_CODES = {
 }
 
 
-class Evaluation(BaseModel):
-    """Other keys tune KernelGYM's own checks and caches. The result lists them as `ignored`."""
+class GymRequest(BaseModel):
+    """KernelGYM's request for one answer. Other keys tune its own checks and caches, and are listed as `ignored`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -53,11 +56,11 @@ class Evaluation(BaseModel):
             raise ValueError("expected the name of a class")
         return name
 
-    def row(self) -> Row:
+    def row(self) -> Submission:
         if self.entry_point == "Model":
-            return Row(task=self.reference_code, answer=self.kernel_code)
+            return Submission(task=self.reference_code, answer=self.kernel_code)
         name = f"{self.entry_point}New"
-        return Row(
+        return Submission(
             task=f"{self.reference_code}\n\nModel = {self.entry_point}\n",
             answer=self.kernel_code + (f"\n\nModelNew = {name}\n" if name in self.kernel_code else ""),
         )
@@ -69,13 +72,16 @@ class Evaluation(BaseModel):
             changes["baseline"] = "compile" if "compile" in self.reference_backend else "eager"
         return changes
 
+    def ignored(self) -> list[str]:
+        return [key[:40].encode(errors="replace").decode() for key in sorted(self.model_extra or ())[:32]]
+
     def result(self, verdict: Verdict, settings: Settings, seconds: float) -> dict[str, Any]:
         if verdict.status is Status.JUDGE_ERROR:  # KernelGYM's client retries a 503, and punishes any other failure.
             raise Refused(503, f"the judge failed: {verdict.message}")
         metadata = {
             "verdict": verdict.model_dump(mode="json", exclude={"stages"}),
             "settings": settings.model_dump(include=set(ASKABLE)),
-            "ignored": [key[:40].encode(errors="replace").decode() for key in sorted(self.model_extra or ())[:32]],
+            "ignored": self.ignored(),
             "num_custom_kernels": verdict.launches,
         }
         if verdict.time_ms is not None and verdict.kernel_share is not None:
@@ -98,11 +104,50 @@ class Evaluation(BaseModel):
         }
 
 
-class Batch(BaseModel):
+class GymBatch(BaseModel):
+    """KernelGYM's request for many answers."""
+
     batch_id: str = Field(max_length=1000)
-    tasks: list[Evaluation] = Field(min_length=1, max_length=100)
+    tasks: list[GymRequest] = Field(min_length=1, max_length=100)
 
     def result(self, results: list[dict[str, Any]]) -> dict[str, Any]:
         failed = sum(result["status"] == "failed" for result in results)
         counts = {"total_tasks": len(results), "completed_tasks": len(results) - failed, "failed_tasks": failed}
         return {"batch_id": self.batch_id, **counts, "results": results, "batch_status": "completed"}
+
+
+class GymLedger:
+    """The latest results by their ids, and the requests that were refused only for the moment.
+
+    After three such refusals KernelGYM's client stops posting and polls for the result, so the request must be kept.
+    """
+
+    def __init__(self) -> None:
+        self.results: OrderedDict[str, dict[str, Any]] = OrderedDict()
+        self.postponed: OrderedDict[str, GymRequest] = OrderedDict()
+        self._characters = 0
+
+    def finish(self, result: dict[str, Any]) -> None:
+        self._forget(result["task_id"])
+        self.results[result["task_id"]] = result
+        if len(self.results) > KEPT_RESULTS:
+            self.results.popitem(last=False)
+
+    def postpone(self, request: GymRequest) -> None:
+        self._forget(request.task_id)
+        ignored = dict.fromkeys(request.ignored())  # Their values may be of any size.
+        self.postponed[request.task_id] = GymRequest(
+            **request.model_dump(include=set(GymRequest.model_fields)) | ignored
+        )
+        self._characters += _size(request)
+        while len(self.postponed) > KEPT_RESULTS or self._characters > POSTPONED_CHARACTERS:
+            self._forget(next(iter(self.postponed)))
+
+    def _forget(self, task_id: str) -> None:
+        self.results.pop(task_id, None)
+        if request := self.postponed.pop(task_id, None):
+            self._characters -= _size(request)
+
+
+def _size(request: GymRequest) -> int:
+    return len(request.reference_code) + len(request.kernel_code)

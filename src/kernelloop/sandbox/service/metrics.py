@@ -10,6 +10,8 @@ FAILURES_IN_A_ROW = 3
 
 
 class Metrics:
+    """The service's counters, and whether its judge keeps failing."""
+
     def __init__(self, host: Host) -> None:
         own = self.registry = CollectorRegistry()
         self.requests = Counter("kernelloop_requests", "Requests answered.", ["route", "code"], registry=own)

@@ -13,7 +13,7 @@ from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
 from kernelloop.sandbox.service import dask_worker
 from kernelloop.sandbox.service.protocol import Description, Problem
-from kernelloop.sandbox.service.remote import SILENCE_SECONDS, Away
+from kernelloop.sandbox.service.transport import SILENCE_SECONDS, Away
 
 POLL_SECONDS = 1.0
 CONNECT_SECONDS = 5.0
@@ -34,6 +34,8 @@ def choose(workers: Mapping[str, Description]) -> Description:
 
 
 class OverDask:
+    """The transport to a Dask cluster."""
+
     def __init__(self, url: str, closed: threading.Event) -> None:
         self._url, self._closed, self._lock = url, closed, threading.Lock()
         self._security = Security(require_encryption=url.startswith("tls"))

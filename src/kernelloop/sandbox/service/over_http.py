@@ -10,12 +10,15 @@ import httpx
 
 from kernelloop.core.errors import UserError
 from kernelloop.sandbox.service import protocol
-from kernelloop.sandbox.service.remote import SILENCE_SECONDS, Away
+from kernelloop.sandbox.service.transport import SILENCE_SECONDS, Away
 from kernelloop.sandbox.types import is_loopback
 
 
 class OverHttp:
-    """Each call borrows a client with one connection: one pool for all would be searched at every request."""
+    """The transport to a `kernelloop serve`.
+
+    Each call borrows a client with one connection: one pool for all would be searched at every request.
+    """
 
     def __init__(self, url: str, closed: threading.Event) -> None:
         self._url, self._closed, self._tls = url, closed, ssl.create_default_context()

@@ -19,7 +19,9 @@ def get_init_inputs():
 """,
 )
 
-ANSWER = """
+
+def _answer(expression: str) -> str:
+    return f"""
 import torch
 import triton
 import triton.language as tl
@@ -29,7 +31,7 @@ def kernel(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = offsets < n
     x = tl.load(x_ptr + offsets, mask=mask)
-    tl.store(out_ptr + offsets, tl.maximum(x, 0) * 2, mask=mask)
+    tl.store(out_ptr + offsets, {expression}, mask=mask)
 
 class ModelNew(torch.nn.Module):
     def forward(self, x):
@@ -38,4 +40,6 @@ class ModelNew(torch.nn.Module):
         return out
 """
 
-WRONG = ANSWER.replace("tl.maximum(x, 0)", "x")
+
+ANSWER = _answer("tl.maximum(x, 0) * 2")
+WRONG = _answer("x * 2")

@@ -28,10 +28,14 @@ class Refused(Exception):
 
 
 class Problem(Record):
+    """The body of a refusal."""
+
     error: str
 
 
 class Request(Record):
+    """What any request may hold."""
+
     settings: Settings = Settings()
 
 
@@ -47,11 +51,15 @@ class Description(Record):
 
 
 class Traced(Record):
+    """The reply to a `TraceRequest`."""
+
     trace: Trace | str
     """Or why there is none."""
 
 
-class Row(Record):
+class Submission(Record):
+    """A task and an answer to it, as text."""
+
     task: str
     answer: str
 
@@ -59,19 +67,25 @@ class Row(Record):
         return backend.verdict(Task("task", self.task), self.answer)
 
 
-class JudgeRequest(Request, Row):
-    pass
+class JudgeRequest(Request, Submission):
+    """Asks for one verdict."""
 
 
 class BatchRequest(Request):
-    rows: list[Row] = Field(min_length=1, max_length=MAX_ROWS)
+    """Asks for a verdict on each row."""
+
+    rows: list[Submission] = Field(min_length=1, max_length=MAX_ROWS)
 
 
-class Verdicts(Record):
+class BatchReply(Record):
+    """The verdicts of a batch, in the order of its rows."""
+
     verdicts: list[Verdict]
 
 
 class AdmitRequest(Request):
+    """Asks whether a task can tell right answers from lazy ones."""
+
     task: str
     name: str = "task"
 
@@ -80,6 +94,8 @@ class AdmitRequest(Request):
 
 
 class TraceRequest(Request):
+    """Asks for the ops and shapes of a task's reference."""
+
     task: str
 
     def run(self, backend: Backend) -> Traced:

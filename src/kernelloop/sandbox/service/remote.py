@@ -6,7 +6,7 @@ import random
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -16,6 +16,7 @@ from kernelloop.core.record import Record
 from kernelloop.graph.trace import Trace
 from kernelloop.sandbox.protocol.messages import tidy
 from kernelloop.sandbox.service.protocol import Description, Problem, Traced
+from kernelloop.sandbox.service.transport import Away, Transport
 from kernelloop.sandbox.settings import ASKABLE
 from kernelloop.sandbox.types import Admission, Settings, Verdict
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task
@@ -23,22 +24,12 @@ from kernelloop.tasks import MAX_SOURCE_BYTES, Task
 R = TypeVar("R", bound=Record)
 FIRST_CONTACT_SECONDS = 10.0
 """A mistyped address should not take as long to fail as a judge may take to come back."""
-SILENCE_SECONDS = 15.0
 LONGEST_PAUSE = 2.0
 
 
-class Away(Exception):
-    """No reply came."""
-
-
-class Transport(Protocol):
-    def call(self, route: str, body: str) -> tuple[int, str]:
-        """An HTTP status and its JSON."""
-
-    def close(self) -> None: ...
-
-
 class Remote:
+    """The back end whose work is done by a `kernelloop serve` or a Dask cluster."""
+
     def __init__(self, settings: Settings) -> None:
         assert settings.url
         self._given, self._url = settings, settings.url
@@ -58,7 +49,9 @@ class Remote:
         self.settings = found.settings.model_copy(update=own)
         self.gpu, self.target, self.threads = found.gpu, found.target, min(found.threads, 1024)
         # Each request names all that decides a verdict: a judge that comes back may have been started otherwise.
-        self._asked = self.settings.model_dump(mode="json", include={*ASKABLE, "unsafe_no_jail"})
+        # An older judge does not describe the settings that were added since, and would refuse them.
+        self._askable = found.settings.model_fields_set & ASKABLE
+        self._asked = self.settings.model_dump(mode="json", include={*self._askable, "unsafe_no_jail"})
         self._patience = settings.outage_seconds
 
     def close(self) -> None:
@@ -84,7 +77,7 @@ class Remote:
             return other.settings
 
     def variant(self, settings: Settings) -> "Remote":
-        return self._changed(settings.model_dump(include=set(ASKABLE)))
+        return self._changed(settings.model_dump(include=self._askable))
 
     def _changed(self, changes: Mapping[str, Any]) -> "Remote":
         return Remote(Settings(**self._given.model_dump(exclude_unset=True) | dict(changes)))

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.record import Record
-from kernelloop.sandbox.judge import Judge
+from kernelloop.sandbox.backend import Backend
 from kernelloop.sandbox.service import app, probe, protocol
 from kernelloop.sandbox.service.guard import Guard
 from kernelloop.sandbox.service.host import Host
@@ -23,7 +23,9 @@ KEEP_ALIVE_SECONDS = 75
 """Longer than clients keep an idle connection, so that none is closed just as it is used again."""
 
 
-class Options(Record):
+class ServiceOptions(Record):
+    """Where the service listens, and how much it takes."""
+
     host: str = Field(default="127.0.0.1", min_length=1)
     port: int = Field(default=8000, ge=0, le=65_535)
     queue: int = Field(default=1024, ge=1, le=100_000)
@@ -41,9 +43,10 @@ class Options(Record):
 
 
 @contextlib.contextmanager
-def running(judge: Judge, options: Options) -> Iterator[str]:
+def serving(backend: Backend, options: ServiceOptions) -> Iterator[str]:
+    """Serve `backend` from a thread, and yield its URL."""
     options.check()
-    host = Host(judge.backend, options.queue)
+    host = Host(backend, options.queue)
     metrics = Metrics(host)
     server = _server(
         Guard(app.create(host, metrics), protocol.token(), int(options.max_body_mb * 1e6), metrics), options
@@ -59,7 +62,7 @@ def running(judge: Judge, options: Options) -> Iterator[str]:
                     raise UserError(f"the service at {url} did not start")
                 time.sleep(0.01)
             if options.warm_up:
-                threading.Thread(target=_warm_up, args=[judge, metrics], daemon=True).start()
+                threading.Thread(target=_warm_up, args=[backend, metrics], daemon=True).start()
             yield url
         finally:
             host.close()
@@ -67,7 +70,7 @@ def running(judge: Judge, options: Options) -> Iterator[str]:
             thread.join()
 
 
-def _server(guarded: Guard, options: Options) -> uvicorn.Server:
+def _server(guarded: Guard, options: ServiceOptions) -> uvicorn.Server:
     config = uvicorn.Config(
         guarded,
         lifespan="off",
@@ -87,7 +90,7 @@ def _server(guarded: Guard, options: Options) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def _listen(options: Options) -> socket.socket:
+def _listen(options: ServiceOptions) -> socket.socket:
     family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
     try:
         listener = socket.create_server((options.host, options.port), family=family, backlog=2048)
@@ -98,7 +101,7 @@ def _listen(options: Options) -> socket.socket:
     return listener
 
 
-def _warm_up(judge: Judge, metrics: Metrics) -> None:
+def _warm_up(backend: Backend, metrics: Metrics) -> None:
     with contextlib.suppress(UserError):
-        if (verdict := judge.backend.verdict(probe.TASK, probe.ANSWER)).status in (Status.JUDGE_ERROR, Status.BAD_TASK):
+        if (verdict := backend.verdict(probe.TASK, probe.ANSWER)).status in (Status.JUDGE_ERROR, Status.BAD_TASK):
             metrics.problem = verdict.message
