@@ -105,3 +105,11 @@ def test_times_are_milliseconds_and_coverage_is_the_kernels_share():
     assert [result[key] for key in ("kernel_runtime", "reference_runtime", "speedup")] == [2, 3, 1.5]
     keys = "custom_kernel_cuda_time_in_profiling_us", "total_kernel_run_time_in_profiling_us"
     assert [result["metadata"][key] for key in keys] == [500, 2000]
+
+
+def test_the_total_of_kernels_counts_pytorchs_too(serve, relu):
+    replies = [serve().post("/evaluate", json=request(relu.task.source, relu.correct)).json()]
+    verdict = Verdict(status=Status.CORRECT, engine="replay", launches=1, library_calls=2)
+    replies.append(GymRequest(**request("task", "answer")).result(verdict, Settings(), 0))
+    counts = [[reply["metadata"][key] for key in ("num_custom_kernels", "num_total_kernels")] for reply in replies]
+    assert counts == [[1, 1], [1, 3]]

@@ -92,7 +92,7 @@ def test_a_body_of_very_many_values_is_refused_unparsed_on_every_route(serve):
     for route in POSTS:
         for flood, encoding in zip(floods, ["utf-8", "utf-16", "utf-8", "utf-8"], strict=True):
             reply = client.post(route, content=json.dumps(flood).encode(encoding), headers=JSON)
-            assert reply.status_code == 413 and "10,000 JSON values" in reply.json()["error"]
+            assert reply.status_code == 400 and "10,000 JSON values" in reply.json()["error"]
     punctuation = {"task": "\\", "answer": '",[{\\' * 50_000}
     assert client.post("/judge", json=punctuation).status_code == 200
     assert client.post("/judge/batch", json={"rows": [EMPTY] * 1024}).status_code == 200

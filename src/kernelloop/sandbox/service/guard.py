@@ -72,7 +72,7 @@ class Guard:
             self._check_size(len(body))
             if not message.get("more_body"):
                 if _holds_too_many_values(body):
-                    raise Refused(413, f"body: more than the limit of {MAX_VALUES:,} JSON values")
+                    raise Refused(400, f"body: more than the limit of {MAX_VALUES:,} JSON values")
                 return {"type": "http.request", "body": bytes(body)}
         raise Refused(400, "body: cut short")
 

@@ -83,6 +83,7 @@ class GymRequest(BaseModel):
             "settings": settings.model_dump(include=set(ASKABLE)),
             "ignored": self.ignored(),
             "num_custom_kernels": verdict.launches,
+            "num_total_kernels": verdict.launches + verdict.library_calls,
         }
         if verdict.time_ms is not None and verdict.kernel_share is not None:
             metadata["total_kernel_run_time_in_profiling_us"] = 1000 * verdict.time_ms
