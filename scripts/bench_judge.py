@@ -110,7 +110,11 @@ def draft(checkout: Path, output: Path) -> None:
     with Judge(Settings(device="cpu")) as judge:
         written = writers_answers(tasks, judge).by_task
         traces = zip(tasks, judge.trace_many(tasks), strict=True)
-        prompts = {task.name: build_prompt(task, trace, target=judge.target) for task, trace in traces if trace}
+        prompts = {
+            task.name: build_prompt(task, trace, policy="library", target=judge.target)
+            for task, trace in traces
+            if trace
+        }
     rows = [{"task": name, "by": "writer", "answer": code} for name in written for code in written[name].values()]
     for batch in open_model("shipped").generate(prompts, Sampling(max_new_tokens=1024)):
         for name, reply in batch.items():

@@ -128,7 +128,7 @@ STYLES = {
         ),
     ),
     "autocast": (
-        task("self.linear(x).relu()", init=LINEAR),
+        task("F.linear(x.half(), self.linear.weight.half(), self.linear.bias.half()).float().relu()", init=LINEAR),
         mapped(
             RELU_OF_X,
             "with torch.autocast('cuda'):\n    x = self.linear(x)\nassert x.dtype == torch.half\nx = x.float()",

@@ -26,6 +26,7 @@ from kernelloop.sandbox.record.tensors import (
     weights_of,
 )
 from kernelloop.sandbox.types import Refusal, Status
+from kernelloop.tasks.task import construct
 
 KERNELBENCH_SEED = 42
 
@@ -69,7 +70,7 @@ class Reference:
         seed = self.calibration.seed + get_args(WeightSet).index(weights)
         with self.blamed():
             model = self._make(
-                lambda: self.task.Model(*self._arguments),
+                lambda: construct(self.task.Model, self._arguments),
                 KERNELBENCH_SEED if self.as_kernelbench else seed,
                 on_host=self.as_kernelbench,
             )

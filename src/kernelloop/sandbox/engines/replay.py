@@ -211,7 +211,7 @@ class Replay:
 
         def call(fresh: Tensors) -> tuple[float, Outcome]:
             for name, copy in copies.items():
-                copy.copy_(fresh[name])
+                copy_strided(copy, fresh[name])
             fresh.clear()
             held.memory.copy_(prepared)
             scratch[0].refill()
