@@ -69,10 +69,6 @@ class ForkServer:
         self._lock_files: dict[str, int] = {}
         self._closed = False
 
-    @property
-    def root(self) -> Path:
-        return self.folder.path()
-
     def start(self, role: str, limits: Limits) -> Child:
         """A new child. Supervisors that have died are passed over, and a parent that has is started again."""
         failures = 0
