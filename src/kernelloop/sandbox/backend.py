@@ -10,8 +10,9 @@ from kernelloop.core.errors import JudgeOutage, UserError
 from kernelloop.graph.trace import Trace
 from kernelloop.sandbox.protocol.jobs import Assignment, Target
 from kernelloop.sandbox.protocol.messages import tidy
-from kernelloop.sandbox.runtime.judgement import Judgement, normalised
+from kernelloop.sandbox.runtime.judgement import INTERPRETED_ELEMENTS, Judgement, normalised
 from kernelloop.sandbox.runtime.precompiler import Precompiler
+from kernelloop.sandbox.runtime.sanitizer import Sanitizer
 from kernelloop.sandbox.runtime.stages import StageRunner
 from kernelloop.sandbox.runtime.task_cache import TaskCache
 from kernelloop.sandbox.settings import resolve
@@ -58,6 +59,7 @@ class Local:
         self._admissions = ThreadPoolExecutor(self.threads)
         self._cache = TaskCache(stages, self._admissions)
         self._precompiler = Precompiler(stages)
+        self._sanitizer = Sanitizer(stages, self._cache, INTERPRETED_ELEMENTS) if self.settings.sanitize else None
         self._end = stages.pool.close if base else weakref.finalize(self, stages.fork_server.close)
 
     def close(self) -> None:
@@ -66,7 +68,7 @@ class Local:
         self._admissions.shutdown(wait=False)
 
     def verdict(self, task: Task, answer: str) -> Verdict:
-        return Judgement(self._stages, self._cache, self.gpu, self._precompiler).verdict(task, answer)
+        return Judgement(self._stages, self._cache, self.gpu, self._precompiler, self._sanitizer).verdict(task, answer)
 
     def prepare(self, task: Task, answer: str) -> None:
         if self.settings.engine != "live" and answer.strip():

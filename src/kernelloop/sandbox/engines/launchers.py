@@ -1,6 +1,7 @@
 """Launching a plan's kernels: on the GPU from their binaries, or on the CPU from their IR."""
 
 import ctypes
+import itertools
 import math
 import struct
 import time
@@ -16,12 +17,13 @@ from torch import Tensor
 from kernelloop.sandbox.engines.driver import checked, cuda
 from kernelloop.sandbox.interpreter.arithmetic import Array, cast
 from kernelloop.sandbox.interpreter.machine import Hang, Machine
-from kernelloop.sandbox.interpreter.memory import Fault, Hazard, Memory, address_of, descriptor
+from kernelloop.sandbox.interpreter.memory import Fault, Hazard, Memory, Race, address_of, descriptor
 from kernelloop.sandbox.interpreter.ordering import FIELD
 from kernelloop.sandbox.interpreter.parse import Beyond, Module, Op, parse
 from kernelloop.sandbox.interpreter.pointers import ANYWHERE, origins
 from kernelloop.sandbox.interpreter.races import RaceDetector
 from kernelloop.sandbox.protocol.plan import ITEM_SIZE, Config, Kernel, Plan, Ref, Scalar, TensorMap, View
+from kernelloop.sandbox.protocol.sanitizing import Suspect
 from kernelloop.sandbox.types import Refusal, Status
 
 FORMATS = {"fp16": "e", "fp32": "f", "fp64": "d"}
@@ -172,6 +174,12 @@ def _encode_map(param: TensorMap, address: int) -> Any:
 class Finding(Refusal):
     """The sanitizer's refusal of an answer: for a stray access, a race or a false hint."""
 
+    def __init__(self, hazard: Hazard, line: int, kernel: str, label: str) -> None:
+        super().__init__(Status.WRONG, f"line {line}, in {kernel}: {hazard}")
+        lines = frozenset({line, hazard.line} if isinstance(hazard, Race) else {line})
+        race = isinstance(hazard, Race)
+        self.suspect = Suspect(message=self.message, kernel=kernel, lines=lines, race=race, label=label)
+
 
 class Uninterpretable(Refusal):
     """A kernel needs more than the interpreter has, which is no fault of the answer's."""
@@ -184,7 +192,16 @@ class Uninterpretable(Refusal):
 class Interpreter:
     """Runs kernels on the CPU from their IR, and sanitizes them as it goes."""
 
-    def __init__(self, kernels: Sequence[Kernel], blob: bytes, seconds: float) -> None:
+    def __init__(
+        self,
+        kernels: Sequence[Kernel],
+        blob: bytes,
+        seconds: float,
+        watched_calls: int = WATCHED_CALLS,
+        suspect: Suspect | None = None,
+    ) -> None:
+        """With a `suspect`, only a sample of each launch's programs runs, in search of that finding."""
+        self._watched_calls, self._suspect = watched_calls, suspect
         self._kernels, self._blob, self._deadline = kernels, blob, time.monotonic() + seconds
         self._modules: dict[int, tuple[Module, dict[Op, set[str]]]] = {}
         self._launches: Counter[int] = Counter()
@@ -194,9 +211,10 @@ class Interpreter:
         try:
             addresses = [address_of(view.storage) + _offset(view) for view in tensors]
             machine = self._machine(config, tensors, Memory(storages))
-            machine.run([_argument(param, addresses) for param in config.params])
+            programs = _sample(config.grid) if self._suspect else range(math.prod(config.grid))
+            machine.run([_argument(param, addresses) for param in config.params], programs)
         except Hazard as hazard:
-            raise Finding(Status.WRONG, f"line {machine.line}, in {kernel.name}: {hazard}") from None
+            raise Finding(hazard, machine.line, kernel.name, config.label) from None
         except Fault as fault:
             raise Refusal(Status.RUNTIME_ERROR, f"line {machine.line}, in {kernel.name}: {fault}") from None
         except Hang:
@@ -212,13 +230,15 @@ class Interpreter:
             self._modules[config.kernel] = module, origins(module)
         (module, pointers), races = self._modules[config.kernel], None
         self._launches[id(config)] += 1
-        if self._launches[id(config)] <= WATCHED_CALLS and math.prod(config.grid) <= FIELD + 1:
+        if self._launches[id(config)] <= self._watched_calls and math.prod(config.grid) <= FIELD + 1:
             given = zip(module.entry.operands, config.params, strict=False)
             buffers = {name: tensors[param.tensor].storage for name, param in given if isinstance(param, Ref)}
             reach: dict[Op, set[int | str]] = {
                 op: {buffers.get(name, ANYWHERE) for name in names} for op, names in pointers.items()
             }
             races = RaceDetector(module, memory, reach, config.grid, kernel.threads)
+            if self._suspect:
+                races.focus(self._suspect.lines)
         return Machine(module, memory, config.grid, self._deadline, races)
 
     def resources(self, kernel: int) -> tuple[int | None, int | None]:
@@ -226,6 +246,15 @@ class Interpreter:
 
     def close(self) -> None:
         self._modules.clear()
+
+
+def _sample(grid: tuple[int, int, int]) -> list[int]:
+    """The programs where faults show: the grid's corners first, then their neighbours, then some evenly spaced."""
+    ends = [[size - 1, 0] for size in grid]
+    near = [[0, 1 % size, (size - 2) % size, size - 1] for size in grid]
+    ids = [*itertools.product(*ends), *itertools.product(*near)]
+    spaced = range(0, math.prod(grid), max(math.prod(grid) // 16, 1))
+    return list(dict.fromkeys([*(x + grid[0] * (y + grid[1] * z) for x, y, z in ids), *spaced]))
 
 
 def _offset(view: View) -> int:

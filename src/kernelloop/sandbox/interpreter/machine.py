@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 
 import numpy as np
 
@@ -80,11 +80,11 @@ class Machine:
         self.module, self.memory, self.grid, self.deadline, self.races = module, memory, grid, deadline, races
         self.line = self._access_line = 0
 
-    def run(self, arguments: list[Array]) -> None:
+    def run(self, arguments: list[Array], programs: Sequence[int]) -> None:
         """After a stray read it goes on briefly, to name the stray write that a missing mask often makes too."""
         strays = []
         try:
-            self._schedule(arguments)
+            self._schedule(arguments, programs)
         except StrayWrite as write:
             strays.append(f"on line {self.line} {write}" if self.memory.stray_read else str(write))
         except Exception:
@@ -95,9 +95,9 @@ class Machine:
         if strays:
             raise Hazard(f"out of bounds: it {', and '.join(strays)}")
 
-    def _schedule(self, arguments: list[Array]) -> None:
+    def _schedule(self, arguments: list[Array], programs: Sequence[int]) -> None:
         """Programs that may wait for each other run singly, and take turns."""
-        total = math.prod(self.grid)
+        total = len(programs)
         batch = 1 if self.module.waits else min(max(BATCH_ELEMENTS // self.module.largest, 1), 4096)
         resident: deque[Running] = deque()
         started = 0
@@ -105,7 +105,7 @@ class Machine:
             while resident or started < total:
                 if started < total and (not resident or (self.module.waits and len(resident) < MAX_RESIDENT)):
                     self._check_time(endless=False)
-                    numbers = np.arange(started, min(started + batch, total))
+                    numbers = np.array(programs[started : started + batch])
                     frame, ids = Frame(len(numbers)), np.unravel_index(numbers, self.grid[::-1])
                     frame["program"] = numbers
                     frame.update({axis: index.astype(np.int32) for axis, index in zip("zyx", ids, strict=True)})

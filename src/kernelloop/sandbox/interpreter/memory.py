@@ -1,10 +1,12 @@
 """Loads, stores and atomics, each of which must stay within the buffer that its pointer came from."""
 
 import functools
+import mmap
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from kernelloop.sandbox.interpreter.arithmetic import Array, cast, from_bits, full, item_size, to_bits, unsigned
 from kernelloop.sandbox.interpreter.parse import ACCESSES, Op, Type
@@ -22,6 +24,7 @@ ATOMICS: dict[str, Callable[..., Array]] = {
 }
 SPACING = 0x3141_5926_5000
 """Between the addresses of two buffers. It is no round number, so that no likely stride leads from one into another."""
+MAP_NORESERVE, LARGE = 0x4000, 1 << 25
 NEAR = 1 << 26
 """An access further than this many bytes from its buffer is taken to hit unmapped memory."""
 
@@ -32,6 +35,14 @@ class Fault(Exception):
 
 class Hazard(Exception):
     """What a GPU lets pass, with a result that is undefined: a stray access, a race or a false hint."""
+
+
+class Race(Hazard):
+    """Two accesses that nothing orders. `line` is the earlier one's."""
+
+    def __init__(self, message: str, line: int) -> None:
+        super().__init__(message)
+        self.line = line
 
 
 class StrayWrite(Hazard):
@@ -64,6 +75,13 @@ class Part(NamedTuple):
     which: Any
     items: Array
     indices: Array
+
+
+def untouched(count: int, dtype: DTypeLike) -> Array:
+    """Zeros that take memory only where they are written. NumPy's own would take a huge page for each write."""
+    if (nbytes := count * np.dtype(dtype).itemsize) < LARGE:
+        return np.zeros(count, dtype)
+    return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE), dtype)
 
 
 def address_of(number: int) -> int:

@@ -1,13 +1,13 @@
 """Finding data races, by keeping the latest accesses to each element of the buffers that a launch writes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NoReturn
 
 import numpy as np
 
 from kernelloop.sandbox.interpreter.arithmetic import Array, item_size, to_bits, unsigned
-from kernelloop.sandbox.interpreter.memory import Access, Hazard, Memory
+from kernelloop.sandbox.interpreter.memory import Access, Memory, Race, untouched
 from kernelloop.sandbox.interpreter.ordering import FIELD, FIRST_WARP, Ordering, program_of, stamp, tick_of
 from kernelloop.sandbox.interpreter.parse import ACCESSES, Module, Op
 from kernelloop.sandbox.interpreter.pointers import ANYWHERE
@@ -20,7 +20,7 @@ class History:
     """For each cell, the stamp of the latest access of one kind, and of the latest by any other program."""
 
     def __init__(self, cells: int) -> None:
-        self.last, self.other = np.zeros(cells, np.int64), np.zeros(cells, np.int64)
+        self.last, self.other = untouched(cells, np.int64), untouched(cells, np.int64)
         self.empty = True
 
     def add(self, cells: Array, stamps: Array) -> None:
@@ -39,9 +39,9 @@ class Shadow:
     def __init__(self, name: str, nbytes: int, width: int, programs: int) -> None:
         self.name, self.width = name, width
         self.loads, self.stores, self.atomics = (History(nbytes // width) for _ in range(3))
-        self.changed = np.zeros(nbytes // width, bool)
+        self.changed = untouched(nbytes // width, bool)
         """A store has altered the cell. Until then, no order of loads and stores makes a difference."""
-        self.rewritten = np.zeros(nbytes // width, bool)
+        self.rewritten = untouched(nbytes // width, bool)
         """Two stores have given it different values."""
         self.writers = np.zeros(programs, bool)
         self._nbytes = nbytes
@@ -58,7 +58,7 @@ class Shadow:
 
 
 class RaceDetector:
-    """Sees each access of one launch before it happens, and raises `Hazard` at the first that races."""
+    """Sees each access of one launch before it happens, and raises `Race` at the first that races."""
 
     def __init__(
         self, module: Module, memory: Memory, reach: Mapping[Op, set[int | str]], grid: tuple[int, ...], threads: int
@@ -70,8 +70,14 @@ class RaceDetector:
         self._releases = {op for op in _meeting(reach, list(self._acquires)) if op.semantics in ("release", "acq_rel")}
         self._ordering = Ordering(math.prod(grid), synchronises=bool(self._acquires and self._releases))
         self._shadows: dict[int, Shadow] = {}
+        self._by_value = True
         self._ticks = [module.entry]
         """The op of each tick. No access has tick 0."""
+
+    def focus(self, lines: Collection[int]) -> None:
+        """Watch only these lines, and take all their stores to differ: for a launch on data that means nothing."""
+        self._watched = {op for op in self._watched if op.line in lines or op in self._acquires | self._releases}
+        self._by_value = False
 
     def barrier(self, programs: Array) -> None:
         self._ordering.barrier(programs, len(self._ticks) - 1)
@@ -102,7 +108,9 @@ class RaceDetector:
                 shadow.narrow(width)
             if (count := width // shadow.width) > 1:
                 cells, stamps = (cells[:, None] * count + np.arange(count)).reshape(-1), stamps.repeat(count)
-            if kind == "store":
+            if kind == "store" and not self._by_value:
+                self._store(shadow, cells, stamps, stamps, shadow.stores.last)
+            elif kind == "store":
                 bits = active(unsigned(to_bits(access.operands[0], access.element)))[part.which]
                 narrow = f"u{shadow.width}"
                 self._store(shadow, cells, stamps, np.ascontiguousarray(bits).view(narrow), part.items.view(narrow))
@@ -143,7 +151,7 @@ class RaceDetector:
             shadow.rewritten[rewritten], shadow.stores.last[rewritten], shadow.stores.other[rewritten] = True, 0, 0
         shadow.stores.add(cells, stamps)
         shadow.changed[cells[changes]] = shadow.writers[program_of(stamps)] = True
-        outcome = np.empty_like(items)
+        outcome = untouched(len(items), items.dtype)
         outcome[cells] = bits
         if (overwritten := outcome[cells] != bits).any():
             self._refuse(shadow, cells, shadow.stores.last[cells], stamps, overwritten)
@@ -182,13 +190,14 @@ class RaceDetector:
         there = f"{did} with another value on line {before.line}" if did == does else f"{did} on line {before.line}"
         if program_of(earlier) == program_of(later):
             advice = "" if before is now else ", with no tl.debug_barrier() between"
-            raise Hazard(f"race between the threads of a program: one {does} {place}, which another {there}{advice}")
+            message = f"race between the threads of a program: one {does} {place}, which another {there}{advice}"
+            raise Race(message, before.line)
         if self._ordering.lacks_barrier(earlier, later):
             advice = "The atomic between them is one thread's: call tl.debug_barrier() before it"
         else:
             advice = "Programs run in any order: only a new launch, or atomics that release and acquire, order them"
         ours, theirs = self._program(later), self._program(earlier)
-        raise Hazard(f"race between programs: {ours} {does} {place}, which {theirs} {there}. {advice}")
+        raise Race(f"race between programs: {ours} {does} {place}, which {theirs} {there}. {advice}", before.line)
 
     def _program(self, access: Array) -> str:
         ids = [int(index) for index in np.unravel_index(program_of(access), self._grid[::-1])][::-1]

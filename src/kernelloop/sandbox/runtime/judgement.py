@@ -6,6 +6,7 @@ import time
 from kernelloop.sandbox.protocol.jobs import Assignment, CheckAnswer, Measurement
 from kernelloop.sandbox.protocol.messages import tidy
 from kernelloop.sandbox.runtime.precompiler import Precompiler
+from kernelloop.sandbox.runtime.sanitizer import Recorded, Sanitizer
 from kernelloop.sandbox.runtime.stages import StageRunner, own_failures
 from kernelloop.sandbox.runtime.task_cache import TaskCache
 from kernelloop.sandbox.types import Refusal, Status, Verdict
@@ -16,13 +17,22 @@ INTERPRETED_ELEMENTS = 1 << 21
 
 
 class Judgement:
+    """Takes one answer through the stages, and gathers what its verdict reports."""
+
     def __init__(
-        self, stages: StageRunner, cache: TaskCache, gpu: str | None, precompiler: Precompiler | None = None
+        self,
+        stages: StageRunner,
+        cache: TaskCache,
+        gpu: str | None,
+        precompiler: Precompiler | None = None,
+        sanitizer: Sanitizer | None = None,
     ) -> None:
         self._stages, self._cache, self._gpu, self._settings = stages, cache, gpu, stages.settings
         self._record = (precompiler or stages).record
+        self._sanitizer = sanitizer
         self._seconds: dict[str, float] = {}
         self._launches = self._library_calls = 0
+        self._sanitized: list[str] = []
 
     def verdict(self, task: Task, answer: str) -> Verdict:
         figures: dict[str, object] = {}
@@ -47,7 +57,8 @@ class Judgement:
 
     def _pass(self, task: Task, answer: str, figures: dict[str, object]) -> list[str]:
         """What there is to say of a correct answer."""
-        measured, notes = self._run(task, answer, timed=self._gpu is not None), ["passed every check"]
+        measured = self._run(task, answer, timed=self._gpu is not None)
+        notes = ["passed every check", *self._sanitized]
         if self._settings.extra_shapes:
             others = Judgement(self._stages, self._cache, self._gpu)._run_resized(task, answer)
             notes.append(f"also on {others} further shapes")
@@ -59,7 +70,8 @@ class Judgement:
         figures |= {"baseline_ms": baseline.milliseconds, "speedup": baseline.milliseconds / measured.time_ms}
         if self._settings.all_baselines:
             figures["baselines"] = self._cache.baselines(task)
-            notes += [] if figures["baselines"] else ["the other baselines could not be measured"]
+            if not figures["baselines"]:
+                notes.append("the other baselines could not be measured")
         if measured.below_floor:
             notes.append("its time is less than reading the inputs and writing the outputs would take")
         if not baseline.graphed and self._settings.protocol != "kernelbench":
@@ -86,10 +98,12 @@ class Judgement:
         recording, blob = (None, b"") if live else self._record(assignment, self._seconds)
         self._launches = len(recording.plan.launches) if recording else 0
         self._library_calls = sum(step.kind == "call" for step in recording.plan.forward) if recording else 0
+        recorded = (recording, blob) if recording else None
         if not runnable:
+            self._sanitize(task, assignment, recorded)
             done = "it compiles and keeps to the policy, but " if recording else ""
             limit = f"a task with a tensor of more than {INTERPRETED_ELEMENTS:,} elements needs a GPU"
-            raise Refusal(Status.UNCHECKED, done + limit)
+            raise Refusal(Status.UNCHECKED, "; ".join([done + limit, *self._sanitized]))
         job = CheckAnswer(
             task=task.source,
             info=assignment.info,
@@ -107,7 +121,19 @@ class Judgement:
                     return self._check(task, assignment.model_copy(update={"by_order": True}), runnable, timed)
             raise Refusal(Status.WRONG, f"{refusal.message}\n{recording.matching.note}") from None
         self._launches = measured.launches
+        if self._settings.engine != "interpret":
+            self._sanitize(task, assignment, recorded)
         return measured
+
+    def _sanitize(self, task: Task, assignment: Assignment, recorded: Recorded | None) -> None:
+        """For an answer that the interpreter has not run, and so has not sanitized on the way."""
+        if self._sanitizer is None:
+            return
+        start = time.monotonic()
+        try:
+            self._sanitized = [self._sanitizer.check(task, assignment, recorded)]
+        finally:
+            self._seconds["sanitize"] = time.monotonic() - start
 
     def _run_resized(self, task: Task, answer: str) -> int:
         """Judge the answer on the task at other sizes, and say on how many."""

@@ -12,14 +12,20 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
-from kernelloop.sandbox.check import worker
+from kernelloop.sandbox.check import sanitize, worker
 from kernelloop.sandbox.engines import live_child
 from kernelloop.sandbox.process import cgroup, huge_pages, jail, supervisor
 from kernelloop.sandbox.process.wire import Broken, Channel
 from kernelloop.sandbox.protocol.jobs import Target
 from kernelloop.sandbox.record import recorder, tracer
 
-ROLES = {"trace": tracer.serve, "record": recorder.serve, "work": worker.serve, "live": live_child.serve}
+ROLES = {
+    "trace": tracer.serve,
+    "record": recorder.serve,
+    "work": worker.serve,
+    "live": live_child.serve,
+    "sanitize": sanitize.serve,
+}
 MANY_CORES = 4
 """From here on, a judge is taken to be for many answers, whose cheaper forks are worth a second at the start."""
 
