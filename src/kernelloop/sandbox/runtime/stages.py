@@ -89,7 +89,8 @@ class StageRunner:
             child.stop()
 
     @excuse_disk_faults
-    def trace(self, task: Task) -> TaskInfo:
+    def trace(self, task: Task) -> tuple[TaskInfo, bytes]:
+        """With the task's graph, which stays packed until it is asked for."""
         if problem := task.problem():
             raise Refusal(Status.BAD_TASK, problem)
         seconds = max(self.settings.timeout, MIN_TASK_SECONDS)
@@ -98,14 +99,15 @@ class StageRunner:
                 try:
                     training = self.settings.protocol == "kernelbench"
                     child.channel.send({"task": task.source, "training": training, "target": self.target.model_dump()})
-                    result = Reply.model_validate_json(child.channel.receive(timeout=seconds).text).result
+                    message = child.channel.receive(timeout=seconds)
+                    result = Reply.model_validate_json(message.text).result
                 except TimeoutError:
                     raise Refusal(Status.BAD_TASK, f"the reference did not finish within {seconds:g} s") from None
                 except Broken:
                     ending = child.stop(dying=True)
                     continue
             if isinstance(result, TaskInfo):
-                return result
+                return result, message.blob
             raise Refusal(Status.BAD_TASK, getattr(result, "message", ""))
         raise Refusal(Status.BAD_TASK, f"the task's process {ending.reason}. {ending.output[-300:]}")
 

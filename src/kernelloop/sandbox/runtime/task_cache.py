@@ -91,7 +91,18 @@ class TaskCache:
         return kind.model_validate_json(stored)
 
     def info(self, task: Task) -> TaskInfo:
-        return self._once(task, "info", lambda: self._stored(task, TaskInfo, lambda: self._stages.trace(task)))
+        return self._once(task, "info", lambda: self._stored(task, TaskInfo, lambda: self._traced(task)[0]))
+
+    def packed_graph(self, task: Task) -> bytes:
+        return self._disk.get(self._key(task, "graph")) or self._traced(task)[1]
+
+    def _traced(self, task: Task) -> tuple[TaskInfo, bytes]:
+        def trace() -> tuple[TaskInfo, bytes]:
+            info, graph = self._stages.trace(task)
+            self._disk.put(self._key(task, "graph"), graph)
+            return info, graph
+
+        return self._once(task, "traced", trace)
 
     def calibration(self, task: Task) -> Calibration:
         def admit() -> AdmissionResult:
