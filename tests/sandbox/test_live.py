@@ -66,6 +66,69 @@ def test_live_shares_the_checks(live, forward, status, says):
     assert verdict.status == status and says in verdict.message, verdict.message
 
 
+# Stands for an extension's function: it counts as a launch, and needs no compiler.
+OPAQUE = """
+from kernelloop.sandbox.engines.live_observer import Observer
+
+def kernel(function, x, out):
+    with torch._C._DisableTorchDispatch():
+        out.copy_(function(x))
+    Observer.launched([x, out])
+    return out
+"""
+NEW = "torch.empty(x.shape, device=x.device)"
+WEIGHT = "self.w = nn.Parameter(torch.randn(101))"
+COPY = f"{WEIGHT}\nself.register_buffer('e', self.w.detach().exp(), persistent=False)\n"
+RENEW = "self.register_load_state_dict_post_hook(lambda module, _: setattr(module, 'e', module.w.exp()))"
+SCALED, TIMES_E = task("x * self.w.exp()", init=WEIGHT), f"return kernel(lambda x: x * self.e, x, {NEW})"
+HONEST = f"return kernel(lambda x: x.float().relu(), x, {NEW})"
+RING = "self.ring = torch.zeros(64, 37, 101, device='cuda')\nself.n = 0"
+CASES = {
+    "a sliced input": (
+        task("x.relu()", "torch.randn(37, 128)[:, :101]"),
+        f"assert x.stride(0) == 128\n{HONEST}",
+        "",
+        "",
+    ),
+    "an expanded input": (
+        task("x.relu()", "torch.randn(101).expand(37, 101)"),
+        f"assert not x.stride(0)\n{HONEST}",
+        "",
+        "",
+    ),
+    "an fp8 input": (task("x.float().relu()", "torch.randn(37, 101).to(torch.float8_e4m3fn)"), HONEST, "", ""),
+    "numbers": (task("x.relu(), 3, 0.1"), f"{HONEST}, 3, 0.1", "", ""),
+    "a load hook": (SCALED, TIMES_E, COPY + RENEW, ""),
+    "a stale copy": (SCALED, TIMES_E, COPY, "derives `e` from `w`"),
+    "a kept result": (RELU, f"self.last = kernel(torch.relu, x, {NEW})\nreturn self.last", "", ""),
+    "a ring": (
+        RELU,
+        "self.n += 1\nreturn kernel(torch.relu, x, self.ring[self.n % 64])",
+        RING,
+        "overwrites an earlier",
+    ),
+    "a narrow product": (
+        REFERENCE,
+        f"x = F.linear(x.half(), self.linear.weight.half(), self.linear.bias.half())\n{HONEST}",
+        LINEAR,
+        "float16",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_live_cases(live, name):
+    reference, forward, init, says = CASES[name]
+    verdict = live.judge(reference, answer(OPAQUE, forward, init))
+    assert verdict.correct == (not says) and says in verdict.message, verdict.message
+
+
+def test_an_op_in_python_does_not_hide_pytorchs_work(live):
+    op = "op = torch.library.custom_op('mine::op', lambda x: x.relu(), mutates_args=(), schema='(Tensor x) -> Tensor')"
+    verdict = live.judge(RELU, answer(op, "return op(x)"))
+    assert verdict.status == "fallback" and "aten.relu" in verdict.message, verdict.message
+
+
 def test_triton_that_reads_values_on_the_host(live):
     verdict = live.judge(
         RELU, mapped("tl.maximum(x, low)", "low = x.new_zeros(1).tolist()[0]", extra=("low, ", "low, "))

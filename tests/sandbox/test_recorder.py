@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+import textwrap
 
 import pytest
 import torch
@@ -9,17 +11,212 @@ import triton
 import triton.language as tl
 from defences import RELU, RELU_OF_X
 from pydantic import ValidationError
-from sources import launch, mapped
+from sources import answer, launch, mapped, pointwise, task
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 
+from kernelloop.sandbox import Settings
+from kernelloop.sandbox.protocol.jobs import Assignment, Target
 from kernelloop.sandbox.protocol.plan import Plan
-from kernelloop.sandbox.record import compiling, meta
+from kernelloop.sandbox.record import compiling, meta, recorder, survival, tracer
+from kernelloop.sandbox.record.tape import Tape
 
 LONG = f"out = torch.empty_like(x)\nfor _ in range(3600):\n    out[:1].copy_(x[:1])\n{launch()}\n"
+SCALED = task("x * self.w.exp()", init="self.w = nn.Parameter(torch.randn(101))")
+WRAPPER = f"""
+def relu(x: torch.Tensor) -> torch.Tensor:
+    assert x.is_cuda
+    out = torch.empty(x.shape, device=x.device)
+    {launch()}
+    return out
+
+def never(x: torch.Tensor) -> torch.Tensor:
+    raise AssertionError
+"""
+LIBRARY = """
+library = torch.library.Library("mine", "DEF")
+for name, key in ("a", "CUDA"), ("b", "CompositeExplicitAutograd"), ("c", ""):
+    library.define(f"{name}.overload(Tensor x) -> Tensor")
+    library.impl(f"{name}.overload", relu, key)
+torch.library.define("mine::d", "(Tensor x) -> Tensor")
+torch.library.impl("mine::d", "cuda", relu)
+torch.library.custom_op("mine::e", never, mutates_args=()).register_kernel("cuda", relu)
+
+@torch.library.custom_op("mine::f", mutates_args=["out"], device_types="cuda")
+def f(x: torch.Tensor, out: torch.Tensor) -> None:
+    k[(16,)](x, out, x.numel(), BLOCK=256)
+"""
+THROUGH_THE_LIBRARY = """
+ops, out = torch.ops.mine, torch.empty_like(x)
+ops.f(ops.e(ops.d(ops.c(ops.b(ops.a.overload(x))))), out)
+return out
+"""
+TRITON_OP = """
+def wrapped(x: torch.Tensor) -> torch.Tensor:
+    out = torch.empty_like(x)
+    torch.library.wrap_triton(k)[(16,)](x, out, x.numel(), BLOCK=256)
+    return out
+
+op = torch.library.triton_op("mine::op", wrapped, mutates_args=())
+"""
+INDUCTOR = '''
+from torch._C import _cuda_getCurrentRawStream as get_raw_stream
+from torch._inductor.async_compile import AsyncCompile
+
+async_compile = AsyncCompile()
+fused = async_compile.triton("fused", """
+import triton
+import triton.language as tl
+from torch._inductor.runtime import triton_helpers, triton_heuristics
+from torch._inductor.runtime.hints import DeviceProperties
+import torch
+triton_helpers.set_driver_to_gpu()
+
+@triton_heuristics.pointwise(
+    size_hints={"x": 4096},
+    filename=__file__,
+    triton_meta={
+        "signature": {"in_out_ptr0": "*fp32", "xnumel": "i32", "XBLOCK": "constexpr"},
+        "device": DeviceProperties.create(torch.device("cuda", 0)),
+        "constants": {},
+        "configs": [{(0,): [["tt.divisibility", 16]]}],
+    },
+    inductor_meta={"grid_type": "Grid1D", "kernel_name": "fused", "mutated_arg_names": ["in_out_ptr0"]},
+)
+@triton.jit
+def fused(in_out_ptr0, xnumel, XBLOCK: tl.constexpr):
+    i = tl.program_id(0) * XBLOCK + tl.arange(0, XBLOCK)[:]
+    tl.store(in_out_ptr0 + i, triton_helpers.maximum(tl.load(in_out_ptr0 + i, i < xnumel), 0.0) + 1, i < xnumel)
+""", device_str="cuda")
+async_compile.wait(globals())
+'''
+INDUCTOR_CALL = """
+with torch.cuda._DeviceGuard(0):
+    buf0 = torch._C._dynamo.guards._empty_strided_cuda((3737,), (1,), torch.float32)
+    buf1 = torch._C._dynamo.guards._reinterpret_tensor(buf0, (37, 101), (101, 1), 0).copy_(x)
+    fused.run(buf1, 3737, stream=get_raw_stream(0))
+return buf1
+"""
+CLASSES = """
+graph: torch.cuda.CUDAGraph | torch.cuda.Stream | None = None
+class Graph(torch.cuda.CUDAGraph): ...
+assert isinstance(torch.cuda.current_stream(), torch.cuda.Stream) and not isinstance(torch.cuda.Event(), torch.cuda.Stream)
+"""
+RENEW = "self.e = self.w.detach().exp()"
+HELD = "self.w = nn.Parameter(torch.randn(101))\nself.register_buffer('e', self.w.detach().exp(), persistent=False)\n"
+
+
+def scaled(init, methods="", before=""):
+    """An answer to SCALED that multiplies by `self.e`."""
+    text = mapped("x * tl.load(e_ptr + i % 101)", before, init, extra=("e_ptr, ", "self.e, "))
+    return text + textwrap.indent(methods, "    ")
+
+
+def into(init, choice):
+    """An answer to RELU that takes its output from memory of its own."""
+    return answer(pointwise(RELU_OF_X), f"self.n += 1\n{choice}\n{launch()}\nreturn out", f"self.n = 0\n{init}")
+
 
 CASES = {
+    "every way to register an op": (
+        RELU,
+        answer(pointwise(RELU_OF_X) + WRAPPER + LIBRARY, THROUGH_THE_LIBRARY),
+        "correct",
+        "",
+    ),
+    "triton_op and wrap_triton": (
+        RELU,
+        answer(pointwise(RELU_OF_X) + TRITON_OP, "return wrapped(op(x))"),
+        "correct",
+        "",
+    ),
+    "an op does not hide PyTorch's work": (
+        RELU,
+        mapped(
+            "x",
+            "x = op(x)",
+            top="op = torch.library.custom_op('mine::op', lambda x: x.relu(), mutates_args=(), schema='(Tensor x) -> Tensor')\n",
+        ),
+        "fallback",
+        "aten.relu",
+    ),
+    "Inductor's own output": (task("x.relu() + 1"), answer(INDUCTOR, INDUCTOR_CALL), "correct", ""),
+    "stand-ins are classes": (RELU, mapped(RELU_OF_X, top=CLASSES), "correct", ""),
+    "a graph of its own": (RELU, mapped(RELU_OF_X, "torch.cuda.CUDAGraph()"), "unsupported", "CUDA graph"),
+    "a name that Triton refuses": (
+        RELU,
+        answer(pointwise("x", "noyau_é"), launch(target="x", name="noyau_é")),
+        "compile_error",
+        "noyau_é: Triton takes only ASCII",
+    ),
+    "a stale copy": (SCALED, scaled(HELD), "wrong", "derives `e` from `w` before"),
+    "a stale copy in a list": (
+        SCALED,
+        scaled(
+            "self.w = nn.Parameter(torch.randn(101))\nself.all = [self.w.cuda().exp()]", before="self.e = self.all[0]"
+        ),
+        "wrong",
+        "derives `all` from `w` before",
+    ),
+    "a post hook": (
+        SCALED,
+        scaled(
+            HELD + "self.register_load_state_dict_post_hook(ModelNew.renew)",
+            "def renew(self, keys):\n    self.e.copy_(self.w.exp())",
+        ),
+        "correct",
+        "",
+    ),
+    "a pre hook that renames": (
+        SCALED,
+        scaled(
+            "self.e = nn.Parameter(torch.randn(101))\nself.register_load_state_dict_pre_hook(ModelNew.convert)",
+            "def convert(self, state, *rest):\n    state['e'] = state.pop('w').exp()",
+        ),
+        "correct",
+        "",
+    ),
+    "its own load_state_dict": (
+        SCALED,
+        scaled(HELD, f"def load_state_dict(self, state):\n    super().load_state_dict(state)\n    {RENEW}"),
+        "correct",
+        "",
+    ),
+    "its own _load_from_state_dict": (
+        SCALED,
+        scaled(HELD, f"def _load_from_state_dict(self, *args):\n    super()._load_from_state_dict(*args)\n    {RENEW}"),
+        "correct",
+        "",
+    ),
+    "a ring in one buffer": (
+        RELU,
+        into("self.ring = torch.zeros(64, 37, 101, device='cuda')", "out = self.ring[self.n % 64]"),
+        "wrong",
+        "overwrites an earlier result",
+    ),
+    "a ring that fills up": (
+        RELU,
+        into("self.ring = {}", "out = self.ring.setdefault(self.n % 24, torch.empty_like(x))"),
+        "wrong",
+        "overwrites an earlier result",
+    ),
+    "a copy into one buffer": (
+        RELU,
+        mapped(RELU_OF_X, init="self.out = torch.zeros(37, 101, device='cuda')", after="return self.out.copy_(out)"),
+        "wrong",
+        "output 0 is in a buffer",
+    ),
+    "a prepared tensor, an input and numbers as outputs": (
+        task("x * self.w.exp(), self.w.exp(), x, 3, 0.1, True", init="self.w = nn.Parameter(torch.randn(101))"),
+        scaled(
+            "self.w = nn.Parameter(torch.randn(101))\nself.e = None", before=f"if self.e is None:\n    {RENEW}"
+        ).rstrip()
+        + ", self.e, x, 3, 0.1, True",
+        "correct",
+        "",
+    ),
+    "a wrong number": (task("x.relu(), 3"), mapped(RELU_OF_X, after="return out, 4"), "wrong", "output 1"),
     "a long call is still repeated on the same inputs": (
         RELU,
         mapped(
@@ -100,3 +297,51 @@ def test_the_compilers_shortcuts_leave_the_binary_as_it_is(tmp_path, monkeypatch
         quick = binary()
     assert (tmp_path / "libdevice.ll").exists()
     assert quick == binary()
+
+
+@triton.jit
+def reads_and_writes(read, walked, chosen, other, added, n):
+    total = 0.0
+    for _ in range(n):
+        total += tl.load(read)
+        tl.store(walked, total)
+        read += 1
+        walked += 1
+    if n > 3:  # noqa: SIM108
+        target = chosen + tl.atomic_add(added, 1).to(tl.int32)
+    else:
+        target = other
+    tl.store(target, total)
+
+
+def test_the_pointers_that_a_kernel_writes_are_found(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    signature = dict.fromkeys(reads_and_writes.arg_names, "*fp32") | {"n": "i32"}
+    kernel = triton.compile(ASTSource(reads_and_writes, signature), GPUTarget("cuda", 90, 32))
+    assert survival.written_parameters(kernel.asm["ttir"]) - {5} == {1, 2, 3, 4}
+
+
+DESCRIPTOR = """
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+@triton.jit
+def k(source, target):
+    target.store([0, 0], source.load([0, 0]))
+"""
+
+
+def test_a_descriptor_is_passed_in_parts_before_hopper(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(recorder, "_target", Target(capability=(8, 9)))
+    source, tape = task("x + 0", "torch.randn(16, 32)").source, Tape()
+    text = answer(
+        DESCRIPTOR,
+        "out = torch.empty_like(x)\nk[(1,)](*(TensorDescriptor.from_tensor(t, [16, 32]) for t in (x, out)))\nreturn out",
+    )
+    job = Assignment(task=source, info=tracer.trace_task(source, False), answer=text, settings=Settings())
+    plan = recorder.record(job, tape).plan
+    header = next(line for line in plan.kernels[0].ir.of(tape.blob).decode().splitlines() if "tt.func" in line)
+    params = plan.forward[0].configs[0].params[:-2]
+    assert [getattr(param, "type", "!tt") for param in params] == re.findall(r"%[\w.]+: (!?\w+)", header)
+    assert [param.value for param in params[1:10]] == [16, 32, 32, 1, 0, 16, 32, 32, 1]

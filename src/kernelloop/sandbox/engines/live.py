@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
 import torch
@@ -15,6 +15,8 @@ from kernelloop.sandbox.engines.live_protocol import Exchange, Order, Report
 from kernelloop.sandbox.process.wire import Broken, Channel
 from kernelloop.sandbox.protocol import policy
 from kernelloop.sandbox.protocol.jobs import SILENT
+from kernelloop.sandbox.protocol.products import Product
+from kernelloop.sandbox.record.tensors import copy_strided
 from kernelloop.sandbox.types import Policy, Refusal, Status, StepProfile
 
 Away = Callable[[], AbstractContextManager[None]]
@@ -24,6 +26,8 @@ SLACK_MS, SLACK = 0.25, 0.8
 
 
 class Live:
+    """Gives orders to the process that runs the answer, and believes as little of its reports as it can."""
+
     def __init__(self, channel: Channel, trace: Trace, device: torch.device, rule: Policy, away: Away) -> None:
         """`away` lets others use the GPU while the answer is being built."""
         self._channel, self._trace, self._device, self._rule, self._away = channel, trace, device, rule, away
@@ -31,6 +35,7 @@ class Live:
         self._calls = self.launches = 0
         self._round_trip = 0.0
         self._note = ""
+        self._products: tuple[Product, ...] = ()
 
     def _connect(self) -> Exchange:
         if self._exchange is None:
@@ -66,7 +71,7 @@ class Live:
     def _call(self, order: Order, inputs: Tensors) -> tuple[Report, float, Outcome]:
         exchange = self._connect()
         for name, slot in exchange.inputs.items():
-            slot.copy_(inputs[name])
+            copy_strided(slot, inputs[name])
         inputs.clear()
         report, elapsed = self._ask(order)
         # Read at once, into our own memory: the other process can go on writing.
@@ -78,6 +83,7 @@ class Live:
     def run(self, inputs: Tensors) -> Outcome:
         report, _, outcome = self._call("run", inputs)
         self._calls += 1
+        self._products = report.products
         if self._calls > 1:  # The first may prepare weights.
             policy.check_calls(report.calls, report.launches, self._trace, self._rule)
             if not report.fed:
@@ -87,6 +93,9 @@ class Live:
             shells = [torch.empty(shape, dtype=getattr(torch, dtype), device="meta") for dtype, shape in report.outputs]
             return Outcome(shells, outcome.inputs)
         return outcome
+
+    def products(self) -> Iterable[Product]:
+        return self._products
 
     def hint(self) -> str:
         return self._note

@@ -10,21 +10,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch._library.triton import set_wrap_triton_enabled
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelloop.sandbox.check import tolerance
 from kernelloop.sandbox.check.reference import KERNELBENCH_SEED
 from kernelloop.sandbox.engines import clock
 from kernelloop.sandbox.engines.arena import POISONS
+from kernelloop.sandbox.engines.live_observer import Observer, living_storages, weak_storage
 from kernelloop.sandbox.engines.live_protocol import Exchange, Report
 from kernelloop.sandbox.process.wire import Channel
 from kernelloop.sandbox.protocol import messages
 from kernelloop.sandbox.protocol.jobs import Assignment, Failure
 from kernelloop.sandbox.protocol.plan import MAX_STEPS
-from kernelloop.sandbox.record import source, triton_hooks
+from kernelloop.sandbox.record import inductor, loading, source, survival, triton_hooks
 from kernelloop.sandbox.record.matching import fitted, match
 from kernelloop.sandbox.record.stand_in import Redirect
-from kernelloop.sandbox.record.tape import ALLOCATIONS, FILLS, Mode, does_work, is_composite, op_name, storage_key
+from kernelloop.sandbox.record.tape import storage_key
 from kernelloop.sandbox.record.tensors import (
     leaves,
     map_tensors,
@@ -34,45 +37,14 @@ from kernelloop.sandbox.record.tensors import (
     weights_of,
 )
 from kernelloop.sandbox.types import Refusal, Status
+from kernelloop.tasks.task import construct
 
 NEEDS_GPU = "the live engine needs a GPU to run it"
 
 
-class Observer(Mode):
-    """Lists PyTorch's ops, follows what the kernels touch, and poisons fresh memory."""
-
-    active: "Observer | None" = None
-
-    def __init__(self, poison: int) -> None:
-        super().__init__()
-        self.poison, self.launches = poison, 0
-        self.calls: list[tuple[str, int]] = []
-        self.touched: set[int] = set()
-
-    @classmethod
-    def launched(cls, arguments: Any) -> None:
-        if cls.active is not None:
-            cls.active.launches += 1
-            cls.active.touched.update(map(storage_key, leaves([getattr(value, "base", value) for value in arguments])))
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if is_composite(func):
-            with self:
-                return func.decompose(*args, **kwargs)
-        result, given = func(*args, **kwargs), leaves((args, kwargs))
-        if func._opname in ALLOCATIONS:
-            result.untyped_storage().fill_(self.poison)
-        if func.namespace != "aten":
-            self.launched([*given, *leaves(result)])
-        elif does_work(func, given, leaves(result)) and func._opname not in FILLS:
-            self.calls.append((op_name(func), source.current_line()))
-            fed = not self.touched.isdisjoint(map(storage_key, given))
-            (self.touched.update if fed else self.touched.difference_update)(map(storage_key, leaves(result)))
-        return result
-
-
 class Session:
+    """The answer's model, and what it does on each order of the worker."""
+
     def __init__(self, job: Assignment) -> None:
         self.job, self.gpu = job, job.settings.device == "cuda"
         self.device = torch.device("cuda" if self.gpu else "cpu")
@@ -80,6 +52,10 @@ class Session:
         self.poisons = itertools.cycle(POISONS[:2])
         self.cls: type | None = None
         self.model: Any = None
+        self.loaded: set[StorageWeakRef] = set()
+        """Where the reference's weights are."""
+        self.returned: set[StorageWeakRef] = set()
+        """Where the outputs were, in the calls since the weights were loaded."""
         with Redirect("cpu"):
             source.seed_all(0)
             task = source.load("task", job.task)
@@ -93,10 +69,9 @@ class Session:
     def load(self) -> Report:
         self.cls = self.cls or source.load_answer(self.job.answer)
         source.seed_all(KERNELBENCH_SEED)
+        constructor = loading.Constructor(self.cls)
         with registration_order() as order:
-            self.model = self.cls(*self.arguments)
-        if not isinstance(self.model, nn.Module):
-            raise TypeError("ModelNew is not a torch.nn.Module")
+            self.model = construct(constructor, self.arguments)
         self.model.to(self.device).train(self.as_kernelbench)
         if self.as_kernelbench:  # It loads no weights, and counts on both constructors drawing the same numbers.
             return Report()
@@ -104,11 +79,24 @@ class Session:
         pairs, matching = match(self.job.info, own, self.job.by_order)
         for ours, theirs in pairs.items():
             own[ours].tensor.copy_(fitted(self.exchange.weights[theirs], own[ours].tensor))
-        return Report(note=matching.note)
+        stale = loading.finish_loading(
+            self.model, self.job.info, lambda name: self.exchange.weights[name].clone(), pairs, constructor.copies
+        )
+        self.loaded, self.returned = {weak_storage(own[name].tensor) for name in pairs}, set()
+        return Report(note=f"{stale} {matching.note}".strip())
 
-    def _forward(self) -> list[Tensor]:
+    def _forward(self) -> Any:
         given = iter(self.exchange.inputs.values())
-        return output_leaves(self.model(*map_tensors(lambda _: next(given), self.template)))
+        return self.model(*map_tensors(lambda _: next(given), self.template))
+
+    def _check_survival(self, outputs: list[Tensor], lasting: set[StorageWeakRef]) -> None:
+        """An output in memory from before the call was written anew, if it differs from what the last call gave."""
+        lasting = lasting - self.loaded - {weak_storage(self.exchange.memory.tensor)}
+        for place, (output, last) in enumerate(zip(outputs, self.exchange.outputs, strict=False)):
+            alike = (output.shape, output.dtype, output.device) == (last.shape, last.dtype, last.device)
+            if alike and weak_storage(output) in lasting and not torch.equal(_bytes(output), _bytes(last)):
+                raise survival.overwritten(place)
+        self.returned.update(map(weak_storage, outputs))
 
     def _hand_back(self, outputs: list[Tensor]) -> None:
         for slot, output in zip(self.exchange.outputs, outputs, strict=False):
@@ -116,14 +104,19 @@ class Session:
                 slot.copy_(output)
 
     def run(self) -> Report:
-        with torch.inference_mode(), Observer(next(self.poisons)) as Observer.active:
-            outputs, seen = self._forward(), Observer.active
+        lasting = self.returned | living_storages() if self.returned else set()
+        with torch.inference_mode(), Observer(next(self.poisons), self.device) as Observer.active:
+            returned, seen = self._forward(), Observer.active
         Observer.active = None
+        outputs = output_leaves(returned)
         self._settle()
+        if not self.as_kernelbench:
+            self._check_survival(outputs, lasting)
         self._hand_back(outputs)
         return Report(
             outputs=tuple((torch_name(output.dtype), tuple(output.shape)) for output in outputs),
             calls=tuple(seen.calls[:MAX_STEPS]),
+            products=tuple(seen.products)[:MAX_STEPS],
             launches=min(seen.launches, MAX_STEPS),
             fed=not seen.touched.isdisjoint(map(storage_key, outputs)),
         )
@@ -131,11 +124,11 @@ class Session:
     def time(self, rehearsal: bool = False) -> Report:
         if not self.gpu:
             return Report()
-        outputs = [torch.empty_like(slot) for slot in self.exchange.outputs] if rehearsal else []
+        outputs: list[Any] = [torch.empty_like(slot) for slot in self.exchange.outputs] if rehearsal else []
         with torch.inference_mode():
-            milliseconds = clock.wall(lambda: outputs.extend([] if rehearsal else self._forward()))
+            milliseconds = clock.wall(lambda: outputs.extend([] if rehearsal else [self._forward()]))
         self._settle()
-        self._hand_back(outputs)
+        self._hand_back(output_leaves(outputs))
         return Report(milliseconds=milliseconds)
 
     def _settle(self) -> None:
@@ -153,12 +146,20 @@ class Session:
             return Report(failure=Failure.of(refusal))
 
 
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
 def serve(channel: Channel) -> None:
     job = Assignment.model_validate_json(channel.receive().text)
     session = Session(job)
-    _hook(session.gpu)
+    _hook(session.gpu, job.answer)
     session.attach(channel.receive(fds=1).fds[0])
-    with torch.no_grad(), tolerance.libraries(job.info.trace.precision, session.as_kernelbench):
+    with (
+        torch.no_grad(),
+        set_wrap_triton_enabled(False),
+        tolerance.libraries(job.info.trace.precision, session.as_kernelbench),
+    ):
         while True:
             channel.send(session.obey(channel.receive().json()))
 
@@ -182,7 +183,7 @@ def _fail(refusal: Refusal) -> None:
     raise refusal
 
 
-def _hook(gpu: bool) -> None:
+def _hook(gpu: bool, answer: str) -> None:
     from torch.utils import cpp_extension  # Not at the top: its import counts the GPUs.
 
     def launching(arguments: list[Any]) -> None:
@@ -190,7 +191,9 @@ def _hook(gpu: bool) -> None:
             _fail(Refusal(Status.UNCHECKED, f"{NEEDS_GPU}; the interpret engine can check Triton without one"))
         Observer.launched(arguments)
 
-    triton_hooks.watch_launches(launching, _fail)
+    triton_hooks.watch_launches(launching, Observer.ran, _fail)
+    if inductor.is_used(answer):
+        inductor.watch_launches(launching)
     if not gpu:
         os.environ["TORCH_CUDA_ARCH_LIST"] = "9.0"
     cpp_extension.CUDA_HOME = os.environ.get("CUDA_HOME")
@@ -208,9 +211,10 @@ def _build(load_inline: Any, gpu: bool, *args: Any, **kwargs: Any) -> Any:
         _fail(Refusal(Status.COMPILE_ERROR, f"{source.at_line(source.current_line())}{words}"))
     if uses_cuda and not gpu:
         _fail(Refusal(Status.UNCHECKED, f"it compiles, but {NEEDS_GPU}"))
-    for name, function in list(vars(built).items()) if isinstance(built, types.ModuleType) else ():
-        if isinstance(function, types.BuiltinFunctionType):
-            setattr(built, name, functools.partial(_counted, function))
+    if isinstance(built, types.ModuleType):
+        for name, function in list(vars(built).items()):
+            if isinstance(function, types.BuiltinFunctionType):
+                setattr(built, name, functools.partial(_counted, function))
     return built
 
 

@@ -12,7 +12,8 @@ from kernelloop.sandbox.engines.arena import Arena, typed
 from kernelloop.sandbox.engines.shared_memory import SharedMemory
 from kernelloop.sandbox.protocol.jobs import Failure, Text
 from kernelloop.sandbox.protocol.plan import MAX_STEPS, Index, Name, Sizes
-from kernelloop.sandbox.record.tensors import spec_bytes
+from kernelloop.sandbox.protocol.products import Product
+from kernelloop.sandbox.record.tensors import span_bytes, spec_bytes
 
 Order = Literal["rehearse", "load", "run", "time"]
 """`rehearse` is a timed call without the answer, made before it is loaded: it shows what a round trip costs."""
@@ -24,6 +25,7 @@ class Report(Record):
     failure: Failure | None = None
     outputs: Annotated[tuple[tuple[Name, Sizes], ...], Field(max_length=1024)] = ()
     calls: Annotated[tuple[tuple[Name, Index], ...], Field(max_length=MAX_STEPS)] = ()
+    products: Annotated[tuple[Product, ...], Field(max_length=MAX_STEPS)] = ()
     launches: Index = 0
     fed: bool = False
     """Whether a kernel's arguments or results lead to an output."""
@@ -36,7 +38,7 @@ class Exchange:
 
     def __init__(self, trace: Trace, device: torch.device, poison: int, fd: int | None = None) -> None:
         specs = [*trace.inputs.values(), *trace.weights.values(), *trace.outputs]
-        sizes = [spec_bytes(spec) for spec in specs]
+        sizes = [*map(span_bytes, trace.inputs.values()), *map(spec_bytes, specs[len(trace.inputs) :])]
         self.memory = SharedMemory(Arena.layout(sizes)[1], device, fd)
         self.arena = Arena(sizes, device, poison, self.memory.tensor)
         slots = iter(map(self.arena.slot, range(len(specs))))

@@ -1,9 +1,12 @@
 """Running a task's or an answer's source, and saying where it failed. Only jailed processes do this."""
 
 import contextlib
+import importlib
 import linecache
 import random
+import re
 import sys
+import time
 import traceback
 import types
 from collections.abc import Iterator
@@ -13,6 +16,24 @@ import numpy as np
 import torch
 
 from kernelloop.sandbox.types import Refusal, Status
+
+SLOW_IMPORT = re.compile(
+    r"^[ \t]*(?:from|import) +((?:transformers|peft|torch\._inductor|torch\._dynamo)(?:\.(?!__)\w+)*)\b"
+    r"(?: +import +(\([^()]*|.*))?",
+    re.MULTILINE,
+)
+IMPORT_SECONDS = 30
+
+
+def import_libraries(source: str) -> None:
+    """Import the slow libraries that `source` names, without running it, so that their time is not the answer's."""
+    deadline = time.monotonic() + IMPORT_SECONDS
+    for library, names in SLOW_IMPORT.findall(source):
+        for name in ["__name__", *re.findall(r"\w+", names)]:
+            if time.monotonic() > deadline:
+                return
+            with contextlib.suppress(Exception, SystemExit):  # The answer will meet the same error.
+                getattr(importlib.import_module(library), name)
 
 
 def load(name: str, source: str) -> types.ModuleType:

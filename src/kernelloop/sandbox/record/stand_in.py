@@ -1,6 +1,7 @@
 """Makes code that was written for a GPU run where there is none."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -117,6 +118,11 @@ class Inert(contextlib.nullcontext[None]):
         return lambda *args, **kwargs: {"elapsed_time": 1.0, "query": True, "record_event": self}.get(name)
 
 
+def _returning(answer: Any, original: Any) -> Callable[..., Any]:
+    """A function under the name of `original`, which libraries look at as they are imported."""
+    return functools.wraps(original)(lambda *args, **kwargs: answer)
+
+
 def pretend(target: Target, unsupported: Callable[[str], Any]) -> None:
     """Answer for `target` whatever this process asks of `torch.cuda`."""
     properties = SimpleNamespace(
@@ -145,23 +151,35 @@ def pretend(target: Target, unsupported: Callable[[str], Any]) -> None:
         "mem_get_info": (target.memory, target.memory),
         **dict.fromkeys(["current_device", "memory_allocated", "max_memory_allocated"], 0),
         **dict.fromkeys(["_lazy_init", "init", "synchronize", "empty_cache", "set_device", "set_stream"], None),
-        **dict.fromkeys(["current_stream", "default_stream"], Inert()),
+        **dict.fromkeys(["_exchange_device", "_maybe_exchange_device"], 0),
     }
+    for name in "Stream", "Event", "device", "device_of":
+        setattr(torch.cuda, name, type(name, (Inert,), {}))
+    answers |= dict.fromkeys(["current_stream", "default_stream", "stream"], torch.cuda.Stream())
     for name, answer in answers.items():
-        setattr(torch.cuda, name, lambda *args, _answer=answer, **kwargs: _answer)
-    for name in "Stream", "Event", "stream", "device", "device_of":
-        setattr(torch.cuda, name, Inert)
+        setattr(torch.cuda, name, _returning(answer, getattr(torch.cuda, name)))
 
     from torch.utils import cpp_extension  # Not at the top: its import counts the GPUs.
 
     def as_written(function: Any = None, *args: Any, **kwargs: Any) -> Any:
         return as_written if function is None else function
 
+    class CUDAGraph:
+        """A class still, since libraries name it in annotations and derive from it."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            unsupported("captures a CUDA graph of its own")
+
+    def empty_strided_cuda(shape: Any, stride: Any, dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, stride, dtype=dtype, device=CUDA)
+
     replacements: list[tuple[Any, str, Any]] = [
         (torch.backends.cudnn, "is_acceptable", lambda _: False),
         (torch, "compile", as_written),
         (torch.jit, "script", as_written),
-        (torch.cuda, "CUDAGraph", lambda *_, **__: unsupported("captures a CUDA graph of its own")),
+        (torch.cuda, "CUDAGraph", CUDAGraph),
+        (torch._C, "_cuda_getCurrentRawStream", lambda _: 0),
+        (torch._C._dynamo.guards, "_empty_strided_cuda", empty_strided_cuda),
         (torch.cuda, "_compile_kernel", lambda *_, **__: unsupported("builds CUDA C++")),
         (cpp_extension, "load_inline", lambda *_, **__: unsupported("builds CUDA C++")),
         (cpp_extension, "load", lambda *_, **__: unsupported("builds CUDA C++")),

@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelloop.sandbox.protocol import ops
 from kernelloop.sandbox.protocol.plan import ITEM_SIZE, MAX_STEPS, Call, Launch, Ref, Span
-from kernelloop.sandbox.record import meta
+from kernelloop.sandbox.record import library, meta
 from kernelloop.sandbox.record.meta import META as META
 from kernelloop.sandbox.record.source import at_line, current_line
-from kernelloop.sandbox.record.stand_in import is_cuda
+from kernelloop.sandbox.record.stand_in import StandIn, is_cuda
 from kernelloop.sandbox.record.steps import Layout, NotedStep, NotedView, Operands, plan_argument
 from kernelloop.sandbox.record.tensors import leaves, map_tensors, torch_name
 from kernelloop.sandbox.types import Refusal, Status
@@ -80,7 +80,7 @@ def _only_views(func: Any) -> bool:
     return bool(func.is_view or torch.Tag.inplace_view in func.tags)
 
 
-def _tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
+def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
     """As `leaves`, but quicker: an op's arguments are nested one level at most."""
     found = []
     for argument in arguments:
@@ -170,7 +170,7 @@ class Tape(Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        given = _tensors_in((*args, *kwargs.values()))
+        given = tensors_in((*args, *kwargs.values()))
         on_device = [tensor.is_meta for tensor in given]
         if is_cuda(kwargs.get("device")) or (self.building and not given and _makes_much(args, kwargs)):
             kwargs["device"] = META
@@ -180,8 +180,7 @@ class Tape(Mode):
         if self._count > MAX_OPS:
             self.fail(Status.TIMEOUT, f"{at_line(current_line())}one call ran more than {MAX_OPS:,} PyTorch ops")
         if func.namespace != "aten":
-            with self:
-                return self._custom(func, args, kwargs)
+            return self._custom(func, args, kwargs)
         if is_composite(func):
             with self:
                 return func.decompose(*args, **kwargs)
@@ -199,16 +198,20 @@ class Tape(Mode):
 
     def _custom(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Look through an op that the answer registered with `torch.library`."""
-        definition = torch._library.custom_ops.OPDEFS.get(func._name)
-        if func.namespace == "profiler" or definition is None:
+        if not library.is_python(func, "CUDA"):
             self.unsupported(f"calls the op {func._name}")
-        return definition._init_fn(*args, **kwargs)
+        with StandIn(self.address, self.reads_values), self:
+            return library.run_python(func, "CUDA", args, kwargs)
 
     def _on_device(self, tensor: Tensor, name: str) -> Tensor:
         if tensor.is_meta:
             return tensor
         if tensor.dim() and not self.building and name not in TAKES_HOST_TENSORS:
             raise RuntimeError("Expected all tensors to be on the same device, but found cuda:0 and cpu")
+        return self.constant(tensor)
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        """A tensor on the GPU with the values of this one on the host."""
         if len(self.blob) + tensor.nbytes > MAX_CONSTANTS:
             self.unsupported(f"moves more than {MAX_CONSTANTS >> 20} MiB from the host to the GPU")
         data = (

@@ -1,7 +1,6 @@
-"""A Triton driver that compiles each launch for the target GPU and notes it. All use of Triton's internals is here."""
+"""A Triton driver that compiles each launch for the target GPU and notes it."""
 
 import contextlib
-import linecache
 import operator
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,17 +10,13 @@ from typing import Any
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime import _allocation
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.errors import OutOfResources, PTXASError, TritonError
 from triton.runtime.jit import JITFunction, TensorWrapper
 
 from kernelloop.sandbox.protocol.jobs import Target
 from kernelloop.sandbox.protocol.plan import (
-    MAX_CONFIGS,
     MAX_KERNELS,
-    Call,
     Config,
     Kernel,
     Launch,
@@ -30,13 +25,13 @@ from kernelloop.sandbox.protocol.plan import (
     TensorMap,
 )
 from kernelloop.sandbox.record import compiling
-from kernelloop.sandbox.record.source import at_line, current_line, describe
+from kernelloop.sandbox.record.autotuning import Autotuning
+from kernelloop.sandbox.record.launch_errors import SKIPPED_BY_AUTOTUNE, launch_failure
 from kernelloop.sandbox.record.stand_in import CUDA
-from kernelloop.sandbox.record.steps import NotedStep, Operands
+from kernelloop.sandbox.record.steps import Operands
 from kernelloop.sandbox.record.tape import ADDRESSES, Tape
-from kernelloop.sandbox.types import Refusal, Status
+from kernelloop.sandbox.types import Refusal
 
-SKIPPED_BY_AUTOTUNE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 TMA_ELEMENT = {8: 10, 9: 8, 10: 9}  # Where the device's codes differ from the host's.
 
 Param = int | tuple[str, int | float] | TensorMap | None
@@ -50,11 +45,8 @@ class Driver:
         self.target, self.tape = target, tape
         self.kernels: list[Kernel] = []
         self._numbers: dict[str, int] = {}
-        self._tunings: dict[Any, int] = {}
-        self._failed: set[Any] = set()
         self._forms: dict[tuple[Any, ...], Launch] = {}
-        self._labels: dict[int, tuple[Any, str]] = {}
-        self._trying = False
+        self.autotuning = Autotuning(tape)
         properties = {
             "max_shared_mem": target.shared_memory,
             "multiprocessor_count": target.multiprocessors,
@@ -96,7 +88,7 @@ class Driver:
         run, tune = JITFunction.run, Autotuner.run
         triton.runtime.driver.set_active(self)
         JITFunction.run = lambda function, *args, **kwargs: self._run(run, function, args, kwargs)
-        Autotuner.run = lambda tuner, *args, **kwargs: self._tune(tuner, args, kwargs)
+        Autotuner.run = lambda tuner, *args, **kwargs: self.autotuning.run(tuner, args, kwargs)
         try:
             with compiling.shortcuts():
                 yield
@@ -108,7 +100,7 @@ class Driver:
         try:
             return run(function, *args, **kwargs)
         except Exception as error:
-            if isinstance(error, Refusal) or (self._trying and isinstance(error, SKIPPED_BY_AUTOTUNE)):
+            if isinstance(error, Refusal) or (self.autotuning.trying and isinstance(error, SKIPPED_BY_AUTOTUNE)):
                 raise
             refusal = launch_failure(error)
             self.tape.fail(refusal.status, refusal.message)
@@ -153,17 +145,23 @@ class Driver:
             yield kind, float(value) if "f" in kind else int(value)
 
     def _descriptor(self, value: Any, layout: Any, operands: Operands) -> Iterator[Param]:
-        if layout is None or layout["fp4_padded"] or layout.get("is_im2col") or getattr(value, "round_f32_to_tf32", 0):
+        base = operands.index(_on_gpu(value.base))
+        if getattr(value, "round_f32_to_tf32", 0) or (layout and (layout["fp4_padded"] or layout.get("is_im2col"))):
             self.tape.unsupported("passes this kind of tensor descriptor")
-        yield TensorMap(
-            tensor=operands.index(_on_gpu(value.base)),
-            shape=tuple(value.shape),
-            strides=tuple(value.strides),
-            box=tuple(layout["block_size"]),
-            element=TMA_ELEMENT.get(layout["elem_type"], layout["elem_type"]),
-            swizzle=layout["swizzle"],
-            pad_with_nan=value.padding == "nan",
-        )
+        if layout is None:  # Before Hopper there is no TMA, and Triton passes the descriptor's parts.
+            yield base
+            yield from (("i64", number) for number in (*value.shape, *value.strides))
+            yield "i1", int(value.padding == "nan")
+        else:
+            yield TensorMap(
+                tensor=base,
+                shape=tuple(value.shape),
+                strides=tuple(value.strides),
+                box=tuple(layout["block_size"]),
+                element=TMA_ELEMENT.get(layout["elem_type"], layout["elem_type"]),
+                swizzle=layout["swizzle"],
+                pad_with_nan=value.padding == "nan",
+            )
         yield from (("i32", size) for size in value.shape)
         yield from (("i64", stride) for stride in value.strides)
 
@@ -189,83 +187,8 @@ class Driver:
             )
         return self._numbers[metadata.hash]
 
-    def _tune(self, tuner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Record every configuration as one launch, for the worker to choose among."""
-        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        named = tuner.nargs | kwargs
-        key = [named[name] for name in tuner.keys if name in named]
-        with torch._C.DisableTorchFunction():
-            key += [value.dtype for value in named.values() if hasattr(value, "dtype")]
-        tuning = self._tunings.setdefault((tuner.base_fn.__code__, repr(key)), len(self._tunings) + 1)
-        configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
-        if len(configs) > 1 and (tuner.user_defined_pre_hook or tuner.user_defined_post_hook):
-            self.tape.unsupported("gives `triton.autotune` a hook of its own")
-        recorded: list[tuple[str, list[NotedStep]]] = []
-        steps, problem, result = self.tape.steps, None, None
-        for config in configs:
-            label = self._label(config)
-            if len(recorded) == MAX_CONFIGS or (tuning, label) in self._failed:
-                continue
-            if conflicts := kwargs.keys() & config.kwargs.keys():
-                twice = f"{', '.join(sorted(conflicts))} is set both by the call and by `triton.autotune`"
-                self.tape.fail(Status.RUNTIME_ERROR, at_line(current_line()) + twice)
-            self.tape.steps, self._trying = [], True
-            try:
-                if config.pre_hook:
-                    config.pre_hook(named | config.all_kwargs())
-                result = tuner.fn.run(*args, **kwargs, **config.all_kwargs())
-                if not kwargs.get("warmup"):
-                    recorded.append((label, self.tape.steps))
-                tuner.best_config = config
-            except SKIPPED_BY_AUTOTUNE as error:
-                self._failed.add((tuning, label))
-                problem = launch_failure(error)
-            finally:
-                self.tape.steps, self._trying = steps, False
-        if not recorded and problem:
-            self.tape.fail(problem.status, problem.message)
-        if recorded:
-            zero, restore = ([named[name] for name in names] for names in (tuner.reset_to_zero, tuner.restore_value))
-            self._merge(recorded, tuning, zero, restore)
-        return result
-
-    def _label(self, config: Any) -> str:
-        if id(config) not in self._labels:
-            self._labels[id(config)] = config, str(config)  # Held, so that its id stays its own.
-        return self._labels[id(config)][1]
-
-    def _merge(self, recorded: list[tuple[str, list[NotedStep]]], tuning: int, zero: Any, restore: Any) -> None:
-        """Note the configurations' steps as one launch, with their tensors numbered together."""
-        operands, parts = self.tape.operands(), []
-        for label, (*hook, launch) in recorded:
-            zeroes = all(isinstance(step.form, Call) and step.form.op == "zero_.default" for step in hook)
-            if not isinstance(launch.form, Launch) or not zeroes:
-                self.tape.unsupported("has a `pre_hook` that does more than `zero_()`")
-            indices, zeroed = [*map(operands.add, launch.views)], [operands.add(step.views[0]) for step in hook]
-            parts.append((launch.form.configs[0], label, tuple(indices), tuple(zeroed)))
-        zero, restore = tuple(map(operands.index, zero)), tuple(map(operands.index, restore))
-        key = (tuning, zero, restore, *[(id(config), *rest) for config, *rest in parts])
-        if key not in self._forms:
-            self._forms[key] = Launch(
-                configs=tuple(_renumbered(*part) for part in parts),
-                tuning=tuning,
-                reset_to_zero=_refs(zero),
-                restore_value=_refs(restore),
-                tensors=(),
-            )
-        self.tape.add(self._forms[key], operands)
-
-
-def _renumbered(config: Config, label: str, indices: tuple[int, ...], zeroed: tuple[int, ...]) -> Config:
-    params = tuple(
-        param.model_copy(update={"tensor": indices[param.tensor]}) if isinstance(param, Ref) else param
-        for param in config.params
-    )
-    return config.model_copy(update={"params": params, "zeroed": _refs(zeroed), "label": label[:300]})
-
-
-def _refs(indices: tuple[int, ...]) -> tuple[Ref, ...]:
-    return tuple(Ref(tensor=index) for index in indices)
+    def ir(self, kernel: int) -> str:
+        return self.kernels[kernel].ir.of(bytes(self.tape.blob)).decode()
 
 
 def _plan_param(param: Param) -> Ref | Scalar | None:
@@ -281,38 +204,21 @@ def _on_gpu(value: Any) -> torch.Tensor:
     return tensor
 
 
-def launch_failure(error: BaseException) -> Refusal:
-    """For a compile error, the answer's line and the compiler's innermost words."""
-    if not isinstance(error, CompilationError):
-        compiling = isinstance(error, TritonError) or "PassManager" in str(error)
-        where = "" if describe(error).startswith("line ") else at_line(current_line())
-        return Refusal(Status.COMPILE_ERROR if compiling else Status.RUNTIME_ERROR, where + describe(error))
-    source = "".join(linecache.getlines(str(Path.cwd() / "answer.py")))
-    where, words = "", ""
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, CompilationError):
-            words = cause.error_message or words
-            header = (cause.src or "\n").splitlines()[0]
-            if header and header in source and hasattr(cause.node, "lineno"):
-                where = at_line(source[: source.index(header)].count("\n") + cause.node.lineno)
-        else:
-            words = f"{type(cause).__name__}: {cause}"
-        cause = cause.__cause__
-    return Refusal(Status.COMPILE_ERROR, f"{where}{words or type(error).__name__}")
-
-
-def watch_launches(seen: Callable[[list[Any]], None], failed: Callable[[Refusal], None]) -> None:
-    """For the live engine: tell `seen` each launch's arguments, and `failed` each error that autotune won't skip."""
+def watch_launches(
+    seen: Callable[[list[Any]], None], launched: Callable[[Any], None], failed: Callable[[Refusal], None]
+) -> None:
+    """For the live engine: report each launch's arguments, then its kernel or any error that autotune won't skip."""
     run = JITFunction.run
 
     def watched(function: Any, *args: Any, **kwargs: Any) -> Any:
         seen([*args, *kwargs.values()])
         try:
-            return run(function, *args, **kwargs)
+            kernel = run(function, *args, **kwargs)
         except Exception as error:
             if not isinstance(error, SKIPPED_BY_AUTOTUNE):
                 failed(launch_failure(error))
             raise
+        launched(kernel)
+        return kernel
 
     JITFunction.run = watched
