@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from kernelloop.core.errors import JudgeOutage, UserError
-from kernelloop.graph.trace import Trace
+from kernelloop.graph import Graph, Trace
+from kernelloop.graph.packing import unpack
 from kernelloop.sandbox.protocol.jobs import Assignment, Target
 from kernelloop.sandbox.protocol.messages import tidy
 from kernelloop.sandbox.runtime.judgement import INTERPRETED_ELEMENTS, Judgement, normalised
@@ -33,6 +34,9 @@ class Backend(Protocol):
     def admit(self, task: Task) -> Admission: ...
 
     def trace(self, task: Task) -> Trace | str:
+        """Or why there is none."""
+
+    def graph(self, task: Task) -> Graph | str:
         """Or why there is none."""
 
     def fit(self, changes: Mapping[str, Any]) -> Settings:
@@ -88,9 +92,14 @@ class Local:
         try:
             return self._cache.info(task).trace
         except Refusal as refusal:
-            if refusal.status is Status.JUDGE_ERROR:
-                raise JudgeOutage(tidy(refusal.message)) from None
-            return tidy(refusal.message)
+            return _tasks_fault(refusal)
+
+    def graph(self, task: Task) -> Graph | str:
+        try:
+            found = unpack(self._cache.packed_graph(task))
+        except Refusal as refusal:
+            return _tasks_fault(refusal)
+        return tidy(found) if isinstance(found, str) else found
 
     def fit(self, changes: Mapping[str, Any]) -> Settings:
         if self.gpu is None and (changes.get("device") == "cuda" or changes.get("engine") == "replay"):
@@ -102,3 +111,10 @@ class Local:
 
     def variant(self, settings: Settings) -> "Local":
         return Local(settings, base=self)
+
+
+def _tasks_fault(refusal: Refusal) -> str:
+    """Its message. A failure of the judge's own says nothing of the task, and is raised."""
+    if refusal.status is Status.JUDGE_ERROR:
+        raise JudgeOutage(tidy(refusal.message)) from None
+    return tidy(refusal.message)
