@@ -36,6 +36,7 @@ def create(host: Host, metrics: Metrics) -> FastAPI:
     app.post("/judge/batch", response_model=protocol.BatchReply)(service.batch)
     app.post("/admit", response_model=Admission)(service.admit)
     app.post("/trace", response_model=protocol.Traced)(service.trace)
+    app.post("/graph", response_model=protocol.GraphReply)(service.graph)
     app.post("/settings")(service.settings)
     app.get("/health")(service.health)
     app.get("/metrics")(service.prometheus)
@@ -83,6 +84,10 @@ class Service:
 
     async def trace(self, body: protocol.TraceRequest, request: Request) -> Response:
         """The reference's ops and shapes."""
+        return await self._reply(request, body.settings, [body.run])
+
+    async def graph(self, body: protocol.GraphRequest, request: Request) -> Response:
+        """What the reference computes, as a typed graph."""
         return await self._reply(request, body.settings, [body.run])
 
     def settings(self, body: protocol.Request) -> protocol.Description:

@@ -18,10 +18,12 @@ from kernelloop.sandbox.service.host import Host
 from kernelloop.sandbox.service.protocol import Problem, Refused
 from kernelloop.sandbox.types import Settings
 
-_REQUESTS: dict[str, type[protocol.JudgeRequest | protocol.AdmitRequest | protocol.TraceRequest]] = {
+_Request = protocol.JudgeRequest | protocol.AdmitRequest | protocol.TraceRequest | protocol.GraphRequest
+_REQUESTS: dict[str, type[_Request]] = {
     "judge": protocol.JudgeRequest,
     "admit": protocol.AdmitRequest,
     "trace": protocol.TraceRequest,
+    "graph": protocol.GraphRequest,
 }
 _hosts: list[Host] = []
 _starting = threading.Lock()

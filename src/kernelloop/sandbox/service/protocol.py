@@ -8,7 +8,7 @@ from pydantic import Field
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.record import Record
-from kernelloop.graph.trace import Trace
+from kernelloop.graph import Graph, Trace
 from kernelloop.sandbox.backend import Backend
 from kernelloop.sandbox.types import Admission, Settings, Verdict
 from kernelloop.tasks import Task
@@ -57,6 +57,12 @@ class Traced(Record):
     """Or why there is none."""
 
 
+class GraphReply(Record):
+    """A task's graph, or why there is none."""
+
+    graph: Graph | str
+
+
 class Submission(Record):
     """A task and an answer to it, as text."""
 
@@ -100,6 +106,15 @@ class TraceRequest(Request):
 
     def run(self, backend: Backend) -> Traced:
         return Traced(trace=backend.trace(Task("task", self.task)))
+
+
+class GraphRequest(Request):
+    """Asks for a task's graph."""
+
+    task: str
+
+    def run(self, backend: Backend) -> GraphReply:
+        return GraphReply(graph=backend.graph(Task("task", self.task)))
 
 
 def token() -> str | None:

@@ -13,9 +13,9 @@ from pydantic import ValidationError
 from kernelloop.core.errors import JudgeOutage, UserError
 from kernelloop.core.progress import say
 from kernelloop.core.record import Record
-from kernelloop.graph.trace import Trace
+from kernelloop.graph import Graph, Trace
 from kernelloop.sandbox.protocol.messages import tidy
-from kernelloop.sandbox.service.protocol import Description, Problem, Traced
+from kernelloop.sandbox.service.protocol import Description, GraphReply, Problem, Traced
 from kernelloop.sandbox.service.transport import Away, Transport
 from kernelloop.sandbox.settings import ASKABLE
 from kernelloop.sandbox.types import Admission, Settings, Verdict
@@ -71,6 +71,9 @@ class Remote:
 
     def trace(self, task: Task) -> Trace | str:
         return self._call("trace", Traced, task=task.source).trace
+
+    def graph(self, task: Task) -> Graph | str:
+        return self._call("graph", GraphReply, task=task.source).graph
 
     def fit(self, changes: Mapping[str, Any]) -> Settings:
         with contextlib.closing(self._changed(changes)) as other:
