@@ -32,7 +32,12 @@ def test_it_gives_what_the_judge_in_process_gives(judge, url, relu):
         verdicts = [verdict.model_dump(exclude={"stages"}) for verdict in one.judge_many(pairs)]
         with pytest.raises(UserError) as refusal:
             one.trace(NO_TASK)
-        found = list(one.admit_many(tasks)), list(one.trace_many(tasks)), str(refusal.value)
+        found = (
+            list(one.admit_many(tasks)),
+            list(one.trace_many(tasks)),
+            list(one.graph_many(tasks)),
+            str(refusal.value),
+        )
         return verdicts, found, one.gpu, one.target, one.settings.model_dump(exclude={"url"})
 
     with Judge(Settings(url=url)) as remote:

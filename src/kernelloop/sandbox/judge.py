@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
 from kernelloop.core.errors import UserError
-from kernelloop.graph.trace import Trace
+from kernelloop.graph import Graph, Trace
 from kernelloop.sandbox.backend import Backend, Local
 from kernelloop.sandbox.types import Admission, Settings, Verdict
 from kernelloop.tasks import Task
@@ -92,17 +92,29 @@ class Judge:
         return _in_order(lambda task: self._threads.submit(self.admit, task), tasks)
 
     def trace(self, task: Task) -> Trace:
-        if isinstance(found := self.backend.trace(task), str):
-            raise UserError(f"{task.name}: {found}")
-        return found
+        return _or_raise(task, self.backend.trace(task))
 
     def trace_many(self, tasks: Iterable[Task]) -> Iterator[Trace | None]:
         """None for a task that cannot be traced; `admit` says why."""
+        return self._or_none(self.backend.trace, tasks)
 
-        def attempt(task: Task) -> Trace | None:
-            return None if isinstance(found := self.backend.trace(task), str) else found
+    def graph(self, task: Task) -> Graph:
+        """What the reference computes, whole. A task whose graph is refused may still have a trace, and be judged."""
+        return _or_raise(task, self.backend.graph(task))
 
-        return _in_order(lambda task: self._threads.submit(attempt, task), tasks)
+    def graph_many(self, tasks: Iterable[Task]) -> Iterator[Graph | None]:
+        """None for a task that has no graph; `graph` says why."""
+        return self._or_none(self.backend.graph, tasks)
+
+    def _or_none(self, find: Callable[[Task], R | str], tasks: Iterable[Task]) -> Iterator[R | None]:
+        for found in _in_order(lambda task: self._threads.submit(find, task), tasks):
+            yield None if isinstance(found, str) else found
+
+
+def _or_raise(task: Task, found: R | str) -> R:
+    if isinstance(found, str):
+        raise UserError(f"{task.name}: {found}")
+    return found
 
 
 def _in_order(submit: Callable[[T], Future[R]], items: Iterable[T]) -> Iterator[R]:
