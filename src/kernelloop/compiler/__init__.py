@@ -1,1 +1,1 @@
-"""The rule-based writer: from a trace to nodes, from nodes to kernels, and from kernels to an answer."""
+"""The rule-based writer: from a graph to operations, from operations to kernels, and from kernels to an answer."""

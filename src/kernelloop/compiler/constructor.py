@@ -12,6 +12,8 @@ GIVEN = {"self", "torch", "nn"}
 
 @dataclass(frozen=True)
 class Constructor:
+    """The parts of `ModelNew.__init__`."""
+
     parameters: str = "self, *args"
     body: tuple[str, ...] = ()
     definitions: tuple[str, ...] = ()

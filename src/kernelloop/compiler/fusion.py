@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from kernelloop.compiler.graph import Graph, Node, Shape
 from kernelloop.compiler.lowering import NoRule
+from kernelloop.compiler.operations import LoweredGraph, Operation, Shape
 
 PRODUCTS = ("matmul", "conv")
 FOLDS = ("reduce", "pool", "partial")
@@ -17,8 +17,8 @@ class Group:
 
     source: str
     shape: Shape
-    nodes: list[Node] = field(default_factory=list)
-    lead: Node | None = None
+    nodes: list[Operation] = field(default_factory=list)
+    lead: Operation | None = None
     """The first node that is not pointwise, which decides the layout."""
     folded: set[str] = field(default_factory=set)
     """Results with one value for each row or window."""
@@ -38,13 +38,13 @@ class Group:
         return (self.source, *(name for node in self.nodes for name in node.reads if name not in inside))
 
 
-def fuse(graph: Graph, split: bool) -> list[Group | Node]:
+def fuse(graph: LoweredGraph, split: bool) -> list[Group | Operation]:
     """Kernels and the host's steps, in order. With `split`, the first kernel that can be cut in two is."""
-    steps: list[Group | Node] = []
+    steps: list[Group | Operation] = []
     left = list(graph.nodes)
     while left:
-        step: Group | Node | None = None
-        run: list[Node] = []
+        step: Group | Operation | None = None
+        run: list[Operation] = []
         for node in left:
             if node.work == "host":
                 # One that does not wait for the run goes first, so that the run can grow beyond it.
@@ -68,20 +68,20 @@ def fuse(graph: Graph, split: bool) -> list[Group | Node]:
     return steps
 
 
-def _alias(graph: Graph, node: Node) -> Node:
+def _alias(graph: LoweredGraph, node: Operation) -> Operation:
     if node.code != "{x}":
         raise NoRule(f"no rule for {node.op} at these shapes")
     shape = graph.shapes[node.result]
-    code = "{x}" if shape == graph.shapes[node.args["x"]] else f"{{x}}.expand({list(shape)})"
+    code = "{x}" if shape == graph.shapes[node.tensor()] else f"{{x}}.expand({list(shape)})"
     return replace(node, work="host", code=code, args={"x": node.args["x"]})
 
 
-def _groups(graph: Graph, run: list[Node]) -> Iterator[Group]:
+def _groups(graph: LoweredGraph, run: list[Operation]) -> Iterator[Group]:
     """Each beginning of the run that one layout can do."""
     first = run[0]
-    shape = graph.shapes[first.result if first.work in ("point", *PRODUCTS) else first.args["x"]]
+    shape = graph.shapes[first.result if first.work in ("point", *PRODUCTS) else first.tensor()]
     whole = [name for name in first.reads if graph.shapes[name] == shape and graph.dtypes[name] != "bool"]
-    group = Group(whole[0] if whole and first.work == "point" else first.args["x"], shape)
+    group = Group(whole[0] if whole and first.work == "point" else first.tensor(), shape)
     for node in run:
         folds = _joins(graph, group, node)
         if folds is None:
@@ -93,18 +93,18 @@ def _groups(graph: Graph, run: list[Node]) -> Iterator[Group]:
         yield group
 
 
-def _joins(graph: Graph, group: Group, node: Node) -> bool | None:
+def _joins(graph: LoweredGraph, group: Group, node: Operation) -> bool | None:
     """Whether the node's result is folded; None if the node cannot join."""
     lead, shape, folded = group.lead, graph.shapes[node.result], set(node.reads) & group.folded
     if node.work in PRODUCTS:
         return None if group.nodes else False
     if lead and (lead.work == "partial" or (lead.work in PRODUCTS and group.source in node.reads)):
         return None
-    if node.op == "flip" and node.args["x"] != group.source:
+    if node.op == "flip" and node.tensor() != group.source:
         return None
     if node.work != "point":
         fits = not lead or (node.span is not None and node.span == lead.span)
-        fits = fits and graph.shapes[node.args["x"]] == group.shape and node.args["x"] not in folded
+        fits = fits and graph.shapes[node.tensor()] == group.shape and node.tensor() not in folded
         return node.work in FOLDS if fits and all(_spreads(graph, group, name) for name in folded) else None
     only_folded = folded and folded == set(node.reads) & (group.results | {group.source})
     if only_folded and node.op != "expand_as" and all(graph.shapes[name] == shape for name in folded):
@@ -112,14 +112,14 @@ def _joins(graph: Graph, group: Group, node: Node) -> bool | None:
     return False if shape == group.shape and all(_spreads(graph, group, name) for name in folded) else None
 
 
-def _spreads(graph: Graph, group: Group, name: str) -> bool:
+def _spreads(graph: LoweredGraph, group: Group, name: str) -> bool:
     """Whether PyTorch's broadcasting gives each element the folded value of its own row."""
     span = group.lead.span if group.lead else None
     kept = tuple(1 if span and axis in span.axes else size for axis, size in enumerate(group.shape))
     return span is not None and padded(graph.shapes[name], len(kept)) == kept
 
 
-def _complete(graph: Graph, group: Group, left: list[Node]) -> bool:
+def _complete(graph: LoweredGraph, group: Group, left: list[Operation]) -> bool:
     """A kernel stores one result. A folded value finds a weight's channel by that result's shape."""
     later = {name for node in left if node.result not in group.results for name in node.reads}
     if later & (group.results - {group.result}):

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from kernelloop.compiler import layouts
 from kernelloop.compiler.fusion import PRODUCTS, Group, padded
-from kernelloop.compiler.graph import Graph, Node, Span, numbers
 from kernelloop.compiler.layouts import Launch, Layout
 from kernelloop.compiler.lowering import NoRule
+from kernelloop.compiler.operations import LoweredGraph, Operation, RowAxes, numbers
+from kernelloop.graph import Argument, Ref
 
 MAX_PER_THREAD = 32  # beyond this, a kernel is slow to compile
 MAX_ROW = 32 * 16 * MAX_PER_THREAD
@@ -22,10 +23,13 @@ COMBINE = {"SUM": "acc += {}", "MAX": "acc = tl.maximum(acc, {})", "MIN": "acc =
 POINTERS = {"weight": "w", "bias": "b", "running_mean": "m", "running_var": "v"}
 
 
-class Kernel:
-    """`held` says what the host calls a tensor. The source is always `x` there, and the result `y`."""
+class KernelText:
+    """The text of one kernel and of its launch.
 
-    def __init__(self, graph: Graph, group: Group, simple: bool, held: dict[str, str]) -> None:
+    `held` says what the host calls a tensor. The source is always `x` there, and the result `y`.
+    """
+
+    def __init__(self, graph: LoweredGraph, group: Group, simple: bool, held: dict[str, str]) -> None:
         self._graph, self._group, self._held = graph, group, held
         self._work = group.lead.work if group.lead else "point"
         self._span = group.lead.span if group.lead else None
@@ -43,7 +47,7 @@ class Kernel:
 
     def _layout(self, simple: bool) -> Layout:
         lead, shape, span = self._group.lead, self._group.shape, self._span
-        if lead and lead.work in ("conv", "pool") and math.prod(self._graph.shapes[lead.args["x"]][1:]) > INT32:
+        if lead and lead.work in ("conv", "pool") and math.prod(self._graph.shapes[lead.tensor()][1:]) > INT32:
             raise NoRule(f"no rule for {lead.op} on a sample of more than {INT32:,} elements")
         if span is None:
             conv = layouts.TRANSPOSED_CONV if lead and "transpose" in lead.op else layouts.CONV
@@ -63,12 +67,12 @@ class Kernel:
         ]
 
     def reason(self) -> str:
-        span = self._span or Span(())
+        span = self._span or RowAxes(())
         along = f"dim {span.written[0]}" if len(span.written) == 1 else f"dims {list(span.written)}"
         result = "one value" if self._group.result in self._group.folded else "a whole row"
         return self.layout.reason.format(span="a group" if span.groups else along, result=result)
 
-    def _lower(self, node: Node) -> None:
+    def _lower(self, node: Operation) -> None:
         folded = node.result in self._group.folded
         outer = folded and node.work == "point"
         fields = {"y": node.result}
@@ -81,11 +85,10 @@ class Kernel:
                 fields[key] = f"tl.load(x_ptr + i + ({c.upper()}N - 1 - 2 * {c}) * {c.upper()}S, mask)"
             elif key != "y":
                 value = node.args[key]
-                number = value.replace("inf", 'float("inf")')
-                fields[key] = self._value(node, key, value, outer) if value in node.reads else number
+                fields[key] = self._value(node, key, value.name, outer) if isinstance(value, Ref) else _number(value)
         self._lines += [(f"{node.result} = {line}", folded) for line in node.code.format(**fields).split("\n")]
 
-    def _value(self, node: Node, key: str, name: str, outer: bool) -> str:
+    def _value(self, node: Operation, key: str, name: str, outer: bool) -> str:
         """A weight is loaded where it is used. Any other tensor gets a line, and the name that the trace gives it."""
         group, weight = self._group, name in self._graph.weights
         if name in group.results:
@@ -98,21 +101,24 @@ class Kernel:
             load = "tl.load(x_ptr + i, mask)"
         else:
             load = self._load(node, key, name, outer or placed == "row", placed)
-        load += ".to(tl.float32)" * (self._graph.dtypes[name] in ("float16", "bfloat16"))
+        if self._graph.dtypes[name] in ("float16", "bfloat16"):
+            load += ".to(tl.float32)"
         if placed or variable in self._loaded or (weight and variable == name):
             return load
         self._loaded[variable] = outer
         self._lines.append((f"{variable} = {load}", outer))
         return variable
 
-    def _load(self, node: Node, key: str, name: str, outer: bool, placed: str | None) -> str:
+    def _load(self, node: Operation, key: str, name: str, outer: bool, placed: str | None) -> str:
         stem = POINTERS.get(key, "p") if name in self._graph.weights else name
         pointers = (f"{stem}_ptr", *(f"{stem}{number}_ptr" for number in range(2, 256)))
         pointer = next(pointer for pointer in pointers if pointer not in self._arguments)
         self._arguments[pointer] = self._held[name]
         whole = self._graph.shapes[node.result] if outer else self._group.shape
         shape = self._graph.shapes[name]
-        shape = padded(shape + (1,) * (len(whole) - 2) * (placed == "channel"), len(whole))
+        if placed == "channel":
+            shape += (1,) * (len(whole) - 2)
+        shape = padded(shape, len(whole))
         axes = [axis for axis, size in enumerate(shape) if size > 1]
         if not axes:
             return f"tl.load({pointer})"
@@ -127,7 +133,7 @@ class Kernel:
             index = "row" if outer else "i"
         return f"tl.load({pointer} + {index}{self.layout.keep if outer else ', mask'})"
 
-    def _index(self, node: Node, outer: bool, first: int, last: int) -> str:
+    def _index(self, node: Operation, outer: bool, first: int, last: int) -> str:
         """An element's place along some adjacent axes."""
         tensor = "y" if outer or self._work in PRODUCTS else "x"
         if (tensor, first, last) not in self._indices:
@@ -151,10 +157,11 @@ class Kernel:
             row = "tl.program_id(0)" if self._work == "partial" else "row"
             store = f"tl.store(y_ptr + {row}, {result}{layout.keep})", True
         lines = [*self._lines, store]
-        body = layout.head.format(program="tl.program_id(0)" + ".to(tl.int64)" * self._wide).split("\n")
+        program = "tl.program_id(0).to(tl.int64)" if self._wide else "tl.program_id(0)"
+        body = layout.head.format(program=program).split("\n")
         body += _in_passes(lines, layout) if layout.loop else [_in_one_block(line) for line, _ in lines]
         parameters = [*self._arguments, *layout.parameters.split()]
-        signature = ", ".join(name + ": tl.constexpr" * name.isupper() for name in parameters)
+        signature = ", ".join(f"{name}: tl.constexpr" if name.isupper() else name for name in parameters)
         return f"@triton.jit\ndef {name}({signature}):\n{indented(body, 1)}"
 
     def launch(self, name: str, launch: Launch) -> list[str]:
@@ -180,7 +187,7 @@ class Kernel:
             yield from (f"dims = {list(span.written)}", "before, after = x.shape[: dims[0]], x.shape[dims[-1] :][1:]")
             yield "n, s = x.numel() // before.numel() // after.numel(), after.numel()"
         if lead.work in PRODUCTS:
-            yield f"w = {self._held.get('factor') or self._held[lead.args['weight']]}{lead.args.get('flipped', '')}"
+            yield f"w = {self._held.get('factor') or self._held[lead.tensor('weight')]}{lead.flipped}"
         if lead.work in ("conv", "pool"):
             rank, pool = len(self._group.shape) - 2, lead.work == "pool"
             size = numbers(lead.args["size"]) if pool else ()
@@ -190,13 +197,14 @@ class Kernel:
             if pool and len(size) != rank:
                 raise NoRule(f"no rule for {lead.op} without a batch")
             for key, default in defaults.items():
-                values = numbers(lead.args.get(key, "")) or default
+                values = numbers(lead.args.get(key)) or default
                 yield f"{key} = {list(values * (rank // len(values)))}"
-            yield from [f"groups = {lead.args['groups'] or 1}"] if not pool else []
+            if not pool:
+                yield f"groups = {lead.args['groups'] or 1}"
 
     def _allocation(self) -> str:
         group, dtypes = self._group, self._graph.dtypes
-        dtype = f", dtype=torch.{dtypes[group.result]}" * (dtypes[group.result] != dtypes[group.source])
+        dtype = f", dtype=torch.{dtypes[group.result]}" if dtypes[group.result] != dtypes[group.source] else ""
         if self._work in ("partial", "pool", *PRODUCTS):
             return f"x.new_empty({'grid' if self._work == 'partial' else 'shape'}{dtype})"
         if group.result not in group.folded or self._span is None:
@@ -204,7 +212,13 @@ class Kernel:
         kept = len(self._graph.shapes[group.result]) == len(group.shape)
         if len(self._span.axes) == 1:
             return f"x.new_empty(x.{'narrow(dim, 0, 1)' if kept else 'select(dim, 0)'}.shape{dtype})"
-        return f"x.new_empty(before + {'(1,) * len(dims) + ' * kept}after{dtype})"
+        return f"x.new_empty(before + {'(1,) * len(dims) + ' if kept else ''}after{dtype})"
+
+
+def _number(value: Argument) -> str:
+    if value in (math.inf, -math.inf):
+        return 'float("inf")' if value == math.inf else '-float("inf")'
+    return repr(value)
 
 
 def _masked(fold: re.Match[str]) -> str:
@@ -233,7 +247,7 @@ def _in_passes(lines: list[tuple[str, bool]], layout: Layout) -> list[str]:
             if not folded:
                 name = f"r{sum(earlier.startswith('acc = ') for earlier in body) - 1}"
                 body.append(f"{name} = {total}")
-            line = line.replace(fold[0], total if folded else name)
+            line = line[: fold.start()] + (total if folded else name) + line[fold.end() :]
         if scan := SCAN.search(line):
             result = line.partition(" ")[0]
             carries.append(f"{result}_carry = tl.full([TILE], {NEUTRAL[scan[1]]}, tl.float32)")

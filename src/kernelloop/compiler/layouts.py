@@ -75,26 +75,41 @@ for start in range(0, n, BLOCK):
     accumulator="[BLOCK, TILE]",
 )
 
-WINDOW = """\
+
+def _window(name: str, position: str) -> str:
+    """The helper that finds tap `k` of output `o`. `position` sets `p`, the input's index along one axis."""
+    return f"""\
 @triton.jit
-def window(o, k, AXES: tl.constexpr):
+def {name}(o, k, AXES: tl.constexpr):
     offset, step, inside = 0, 1, True
     for axis in tl.static_range(len(AXES)):
         length, out, size, stride, padding, dilation = AXES[axis]
-        p = o % out * stride - padding + k % size * dilation
+        {position}
         offset, inside = offset + p * step, (p >= 0) & (p < length) & inside
         o, k, step = o // out, k // size, step * length
     return offset + k * step, inside
 """
-TRANSPOSED_WINDOW = WINDOW.replace("window", "transposed_window").replace(
-    "p = o % out * stride - padding + k % size * dilation",
-    "q = o % out + padding - k % size * dilation\n        p = tl.where(q % stride == 0, q // stride, -1)",
-)
-GEOMETRY = """\
-axes = list(zip(x.shape[2:], size, stride, padding, dilation))
-out = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes]
+
+
+def _geometry(settings: str, lengths: str) -> str:
+    """The host's lines for a window with these settings along each axis, whose output has these lengths."""
+    return f"""\
+axes = list(zip(x.shape[2:], {settings}))
+out = [{lengths} in axes]
 axes = tuple(zip(x.shape[2:], out, size, stride, padding, dilation))[::-1]
 taps, area, volume = (torch.Size(sizes).numel() for sizes in (size, out, x.shape[2:]))"""
+
+
+WINDOW = _window("window", "p = o % out * stride - padding + k % size * dilation")
+TRANSPOSED_WINDOW = _window(
+    "transposed_window",
+    "q = o % out + padding - k % size * dilation\n        p = tl.where(q % stride == 0, q // stride, -1)",
+)
+GEOMETRY = _geometry("size, stride, padding, dilation", "(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d")
+TRANSPOSED_GEOMETRY = _geometry(
+    "size, stride, padding, dilation, output_padding",
+    "(n - 1) * s - 2 * p + d * (k - 1) + e + 1 for n, k, s, p, d, e",
+)
 POOL = Layout(
     "Each output loops over its window.",
     FLAT.launches[1:5],
@@ -141,47 +156,47 @@ for start in range(0, k, 32):
 i = (batch * m + row) * n + col
 mask = (row < m) & (col < n)""",
 )
-CONV = Layout(
-    "The convolution is a matmul of the weights with gathered windows: a program sums one tile with tl.dot.",
-    ((32, 2), (64, 4), (128, 8)),
-    f"""\
-size, ci, co = w.shape[2:], x.size(1) // groups, w.size(0) // groups
-{GEOMETRY}
+
+
+def _convolution(channels: str, geometry: str, tap: str, window: str, helper: str) -> Layout:
+    """`channels` counts a group's outputs, `tap` indexes the weights, and `helper` defines the function `window`."""
+    return Layout(
+        "The convolution is a matmul of the weights with gathered windows: a program sums one tile with tl.dot.",
+        ((32, 2), (64, 4), (128, 8)),
+        f"""\
+size, ci, co = w.shape[2:], x.size(1) // groups, {channels}
+{geometry}
 shape = (len(x), groups * co, *out)
 n = len(x) * area
 block = {{block}}
 tile = min(max(triton.next_power_of_2(co), 16), 64)
 grid = (triton.cdiv(n, block), triton.cdiv(co, tile), groups)""",
-    "n CI CO TAPS AREA VOLUME AXES BLOCK TILE",
-    "n, ci, co, taps, area, volume, axes, block, tile",
-    """\
-o = {program} * BLOCK + tl.arange(0, BLOCK)[None, :]
+        "n CI CO TAPS AREA VOLUME AXES BLOCK TILE",
+        "n, ci, co, taps, area, volume, axes, block, tile",
+        f"""\
+o = {{program}} * BLOCK + tl.arange(0, BLOCK)[None, :]
 co = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
 group = tl.program_id(2)
 image = o // AREA * tl.num_programs(2) + group
 acc = tl.zeros([TILE, BLOCK], tl.float32)
 for start in range(0, CI * TAPS, 32):
     k = start + tl.arange(0, 32)
-    offset, inside = window((o % AREA).to(tl.int32), k[:, None], AXES)
-    tap = (group * CO + co) * CI * TAPS + k[None, :]
+    offset, inside = {window}((o % AREA).to(tl.int32), k[:, None], AXES)
+    tap = {tap}
     a = tl.load(w_ptr + tap, (co < CO) & (k[None, :] < CI * TAPS), 0.0)
     b = tl.load(x_ptr + image * CI * VOLUME + offset, inside & (o < n) & (k[:, None] < CI * TAPS), 0.0)
     acc = tl.dot(a, b, acc)
 i = (image * CO + co) * AREA + o % AREA
 mask = (co < CO) & (o < n)""",
-    helper=WINDOW,
-)
-TRANSPOSED_CONV = replace(
-    CONV,
-    host=CONV.host.replace("w.size(0) // groups", "w.size(1)")
-    .replace("padding, dilation))\n", "padding, dilation, output_padding))\n")
-    .replace(
-        "(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d",
-        "(n - 1) * s - 2 * p + d * (k - 1) + e + 1 for n, k, s, p, d, e",
-    ),
-    head=CONV.head.replace("window", "transposed_window").replace(
-        "(group * CO + co) * CI * TAPS + k[None, :]",
-        "((group * CI + k[None, :] // TAPS) * CO + co) * TAPS + k[None, :] % TAPS",
-    ),
-    helper=TRANSPOSED_WINDOW,
+        helper=helper,
+    )
+
+
+CONV = _convolution("w.size(0) // groups", GEOMETRY, "(group * CO + co) * CI * TAPS + k[None, :]", "window", WINDOW)
+TRANSPOSED_CONV = _convolution(
+    "w.size(1)",
+    TRANSPOSED_GEOMETRY,
+    "((group * CI + k[None, :] // TAPS) * CO + co) * TAPS + k[None, :] % TAPS",
+    "transposed_window",
+    TRANSPOSED_WINDOW,
 )

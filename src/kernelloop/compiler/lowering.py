@@ -1,7 +1,11 @@
 """Traced PyTorch ops as lines of Triton. The lines keep the trace's names, so an answer reads like its prompt."""
 
+import ast
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
+
+from kernelloop.graph import Argument, ops
 
 Work = Literal["point", "row", "reduce", "pool"]
 Place = Literal["channel", "j", "row"]
@@ -25,6 +29,19 @@ class Lowering:
     work: Work = "point"
     place: Place | None = None
 
+    @cached_property
+    def defaults(self) -> dict[str, Argument]:
+        parts = (part.partition("=") for part in self.signature.split())
+        return {key: ast.literal_eval(default) for key, _, default in parts if default}
+
+    @cached_property
+    def parameters(self) -> dict[str, Argument]:
+        """Each with its default, or with None."""
+        return dict.fromkeys(part.partition("=")[0] for part in self.signature.split()) | self.defaults
+
+    def uses(self, key: str) -> bool:
+        return key == "x" or f"{{{key}}}" in self.code
+
 
 def _point(code: str, *signatures: str) -> list[Lowering]:
     return [Lowering(signature, code) for signature in signatures or ("x",)]
@@ -35,22 +52,33 @@ def _reduce(code: str, before: str = "", after: str = "") -> list[Lowering]:
 
 
 def _norm(signature: str, code: str, work: Work, place: Place) -> list[Lowering]:
-    """With a weight and a bias, with a weight alone, and with neither."""
-    unbiased = signature.replace("bias", "bias=None")
+    """With a weight and a bias, with a weight alone, and with neither. `signature` has a field for the two."""
     return [
-        Lowering(signature, code + " * {weight} + {bias}", work, place),
-        Lowering(unbiased, code + " * {weight}", work, place),
-        Lowering(unbiased.replace("weight", "weight=None"), code, work, place),
+        Lowering(signature.format("weight bias"), code + " * {weight} + {bias}", work, place),
+        Lowering(signature.format("weight bias=None"), code + " * {weight}", work, place),
+        Lowering(signature.format("weight=None bias=None"), code, work, place),
     ]
 
 
-def _spread(last: str) -> list[Lowering]:
-    squares = "SUM[[{x}]] / n\n" + last.format("SUM[[({x} - {y}) * ({x} - {y})]] / DIVISOR")
-    return [
-        *_reduce(squares.replace("DIVISOR", "(n - 1)"), after="unbiased=True"),
-        *_reduce(squares.replace("DIVISOR", "n"), after="unbiased=False"),
-        *_reduce(squares.replace("DIVISOR", "(n - {correction})"), after="correction"),
-    ]
+def _spread(root: bool) -> list[Lowering]:
+    """The variance, or with `root` the standard deviation, for each way to give the correction."""
+    rules = []
+    for after, divisor in {
+        "unbiased=True": "(n - 1)",
+        "unbiased=False": "n",
+        "correction": "(n - {correction})",
+    }.items():
+        variance = "SUM[[({x} - {y}) * ({x} - {y})]] / " + divisor
+        rules += _reduce("SUM[[{x}]] / n\n" + (f"tl.sqrt({variance})" if root else variance), after=after)
+    return rules
+
+
+def _rms(x: str) -> str:
+    return f"{x} * tl.rsqrt(SUM[[{x} * {x}]] / n + {{eps}})"
+
+
+def _distance(other: str) -> str:
+    return f"tl.sqrt(SUM[[({{x}} - {other} + {{eps}}) * ({{x}} - {other} + {{eps}})]])"
 
 
 def _loss(code: str, before: str = "", after: str = "") -> list[Lowering]:
@@ -61,11 +89,8 @@ CLAMP = "tl.minimum(tl.maximum({x}, {min}), {max})"
 RAMP = "tl.minimum(tl.maximum({x} + 3.0, 0.0), 6.0) / 6.0"
 SOFTPLUS = "tl.where({x} > 20.0, {x}, libdevice.log1p(tl.exp({x})))"
 LOG_SUM_EXP = "MAX[[{x}]]\n{y} + tl.log(SUM[[tl.exp({x} - {y})]])"
-RMS = "{x} * tl.rsqrt(SUM[[{x} * {x}]] / n + {eps})"
-STANDARD = "{x} - SUM[[{x}]] / n\n" + RMS.replace("{x}", "{y}")
+STANDARD = "{x} - SUM[[{x}]] / n\n" + _rms("{y}")
 PICKED = "SUM[[tl.where(j == {target}, {x}, 0.0)]]"
-DISTANCE = "tl.sqrt(SUM[[({x} - {other} + {eps}) * ({x} - {other} + {eps})]])"
-STATISTICS = "x weight bias running_mean running_var {} momentum eps"
 CLASSES = "x target weight=None reduction ignore_index=-100 label_smoothing=0.0"
 FUNCTIONS = {name: f"tl.{name}" for name in ("sigmoid", "abs", "sqrt", "rsqrt", "exp", "log", "erf", "floor")}
 FUNCTIONS |= {name: f"libdevice.{name}" for name in ("tanh", "sin", "cos", "atan", "asinh", "log1p", "expm1")}
@@ -131,8 +156,8 @@ LOWERINGS: dict[str, list[Lowering]] = {
     "argmax": _reduce("MAX[[{x}]]\nMIN[[tl.where({x} == {y}, j, n)]]"),
     "argmin": _reduce("MIN[[{x}]]\nMIN[[tl.where({x} == {y}, j, n)]]"),
     "logsumexp": _reduce(LOG_SUM_EXP),
-    "var": _spread("{}"),
-    "std": _spread("tl.sqrt({})"),
+    "var": _spread(root=False),
+    "std": _spread(root=True),
     "linalg_vector_norm": _reduce("tl.sqrt(SUM[[{x} * {x}]])", "ord=2") + _reduce("SUM[[tl.abs({x})]]", "ord=1"),
     "matvec": [Lowering("x weight", "SUM[[{x} * {weight}]]", "reduce", "j")],
     "cumsum": [Lowering("x dim dtype=None", "CUMSUM[[{x}]]", "row")],
@@ -140,12 +165,14 @@ LOWERINGS: dict[str, list[Lowering]] = {
     # Norms.
     "softmax": [Lowering("x dim dtype=None", "tl.exp({x} - MAX[[{x}]])\n{y} / SUM[[{y}]]", "row")],
     "log_softmax": [Lowering("x dim dtype=None", "{x} - MAX[[{x}]]\n{y} - tl.log(SUM[[tl.exp({y})]])", "row")],
-    "layer_norm": _norm("x normalized_shape weight bias eps=1e-05", STANDARD, "row", "j"),
-    "rms_norm": _norm("x normalized_shape weight eps=1.1920929e-07 bias", RMS, "row", "j"),
-    "group_norm": _norm("x groups weight bias eps=1e-05", STANDARD, "row", "channel"),
-    "instance_norm": _norm(STATISTICS.format("use_input_stats=True"), STANDARD, "row", "channel"),
+    "layer_norm": _norm("x normalized_shape {} eps=1e-05", STANDARD, "row", "j"),
+    "rms_norm": _norm("x normalized_shape {} eps=1.1920929e-07", _rms("{x}"), "row", "j"),
+    "group_norm": _norm("x groups {} eps=1e-05", STANDARD, "row", "channel"),
+    "instance_norm": _norm(
+        "x {} running_mean running_var use_input_stats=True momentum eps", STANDARD, "row", "channel"
+    ),
     "batch_norm": _norm(
-        STATISTICS.format("training=False"),
+        "x {} running_mean running_var training=False momentum eps",
         "({x} - {running_mean}) * tl.rsqrt({running_var} + {eps})",
         "point",
         "channel",
@@ -178,11 +205,11 @@ LOWERINGS: dict[str, list[Lowering]] = {
     ),
     "cross_entropy_loss": [Lowering(CLASSES, f"{LOG_SUM_EXP}\n{{y}} - {PICKED}", "reduce", "row")],
     "nll_loss_nd": [Lowering(CLASSES, f"-{PICKED}", "reduce", "row")],
-    "pairwise_distance": [Lowering("x other p=2 eps=1e-06 keepdim", DISTANCE, "reduce")],
+    "pairwise_distance": [Lowering("x other p=2 eps=1e-06 keepdim", _distance("{other}"), "reduce")],
     "triplet_margin_loss": [
         Lowering(
             "x other negative margin=1.0 p=2 eps=1e-06 swap=False reduction",
-            f"{DISTANCE}\ntl.maximum({{y}} - {DISTANCE.replace('other', 'negative')} + {{margin}}, 0.0)",
+            _distance("{other}") + "\ntl.maximum({y} - " + _distance("{negative}") + " + {margin}, 0.0)",
             "reduce",
         )
     ],
@@ -195,14 +222,5 @@ LOWERINGS: dict[str, list[Lowering]] = {
         )
     ],
 }
-ALIASES = {
-    "multiply": "mul",
-    "divide": "div",
-    "true_divide": "div",
-    "subtract": "sub",
-    "clip": "clamp",
-    "max": "amax",
-    "min": "amin",
-    "contiguous": "clone",
-    "feature_dropout": "dropout",
-}
+ALIASES = ops.SYNONYMS | {"max": "amax", "min": "amin", "contiguous": "clone", "feature_dropout": "dropout"}
+"""Ops that have another's rules."""

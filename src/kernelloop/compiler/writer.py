@@ -1,4 +1,4 @@
-"""Answers with reasoning, from a task's trace and its constructor.
+"""Answers with reasoning, from a task's graph and its constructor.
 
 They are as regular as they can be, so that a small model can learn them: a line of kernel for a line of the trace,
 sizes read at run time, and every choice of schedule correct for every task.
@@ -10,10 +10,13 @@ from dataclasses import dataclass
 
 from kernelloop.compiler.constructor import constructor
 from kernelloop.compiler.fusion import PRODUCTS, Group, fuse
-from kernelloop.compiler.graph import CONVOLUTIONS, MATMULS, Graph, Node
-from kernelloop.compiler.kernel import Kernel, indented
+from kernelloop.compiler.kernel import KernelText, indented
 from kernelloop.compiler.layouts import Launch
-from kernelloop.graph.trace import Trace
+from kernelloop.compiler.lowering import NoRule
+from kernelloop.compiler.operations import CONVOLUTIONS, MATMULS, LoweredGraph, Operation
+from kernelloop.core.errors import UserError
+from kernelloop.graph import Graph, Trace, ops
+from kernelloop.graph.types import weight_path
 
 IMPORTS = """\
 import torch
@@ -43,10 +46,11 @@ class Writer:
     answer's own kernels do the matmuls and convolutions that the `library` policy would leave to PyTorch.
     """
 
-    def __init__(self, trace: Trace, source: str, *, simple: bool = False, library: bool = True) -> None:
-        self._trace, self._graph = trace, Graph(trace, source, library)
-        self._constructor = constructor(source, trace.weights, simple)
-        self._plans = {split: Plan(self._graph, trace, simple, split) for split in (False, True)}
+    def __init__(self, trace: Graph | Trace, source: str, *, simple: bool = False, library: bool = True) -> None:
+        """Give it the task's graph. A trace is taken too, though it hides updates and which tensor is returned."""
+        self._graph = LoweredGraph(trace if isinstance(trace, Graph) else _upgraded(trace), source, library)
+        self._constructor = constructor(source, map(weight_path, self._graph.weights), simple)
+        self._plans = {split: Forward(self._graph, simple, split) for split in (False, True)}
         self.answer(self.schedules()[0])
 
     def schedules(self) -> list[Schedule]:
@@ -73,8 +77,8 @@ class Writer:
         plan, parts = self._plans[schedule.split], []
         kernels = zip(plan.kernels, schedule.launches, strict=True)
         for step in plan.steps:
-            if isinstance(step, Node):
-                name = step.op.rstrip("123d")
+            if isinstance(step, Operation):
+                name = ops.without_rank(step.op)
                 if call := "matmul" if name in MATMULS else "convolution" if name in CONVOLUTIONS else "":
                     parts.append(f"The library's {call} gives {list(self._graph.shapes[step.result])}.")
                 continue
@@ -94,42 +98,44 @@ class Writer:
     def answer(self, schedule: Schedule) -> str:
         plan, made = self._plans[schedule.split], self._constructor
         names = ["kernel", *(f"kernel{number}" for number in range(2, len(plan.kernels) + 1))]
-        launches = map(Kernel.launch, plan.kernels, names, schedule.launches)
+        launches = map(KernelText.launch, plan.kernels, names, schedule.launches)
         forward = [line for part in plan.forward for line in ([part] if isinstance(part, str) else next(launches))]
-        inputs = ["x", *list(self._trace.inputs)[1:], *["*args"] * (made.inputs > len(self._trace.inputs))]
+        inputs = ["x", *list(self._graph.inputs)[1:]]
+        if made.inputs > len(inputs):
+            inputs.append("*args")
         module = (
             f"class ModelNew(nn.Module):\n    def __init__({made.parameters}):\n"
             f"{indented(['super().__init__()', *made.body], 2)}\n"
             f"    def forward(self, {', '.join(inputs)}):\n{indented(forward, 2)}"
         )
         helpers = dict.fromkeys(kernel.layout.helper for kernel in plan.kernels if kernel.layout.helper)
-        kernels = map(Kernel.definition, plan.kernels, names)
+        kernels = map(KernelText.definition, plan.kernels, names)
         return "\n".join([IMPORTS, *(f"{text}\n" for text in made.definitions), *helpers, *kernels, module])
 
 
-class Plan:
+class Forward:
     """`forward`, with kernels in the place of their launches.
 
     The tensor in hand is always `x`, so that most lines are the same in every answer. Any other goes by its name in
     the trace.
     """
 
-    def __init__(self, graph: Graph, trace: Trace, simple: bool, split: bool) -> None:
+    def __init__(self, graph: LoweredGraph, simple: bool, split: bool) -> None:
         self._graph, self._simple = graph, simple
         self.steps = fuse(graph, split)
-        self.forward: list[str | Kernel] = []
-        self._in_hand, self._named = "x0", set(trace.inputs) - {"x0"}
-        self._dense = {name for name, spec in trace.weights.items() if _is_dense(spec.shape, spec.stride)}
+        self.forward: list[str | KernelText] = []
+        self._in_hand, self._named = "x0", set(graph.inputs) - {"x0"}
+        self._dense = {name for name, spec in graph.weights.items() if _is_dense(spec.shape, spec.stride)}
         for index, step in enumerate(self.steps):
             later = [name for each in self.steps[index + 1 :] for name in each.reads]
             if isinstance(step, Group):
                 self._launch(step, later)
             else:
                 self._call(step, later)
-        self.kernels = [part for part in self.forward if isinstance(part, Kernel)]
+        self.kernels = [part for part in self.forward if isinstance(part, KernelText)]
 
-    def _call(self, step: Node, later: list[str]) -> None:
-        value = step.code.format(**{key: self._held(name) for key, name in step.args.items()})
+    def _call(self, step: Operation, later: list[str]) -> None:
+        value = step.code.format(**{key: self._held(step.tensor(key)) for key in step.args})
         if step.op == "linear":
             self._dense.add(step.result)
         if step.result == self._graph.output:
@@ -149,10 +155,10 @@ class Plan:
         if strided or ".expand(" in value:  # After this, `x` no longer has the source's shape.
             self._save([*later, *step.reads[1:]])
         self._take(step.source, value, [*later, *step.reads[1:]])
-        operands = {name: self._held(name) + ".contiguous()" * (name not in self._dense) for name in step.reads}
+        operands = {name: self._held(name) + ("" if name in self._dense else ".contiguous()") for name in step.reads}
         if strided:
-            operands["factor"] = self._held(step.nodes[0].args["weight"])
-        self.forward.append(Kernel(self._graph, step, self._simple, operands))
+            operands["factor"] = self._held(step.nodes[0].tensor("weight"))
+        self.forward.append(KernelText(self._graph, step, self._simple, operands))
         self._dense.add(step.result)
         if step.result == self._graph.output:
             self.forward.append("return y")
@@ -162,7 +168,8 @@ class Plan:
     def _take(self, name: str, value: str, later: list[str]) -> None:
         if name != self._in_hand:
             self._save(later)
-        self.forward += [f"x = {value}"] * (value != "x")
+        if value != "x":
+            self.forward.append(f"x = {value}")
         self._in_hand = name
 
     def _save(self, later: list[str]) -> None:
@@ -172,8 +179,17 @@ class Plan:
 
     def _held(self, name: str) -> str:
         if name in self._graph.weights:
-            return "self." + re.sub(r"\.(\d+)", r"[\1]", name)
+            return "self." + re.sub(r"\.(\d+)", r"[\1]", weight_path(name))
         return "x" if name == self._in_hand else name
+
+
+def _upgraded(trace: Trace) -> Graph:
+    from kernelloop.graph.upgrade import graph_from_trace  # It imports torch.
+
+    try:
+        return graph_from_trace(trace)
+    except UserError as error:
+        raise NoRule(str(error)) from None
 
 
 def _is_product(group: Group) -> bool:

@@ -9,6 +9,9 @@ from kernelloop.graph.types import Constant, Graph, Node, weight_path
 MAX_LISTED = 2000
 """A trace lists this many ops. Prompts count them, so the figure cannot change."""
 
+Written = list[tuple[str, Argument]]
+"""A call's arguments in order, each with its keyword, or with an empty one."""
+
 
 def trace_of(graph: Graph) -> Trace:
     """The view that a prompt shows. It has no updates, no order of outputs, and only the first ops."""
@@ -46,10 +49,10 @@ def labels(graph: Graph) -> dict[str, str]:
     return found
 
 
-def as_called(graph: Graph, node: Node) -> list[tuple[str, Argument]]:
-    """The arguments that a person would write, each with its keyword or with none. Defaults are left out."""
+def as_called(graph: Graph, node: Node) -> Written:
+    """The arguments that a person would write: those at their defaults are left out."""
     defaults = graph.defaults.get(node.target, {})
-    written: list[tuple[str, Argument]] = []
+    written: Written = []
     in_order = True
     for key, value in node.args.items():
         if key not in defaults or (in_order and isinstance(value, Ref)):
@@ -61,7 +64,7 @@ def as_called(graph: Graph, node: Node) -> list[tuple[str, Argument]]:
     return written
 
 
-def call_text(written: list[tuple[str, Argument]], tensor: Callable[[str], str] = str) -> Iterator[str]:
+def call_text(written: Written, tensor: Callable[[str], str] = str) -> Iterator[str]:
     for keyword, value in written:
         yield f"{keyword}={text(value, tensor)}" if keyword else text(value, tensor)
 
