@@ -1,6 +1,6 @@
 import pytest
 
-from kernelloop.data.graph import graph_of
+from kernelloop.graph.hashing import keys_of
 from kernelloop.tasks import Task
 
 STACK = "self.layers = nn.Sequential(*(m for _ in range({}) for m in (nn.Linear(24, 24), nn.GELU())))"
@@ -9,7 +9,7 @@ TWO = ((8, 24), (8, 24))
 
 @pytest.fixture
 def graph(judge, module):
-    return lambda *parts, **options: graph_of(judge.trace(Task("task", module(*parts, **options))))
+    return lambda *parts, **options: keys_of(judge.graph(Task("task", module(*parts, **options))))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ NAMES = {name.replace("hardtanh", "clamp") for name in OPS}
 def writer(judge, module):
     def make(expression, shape=(4, 48)):
         task = Task("task", module(f"return {expression}", shapes=[shape]))
-        return Writer(judge.trace(task), task.source, simple=True)
+        return Writer(judge.graph(task), task.source, simple=True)
 
     return make
 
@@ -34,7 +34,7 @@ def test_every_operator_passes_the_judge(judge):
         if not judge.admit(row.task).admitted:  # Its seeds are secret, so a task on the edge can fall either way.
             continue
         left -= operators(row)
-        (sample,) = write_samples(config, row.model_copy(update={"trace": judge.trace(row.task)}))
+        (sample,) = write_samples(config, row.with_graph(judge.graph(row.task)))
         pairs.append((row.task, sample.answer))
     for (task, answer), verdict in zip(pairs, judge.judge_many(pairs), strict=True):
         assert verdict.status is Status.CORRECT, f"{verdict.message}\n{task.source}\n{answer}"

@@ -1,15 +1,18 @@
 """The rows of each stage's file."""
 
+import base64
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from kernelloop.core.config import validate
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_jsonl
+from kernelloop.graph import Graph, Trace
+from kernelloop.graph.packing import pack, unpack
 from kernelloop.policy import Messages
-from kernelloop.sandbox import Status, Trace
+from kernelloop.sandbox import Status
 from kernelloop.sandbox.types import Engine, Policy
 from kernelloop.tasks import Task
 
@@ -24,18 +27,22 @@ SampleKey = tuple[str, str, int, int]
 
 
 class StageRow(BaseModel):
-    """Unknown keys are passed over, so that users can add columns of their own."""
+    """A row of any stage's file. Unknown keys are passed over, so that users can add columns of their own."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
     version: int = Field(default=1, ge=1, le=1)
 
 
 class Credited(StageRow):
+    """A row that says where its content is from."""
+
     provenance: str = "kernelloop"
     licence: str = "Apache-2.0"
 
 
 class TaskText(Credited):
+    """A task, as the files for training and evaluation hold it."""
+
     name: str
     source: str
     group: str = ""
@@ -46,23 +53,40 @@ class TaskText(Credited):
 
 
 class TaskRow(TaskText):
+    """A task that curation keeps, with what it has found out about it."""
+
     split: Split
     program: str
     """What the synthesiser drew. Empty for an imported task."""
     operators: int
     trace: Trace | None = None
+    graph: str = ""
+    """Packed, in Base64. Empty if the task has none, and in rows of the first release."""
     matches: str = ""
     """The evaluation task that this single operator equals."""
 
+    def with_graph(self, graph: Graph) -> Self:
+        return self.model_copy(update={"graph": base64.b64encode(pack(graph)).decode()})
+
+    def stored_graph(self) -> Graph | None:
+        """None if the row holds none that can be read."""
+        try:
+            found = unpack(base64.b64decode(self.graph))
+        except ValueError:
+            return None
+        return found if isinstance(found, Graph) else None
+
 
 class Dropped(Credited):
+    """A task that curation leaves out, and why."""
+
     name: str
     why: Why
     detail: str
 
 
 class Evaluated(StageRow):
-    """An evaluation task, by its keys in `graph.Graph.matching`. One that could not be traced has none."""
+    """An evaluation task, by its digest and its `GraphKeys.matching`. One without a graph has only the digest."""
 
     suite: str
     name: str
@@ -70,12 +94,16 @@ class Evaluated(StageRow):
 
 
 class AdmissionRow(StageRow):
+    """Whether the judge admits a task."""
+
     name: str
     admitted: bool
     reason: str = ""
 
 
 class SampleRow(Credited):
+    """One answer to a task, before it is judged."""
+
     task_id: str
     sample: int
     turn: int = 0
@@ -99,6 +127,8 @@ class SampleRow(Credited):
 
 
 class Judged(SampleRow):
+    """An answer with its verdict."""
+
     operators: int | None = None
     status: Status
     message: str = ""

@@ -1,9 +1,10 @@
 """The tasks stage: gathers tasks, traces and admits them, and drops duplicates and copies of evaluation tasks."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 from kernelloop.core.errors import JudgeOutage, UserError
 from kernelloop.core.journal import Journal
@@ -11,15 +12,23 @@ from kernelloop.core.progress import say, track
 from kernelloop.data import records
 from kernelloop.data.config import MAX_TASKS, CurateConfig
 from kernelloop.data.folder import Folder
-from kernelloop.data.graph import Graph, graph_of
 from kernelloop.data.importers import read_import
 from kernelloop.data.importers.sources import UNKNOWN
 from kernelloop.data.records import AdmissionRow, Dropped, Evaluated, Split, TaskRow, Why
 from kernelloop.data.synthesis import synthesise
 from kernelloop.data.tables import write_table
+from kernelloop.graph import Graph
+from kernelloop.graph.hashing import GraphKeys, keys_of
 from kernelloop.sandbox import Judge
 from kernelloop.tasks import Task
 from kernelloop.tasks.suite import load_suite
+
+
+class KeyedTask(NamedTuple):
+    """A traced task, and what it is compared by."""
+
+    row: TaskRow
+    keys: GraphKeys
 
 
 def gather_tasks(config: CurateConfig, judge: Judge, folder: Folder) -> None:
@@ -29,7 +38,8 @@ def gather_tasks(config: CurateConfig, judge: Judge, folder: Folder) -> None:
     total = config.tasks + config.test_tasks + (config.rl_tasks or 0) if config.tasks else 0
     drawn = list(track(synthesise(config), "Synthesising", total)) if len(done - set(imported)) < total else []
     if todo := [row for row in [*drawn, *imported.values()] if row.name not in done]:
-        screen = Screen(config, _evaluation(config, judge, folder, begun=bool(done)), kept)
+        earlier = _keyed_again(kept if config.compares_graphs else [], judge)
+        screen = Screen(config, _evaluation(config, judge, folder, begun=bool(done)), earlier)
         total += len(imported)
         with (
             Journal(folder / records.TASKS) as keep,
@@ -37,7 +47,7 @@ def gather_tasks(config: CurateConfig, judge: Judge, folder: Folder) -> None:
             Journal(folder / records.ADMISSIONS) as admissions,
         ):
             for found in track(_examined(todo, judge, screen), "Tracing", total, max(0, total - len(todo))):
-                if isinstance(row := found if isinstance(found, Dropped) else screen.place(found), Dropped):
+                if isinstance(row := found if isinstance(found, Dropped) else screen.place(*found), Dropped):
                     drop.append(row.model_dump())
                     dropped.append(row)
                     continue
@@ -51,64 +61,74 @@ def gather_tasks(config: CurateConfig, judge: Judge, folder: Folder) -> None:
 class Screen:
     """Decides on tasks one by one, from those before them, so that a run that continues decides alike."""
 
-    def __init__(self, config: CurateConfig, evaluation: Mapping[str, str], kept: list[TaskRow]) -> None:
+    def __init__(self, config: CurateConfig, evaluation: Mapping[str, str], kept: Iterable[KeyedTask]) -> None:
         self._config, self._evaluation = config, evaluation
         self._first: dict[str, str] = {}
         self._tests: dict[str, str] = {}
         self._sides: dict[str, Split] = {}
-        for row in kept if config.compares_graphs else ():
-            if row.trace:
-                self._note(row, graph_of(row.trace))
+        for row, keys in kept:
+            self._note(row, keys)
 
-    def against_suites(self, row: TaskRow) -> TaskRow | Dropped:
-        if not self._evaluation or not row.trace:
-            return row
-        graph = graph_of(row.trace)
-        match = next((self._evaluation[k] for k in (row.task.digest, *graph.matching) if k in self._evaluation), "")
-        if match and graph.operators > 1:
+    def against_suites(self, row: TaskRow, keys: GraphKeys) -> TaskRow | Dropped:
+        match = next((self._evaluation[k] for k in (row.task.digest, *keys.matching) if k in self._evaluation), "")
+        if match and keys.operators > 1:
             return _drop(row, "matches evaluation", match)
         return row.model_copy(update={"matches": match})
 
-    def place(self, row: TaskRow) -> TaskRow | Dropped:
-        if not row.trace or not self._config.compares_graphs:
+    def place(self, row: TaskRow, keys: GraphKeys) -> TaskRow | Dropped:
+        if not self._config.compares_graphs:
             return row
-        graph = graph_of(row.trace)
         if not row.program:
-            row = row.model_copy(update={"operators": graph.operators, "split": self._side(graph)})
+            row = row.model_copy(update={"operators": keys.operators, "split": self._side(keys)})
         if not row.program or self._config.dedupe != "imported":
-            test = self._tests.get(graph.matching[0]) if row.split != "test" else None
-            if test and graph.operators > 1:
+            test = self._tests.get(keys.matching[0]) if row.split != "test" else None
+            if test and keys.operators > 1:
                 return _drop(row, "matches evaluation", test)
             may_repeat = row.program and self._config.dedupe == "tests"
-            if not may_repeat and (first := self._first.get(self._key(row, graph))) is not None:
+            if not may_repeat and (first := self._first.get(self._key(row, keys))) is not None:
                 return _drop(row, "duplicate", first)
             row = row.model_copy(update={"matches": row.matches or test or ""})
-        self._note(row, graph)
+        self._note(row, keys)
         return row
 
-    def _side(self, graph: Graph) -> Split:
+    def _side(self, keys: GraphKeys) -> Split:
         """Every so many imported graphs, one is held out with all that match it."""
         count, share = len(self._sides), self._config.test_share
         due = int((count + 1) * share + 1e-9) > int(count * share + 1e-9)
-        return self._sides.get(graph.matching[0]) or ("test" if due and graph.exact not in self._first else "train")
+        return self._sides.get(keys.matching[0]) or ("test" if due and keys.exact not in self._first else "train")
 
-    def _key(self, row: TaskRow, graph: Graph) -> str:
+    def _key(self, row: TaskRow, keys: GraphKeys) -> str:
         """A single operator may be both tested and trained on."""
-        return f"test {graph.exact}" if row.split == "test" else graph.exact
+        return f"test {keys.exact}" if row.split == "test" else keys.exact
 
-    def _note(self, row: TaskRow, graph: Graph) -> None:
-        self._first.setdefault(self._key(row, graph), row.name)
+    def _note(self, row: TaskRow, keys: GraphKeys) -> None:
+        self._first.setdefault(self._key(row, keys), row.name)
         if row.split == "test":
-            self._tests.setdefault(graph.matching[0], row.name)
+            self._tests.setdefault(keys.matching[0], row.name)
         if not row.program:
-            self._sides.setdefault(graph.matching[0], row.split)
+            self._sides.setdefault(keys.matching[0], row.split)
+
+
+def _keys(row: TaskRow, graph: Graph | None) -> GraphKeys:
+    """A task without a graph is known by its text alone."""
+    if graph is None:
+        return GraphKeys((row.task.digest,), row.task.digest, len(row.trace.ops) if row.trace else 0)
+    return keys_of(graph)
+
+
+def _keyed_again(rows: list[TaskRow], judge: Judge) -> Iterator[KeyedTask]:
+    """The rows of an earlier run. Those that hold no graph are traced again."""
+    traced = judge.graph_many(row.task for row in rows if not row.graph)
+    for row in rows:
+        graph = (row.stored_graph() or next(judge.graph_many([row.task]))) if row.graph else next(traced)
+        yield KeyedTask(row, _keys(row, graph))
 
 
 def _drop(row: TaskRow, why: Why, detail: str) -> Dropped:
     return Dropped(name=row.name, why=why, detail=detail, provenance=row.provenance, licence=row.licence)
 
 
-def _examined(rows: list[TaskRow], judge: Judge, screen: Screen) -> Iterator[TaskRow | Dropped]:
+def _examined(rows: list[TaskRow], judge: Judge, screen: Screen) -> Iterator[KeyedTask | Dropped]:
     pool = ThreadPoolExecutor(2 * (judge.settings.jobs or 1))
     try:
         yield from pool.map(partial(_examine, judge=judge, screen=screen), rows)
@@ -116,19 +136,25 @@ def _examined(rows: list[TaskRow], judge: Judge, screen: Screen) -> Iterator[Tas
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _examine(row: TaskRow, judge: Judge, screen: Screen) -> TaskRow | Dropped:
+def _examine(row: TaskRow, judge: Judge, screen: Screen) -> KeyedTask | Dropped:
     """An import is admitted here, so that a bad task never displaces its sound duplicate."""
     if not row.program and (problem := row.task.problem()):
         return _drop(row, "not a task", problem)
     try:
-        found = screen.against_suites(row.model_copy(update={"trace": judge.trace(row.task)}))
+        row = row.model_copy(update={"trace": judge.trace(row.task)})
     except JudgeOutage:
         raise
     except UserError as error:
         return _drop(row, "refused", str(error).removeprefix(f"{row.name}: "))
-    if isinstance(found, TaskRow) and not row.program and not (admission := judge.admit(row.task)).admitted:
+    graph = next(judge.graph_many([row.task]))
+    keys = _keys(row, graph)
+    if isinstance(found := screen.against_suites(row.with_graph(graph) if graph else row, keys), Dropped):
+        return found
+    if not row.program and not (admission := judge.admit(row.task)).admitted:
+        if admission.judge_failed:  # Tasks are placed in order, so none after this one can be.
+            raise JudgeOutage(f"the judge failed on {row.name} ({admission.reason}): run the command again to continue")
         return _drop(row, "refused", admission.reason)
-    return found
+    return KeyedTask(found, keys)
 
 
 def _imported(config: CurateConfig, folder: Folder) -> dict[str, TaskRow]:
@@ -151,14 +177,14 @@ def _evaluation(config: CurateConfig, judge: Judge, folder: Folder, begun: bool)
     done = {(row.suite, row.name) for row in rows}
     suites = {} if begun and rows else _suites(config)
     if todo := [(suite, task) for suite, tasks in suites.items() for task in tasks if (suite, task.name) not in done]:
-        traces = track(judge.trace_many(task for _, task in todo), "Tracing evaluation tasks", len(todo))
+        found = track(judge.graph_many(task for _, task in todo), "Tracing evaluation tasks", len(todo))
         with Journal(folder / records.EVALUATION) as journal:
-            for (suite, task), trace in zip(todo, traces, strict=True):
-                graphs = (task.digest, *(graph_of(trace).matching if trace else ()))
+            for (suite, task), graph in zip(todo, found, strict=True):
+                graphs = (task.digest, *(keys_of(graph).matching if graph else ()))
                 rows.append(Evaluated(suite=suite, name=task.name, graphs=graphs))
                 journal.append(rows[-1].model_dump())
     if untraced := [row.name for row in rows if len(row.graphs) == 1]:
-        say(f"{len(untraced):,} evaluation tasks cannot be traced, so their copies go unnoticed, such as {untraced[0]}")
+        say(f"{len(untraced):,} evaluation tasks have no graph, so their copies go unnoticed, such as {untraced[0]}")
     return {graph: f"{row.suite}: {row.name}" for row in reversed(rows) for graph in row.graphs}
 
 

@@ -61,10 +61,10 @@ def read_answers(folder: str | Path, tasks: Sequence[Task]) -> Answers:
 def writers_answers(tasks: Sequence[Task], judge: Judge) -> Answers:
     """The rule-based writer's, each with the middle one of its fused schedules."""
     found = {}
-    for task, trace in zip(tasks, track(judge.trace_many(tasks), "Writing", len(tasks)), strict=True):
+    for task, graph in zip(tasks, track(judge.graph_many(tasks), "Writing", len(tasks)), strict=True):
         with contextlib.suppress(NoRule):
-            if trace:
-                writer = Writer(trace, task.source, library=judge.settings.policy != "strict")
+            if graph:
+                writer = Writer(graph, task.source, library=judge.settings.policy != "strict")
                 fused = [schedule for schedule in writer.schedules() if not schedule.split]
                 found[task.name] = {"rule-generated": writer.answer(fused[len(fused) // 2])}
     return Answers(found)

@@ -57,6 +57,7 @@ def evaluate(
 
     with Journal(output / "replies.jsonl") as replies, Journal(output / "verdicts.jsonl") as verdicts:
         traces = dict(zip(tasks, track(judge.trace_many(tasks), "Tracing tasks", len(tasks)), strict=True))
+        sorted_by = dict(zip(tasks, map(facets, judge.graph_many(tasks)), strict=True))
         prompts = dict(_prompts(traces, judge, language)) if generates else {}
         # All generation ends before any judging starts: other work on the GPU would spoil the judge's times.
         drafts = {
@@ -75,7 +76,7 @@ def evaluate(
             draft["looped"] = looped
         samples = {
             name: [
-                Sample(model=name, task=task.name, group=task.group, sample=index, **facets(traces[task]), **draft)
+                Sample(model=name, task=task.name, group=task.group, sample=index, **sorted_by[task], **draft)
                 for task in tasks
                 for index, draft in enumerate(drafts[name][task.name])
             ]

@@ -20,13 +20,13 @@ def write_samples(config: SynthesisConfig, task: TaskRow) -> list[SampleRow]:
                 task_id=task.name, sample=0, reasoning=reasoning, answer=answer, origin="rule-generated", author=author
             )
         ]
-    if task.trace is None:
+    if (graph := task.stored_graph() or task.trace) is None:
         raise NoRule("it could not be traced")
     simple, rng = config.surface != "varied", random.Random(f"{config.seed} {task.name}")
-    writer = Writer(task.trace, task.source, simple=simple)
+    writer = Writer(graph, task.source, simple=simple)
     if config.library_share < 1 and rng.random() >= config.library_share:
         with contextlib.suppress(NoRule):
-            writer = Writer(task.trace, task.source, simple=simple, library=False)
+            writer = Writer(graph, task.source, simple=simple, library=False)
     return [
         SampleRow(
             task_id=task.name,
