@@ -11,7 +11,10 @@ Launch = tuple[int | None, int]
 
 @dataclass(frozen=True)
 class Layout:
-    """Upper-case `parameters` are known at compile time. With `loop`, each fold is a pass that it opens."""
+    """One way to share the work.
+
+    Upper-case `parameters` are known at compile time. With `loop`, each fold is a pass that it opens.
+    """
 
     reason: str
     launches: tuple[Launch, ...]

@@ -17,7 +17,9 @@ class NoRule(Exception):
 
 @dataclass(frozen=True)
 class Lowering:
-    """`signature` lists ATen's arguments, as `name` or `name=default`; a default that `code` never uses must hold.
+    """How one form of an op is written.
+
+    `signature` lists ATen's arguments, as `name` or `name=default`; a default that `code` never uses must hold.
 
     Each line of `code` is assigned to the result, {y}. A row has `n` elements, indexed by `j`, and `SUM[[...]]` and
     its kin fold it. `row` work gives a whole row back, `reduce` work one value. A tensor is broadcast, unless it is a

@@ -15,12 +15,12 @@ from kernelloop.policy import Messages
 from kernelloop.sandbox import Status
 from kernelloop.sandbox.types import Engine, Policy
 from kernelloop.tasks import Task
+from kernelloop.tasks.synthesis.splits import Split
 
 TASKS, DROPPED, ADMISSIONS = "tasks.jsonl", "dropped.jsonl", "admissions.jsonl"
 SAMPLES, JUDGED, SELECTED = "samples.jsonl", "judged.jsonl", "selected.jsonl"
 EVALUATION, SINGLE_OPERATORS = "evaluation.jsonl", "single_operators.jsonl"
 
-Split = Literal["train", "rl", "test"]
 Origin = Literal["rule-generated", "model-written", "imported"]
 Why = Literal["not a task", "refused", "matches evaluation", "duplicate"]
 SampleKey = tuple[str, str, int, int]

@@ -14,7 +14,7 @@ from kernelloop.data.config import MAX_TASKS, CurateConfig
 from kernelloop.data.folder import Folder
 from kernelloop.data.importers import read_import
 from kernelloop.data.importers.sources import UNKNOWN
-from kernelloop.data.records import AdmissionRow, Dropped, Evaluated, Split, TaskRow, Why
+from kernelloop.data.records import AdmissionRow, Dropped, Evaluated, TaskRow, Why
 from kernelloop.data.synthesis import synthesise
 from kernelloop.data.tables import write_table
 from kernelloop.graph import Graph
@@ -22,6 +22,7 @@ from kernelloop.graph.hashing import GraphKeys, keys_of
 from kernelloop.sandbox import Judge
 from kernelloop.tasks import Task
 from kernelloop.tasks.suite import load_suite
+from kernelloop.tasks.synthesis.splits import Split
 
 
 class KeyedTask(NamedTuple):

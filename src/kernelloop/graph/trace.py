@@ -9,6 +9,8 @@ Precision = Literal["float32", "tf32", "float16", "bfloat16"]
 
 
 class TensorSpec(Record):
+    """A tensor without its data. Strides count elements."""
+
     dtype: str
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -31,7 +33,7 @@ class TracedOp(Record):
 
 
 class Trace(Record):
-    """What the reference does, found without data and without a GPU."""
+    """What the reference does, as far as a prompt and the judge need it. `listing.trace_of` makes it from a graph."""
 
     inputs: dict[str, TensorSpec]
     weights: dict[str, TensorSpec]

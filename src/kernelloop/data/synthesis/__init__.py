@@ -2,8 +2,7 @@
 
 from kernelloop.compiler.lowering import NoRule
 from kernelloop.compiler.writer import Writer
-from kernelloop.data.synthesis.samples import write_samples
-from kernelloop.data.synthesis.synth import synthesise
+from kernelloop.data.synthesis.samples import synthesise, write_samples
 from kernelloop.tasks.synthesis.config import SynthesisConfig
 
 __all__ = ["NoRule", "SynthesisConfig", "Writer", "synthesise", "write_samples"]

@@ -1,13 +1,28 @@
-"""The writer's answers to a task, as rows for curation."""
+"""Synthesised tasks and the writer's answers, as rows for curation."""
 
 import contextlib
 import random
+from collections.abc import Iterator
 
 from kernelloop.compiler.lowering import NoRule
 from kernelloop.compiler.writer import Writer
 from kernelloop.data.records import SampleRow, TaskRow
 from kernelloop.tasks.synthesis import decoding
 from kernelloop.tasks.synthesis.config import SynthesisConfig
+from kernelloop.tasks.synthesis.splits import draw_tasks
+
+
+def synthesise(config: SynthesisConfig) -> Iterator[TaskRow]:
+    """Test tasks, then tasks for RL, then training tasks; the same every time. No two have the same text."""
+    for split, task, drawn in draw_tasks(config):
+        yield TaskRow(
+            name=task.name,
+            source=task.source,
+            group=task.group,
+            split=split,
+            program=drawn.program,
+            operators=drawn.operators,
+        )
 
 
 def write_samples(config: SynthesisConfig, task: TaskRow) -> list[SampleRow]:

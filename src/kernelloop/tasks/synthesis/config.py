@@ -20,6 +20,8 @@ FAMILIES: tuple[Family, ...] = (*get_args(Family), "pointwise", "reduction", "no
 
 
 class SynthesisConfig(Record):
+    """Which tasks to draw, and how many answers to write for each."""
+
     seed: int = 0
 
     tasks: int = Field(default=256, ge=1, le=MAX_TASKS)

@@ -12,8 +12,9 @@ Constants = tuple[tuple[float, ...], ...]
 
 @dataclass(frozen=True)
 class Operator:
-    """In `calls` and `module`, {a} and {b} stand for constants, and other fields for the slots that `place` fills.
+    """One operator that a task may use.
 
+    In `calls` and `module`, {a} and {b} stand for constants, and other fields for the slots that `place` fills.
     The first call is the plainest, and an operator without calls is always a module. `probe` is from `probes.py`.
     """
 

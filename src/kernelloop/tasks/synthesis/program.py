@@ -5,6 +5,7 @@ import random
 import re
 from itertools import pairwise
 
+from kernelloop.graph.ops import without_rank
 from kernelloop.tasks.synthesis import shapes
 from kernelloop.tasks.synthesis.config import SynthesisConfig
 from kernelloop.tasks.synthesis.op import Kind
@@ -47,7 +48,7 @@ def reserved(program: Program) -> bool:
 
 def pairs(program: Program) -> set[tuple[str, str]]:
     """Operators that follow each other. Those that differ only in rank, or are one function, count as one."""
-    names = (re.sub(r"[123]d$", "", step.op) for step in program.steps if not OPS[step.op].idle)
+    names = (without_rank(step.op) for step in program.steps if not OPS[step.op].idle)
     return set(pairwise(re.sub(r"(unit_)?hardtanh", "clamp", name) for name in names))
 
 
@@ -112,7 +113,7 @@ def _names(rng: random.Random, config: SynthesisConfig, family: Kind, core: str,
     if family in LAYERS:
         # Now and then a layer is not the first step.
         early = config.surface == "varied" and family != "matmul" and length > 2 and rng.random() < 0.05
-        names.insert(int(early), core)
+        names.insert(1 if early else 0, core)
     else:
         names.insert(length - 1 if OPS[core].last else rng.randrange(length), core)
     return names

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from string import Formatter
 
+from kernelloop.graph.ops import without_rank
 from kernelloop.tasks.synthesis import words
 from kernelloop.tasks.synthesis.ops import OPS
 from kernelloop.tasks.synthesis.style import Style
@@ -34,6 +35,8 @@ def render(program: Program, rng: random.Random, surface: Surface) -> str:
 
 
 class _Task:
+    """The parts of one task's text, gathered step by step."""
+
     def __init__(self, program: Program, style: Style) -> None:
         self.program, self.style = program, style
         self.modules, self.passed = style.chance(0.3), style.chance(0.5)
@@ -59,9 +62,11 @@ class _Task:
             for key, pair in zip("ab", zip(op.parameters, step.constants, strict=False), strict=False)
         }
         if not as_module:
-            return self._fill(style.pick(op.calls + op.rare_calls * style.varied), slots, step, in_forward=True)
-        stem = words.without_rank(step.op)
-        pool = words.MODULES.get(stem) or (stem, *words.MODULES.get(op.kind, ())[: 3 * style.varied])
+            calls = op.calls + op.rare_calls if style.varied else op.calls
+            return self._fill(style.pick(calls), slots, step, in_forward=True)
+        stem = without_rank(step.op)
+        of_its_kind = words.MODULES.get(op.kind, ())[:3] if style.varied else ()
+        pool = words.MODULES.get(stem) or (stem, *of_its_kind)
         name = style.name(pool, self.attributes, tidy=4)
         self.init.append(f"self.{name} = {self._fill(op.module, slots, step, in_forward=False)}")
         return self._fill(op.applied, slots | {"name": name}, step, in_forward=True)
@@ -73,7 +78,7 @@ class _Task:
                 case Setting():
                     filled[key] = self._setting(slot, in_forward)
                 case Options():
-                    filled[key] = ", " * (key == "more") + self._options(slot, in_forward)
+                    filled[key] = (", " if key == "more" else "") + self._options(slot, in_forward)
                 case WeightSlot():
                     filled[key] = self._weight(slot, OPS[step.op].parameters[0])
                 case Input():
@@ -95,7 +100,8 @@ class _Task:
         if self.literal or self.style.rarely(0.08) or not (size or self.passed or (layer and self.style.rarely(0.6))):
             return self.style.number(setting.value)
         name = self._argument(words.NAMES[setting.name], setting.value, own=in_forward)
-        self.sizes += [name] * size
+        if size:
+            self.sizes.append(name)
         if in_forward:
             self.init.append(f"self.{name} = {name}")
         return f"self.{name}" if in_forward else name
@@ -112,7 +118,9 @@ class _Task:
         if positional and self.style.rarely(0.25):
             positional = self.style.rng.randrange(positional)
         values = {key: self._setting(setting, in_forward) for key, setting in options.settings.items()}
-        return ", ".join(f"{key}=" * (index >= positional) + value for index, (key, value) in enumerate(values.items()))
+        return ", ".join(
+            f"{key}={value}" if index >= positional else value for index, (key, value) in enumerate(values.items())
+        )
 
     def _weight(self, weight: WeightSlot, role: str) -> str:
         style, name = self.style, self.style.name(words.NAMES[role], self.attributes)
@@ -132,7 +140,7 @@ class _Task:
             made = f"{maker}({', '.join(written)})"
         buffer = style.rarely(0.08)
         self.init.append(f"self.register_buffer('{name}', {made})" if buffer else f"self.{name} = nn.Parameter({made})")
-        return f"self.{name}" + f".view{weight.view}" * bool(weight.view)
+        return f"self.{name}.view{weight.view}" if weight.view else f"self.{name}"
 
     def _input(self, given: Input, kind: str) -> str:
         role = {"loss": "target", "matmul": "factor"}.get(
@@ -152,13 +160,14 @@ class _Task:
             self._argument(words.NAMES[style.rng.choice(list(words.NAMES))], style.rng.choice((1, 2, 8, 0.5)))
         names = list(self.arguments)
         optional = style.rarely(0.3 if len(names) < 6 else 0.5)
-        given = style.rng.randint(len(names) // 2 - (len(names) > 6), len(names)) if optional else len(names)
+        fewest = len(names) // 2 - 1 if len(names) > 6 else len(names) // 2
+        given = style.rng.randint(fewest, len(names)) if optional else len(names)
         defaults = (
             {name: self.arguments[name] for name in names[min(given, style.rng.randint(given // 2, given)) :]}
             if given < len(names)
             else {}
         )
-        steps = [words.without_rank(step.op) if style.varied else step.op for step in self.program.steps]
+        steps = [without_rank(step.op) if style.varied else step.op for step in self.program.steps]
         model = style.model(steps, self.arguments, defaults, self.init, self.inputs, self._forward())
         return style.file(model, self._tail(names[:given]))
 
@@ -178,10 +187,12 @@ class _Task:
             if nested and following and index + 1 not in self.saved and len(re.findall(r"\bx\b", following[0])) == 1:
                 now = call if re.fullmatch(r"[\w.]+\([^()]*\)", call) else f"({call})"
                 continue
-            lines += [f"# {step.op.replace('_', ' ').capitalize()}"] * comments + [f"{value} = {call}"]
+            if comments:
+                lines.append(f"# {step.op.replace('_', ' ').capitalize()}")
+            lines.append(f"{value} = {call}")
             now = value
         if not style.tidy or style.chance(0.4):
-            return [*lines[:-1], lines[-1].replace(f"{value} = ", "return ", 1)]
+            return [*lines[:-1], f"return {call}"]
         return [*lines, f"return {value}"]
 
     def _dtype(self) -> str:
@@ -215,10 +226,9 @@ class _Task:
         for name, given in self.inputs.items():
             template = DRAWN.get(given.values, f"torch.{'randn' if self.program.signed else 'rand'}({{0}}{dtype})")
             named = first if given.shape == shape and not literal else map(written, given.shape)
-            tensor = template.format(", ".join(named), written(given.classes))
-            number = given.values == "number"
-            tensors[name] = (
-                str(round(style.rng.uniform(1.1, 4), 2)) if number else tensor.replace("()", "(())", not given.shape)
-            )
+            if given.values == "number":
+                tensors[name] = str(round(style.rng.uniform(1.1, 4), 2))
+            else:
+                tensors[name] = template.format(", ".join(named) or "()", written(given.classes))
         values = [style.number(self.arguments[name]) if literal else name for name in passed]
         return style.functions({} if literal else settings, tensors, values)

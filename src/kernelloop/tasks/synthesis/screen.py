@@ -13,6 +13,8 @@ WIDTH, MAX_WIDTH = 64, 4096
 
 
 class Probe(NamedTuple):
+    """As much of a step as running it on a few rows takes."""
+
     op: str
     constants: tuple[float, ...]
     width: int

@@ -16,7 +16,10 @@ class Misfit(Exception):
 
 @dataclass
 class Draft:
-    """`shapes` holds the input's, then each step's result's. A first layer may replace the input's."""
+    """A program that is being drawn.
+
+    `shapes` holds the input's, then each step's result's. A first layer may replace the input's.
+    """
 
     rng: random.Random
     size: Size
@@ -42,6 +45,8 @@ class Draft:
 
 @dataclass(frozen=True)
 class Placed:
+    """An operator fitted to its input: the shape of its result, and the fields of its `ProgramStep`."""
+
     shape: Shape
     slots: dict[str, Slot] = field(default_factory=dict)
     axes: Shape = ()
@@ -134,9 +139,9 @@ def reduce(several: bool) -> Placer:
         value: object = dim
         if several and len(shape) > 2 and draft.chance(0.45):
             start = draft.rng.choice((2, 2, 1, draft.rng.randrange(len(shape) - 1))) % (len(shape) - 1) or 1
-            axes = tuple(range(start, len(shape) - draft.chance(0.1)))
+            axes = tuple(range(start, len(shape) - 1 if draft.chance(0.1) else len(shape)))
             value = draft.rng.choice((axes, list(axes), tuple(axis - len(shape) for axis in axes)))
-        slots: dict[str, Slot] = {"dim": Setting("dim", value), "keep": ", keepdim=True" * keep}
+        slots: dict[str, Slot] = {"dim": Setting("dim", value), "keep": ", keepdim=True" if keep else ""}
         return Placed(_folded(shape, axes, keep), slots, axes, math.prod(shape[axis] for axis in axes))
 
     return place
@@ -158,7 +163,7 @@ def trailing(draft: Draft) -> Placed:
     need(shape and math.prod(shape[-count:]) >= 4)
     tupled = count > 1 or draft.chance(0.2)
     size = Setting("normalized_shape", shape[-count:]) if tupled else Setting("width", shape[-1])
-    slots: dict[str, Slot] = {"n": size, "more": ", elementwise_affine=False" * draft.chance(0.1)}
+    slots: dict[str, Slot] = {"n": size, "more": ", elementwise_affine=False" if draft.chance(0.1) else ""}
     return Placed(shape, slots, tuple(range(len(shape) - count, len(shape))), math.prod(shape[-count:]))
 
 
@@ -224,8 +229,8 @@ def pool(dilated: bool) -> Placer:
         flat = len(draft.shape) == 2
         slots: dict[str, Slot] = {
             "args": Options(written, 1),
-            "wrap": ".unsqueeze(1)" * flat,
-            "unwrap": ".squeeze(1)" * flat,
+            "wrap": ".unsqueeze(1)" if flat else "",
+            "unwrap": ".squeeze(1)" if flat else "",
         }
         result = (*draft.shape[: 1 if flat else 2], *out)
         return Placed(result, slots, (), math.prod(values["kernel_size"]), _geometry(written))
@@ -323,8 +328,8 @@ def loss(values: Any = "float", *, per_row: bool = False, inputs: int = 1) -> Pl
         need(len(shape) == 2 and min(shape) > 1 if per_row else shape)
         target = Input(shape[:1], values, shape[1]) if values == "classes" else Input(shape, values)
         reduction = draft.rng.choice(("", "", "", "mean", "sum", "none"))
-        given = f"reduction='{reduction}'" * bool(reduction)
-        slots: dict[str, Slot] = {"args": given, "more": f", {given}" * bool(given)}
+        given = f"reduction='{reduction}'" if reduction else ""
+        slots: dict[str, Slot] = {"args": given, "more": f", {given}" if given else ""}
         return Placed((), slots | dict.fromkeys("yz"[:inputs], target))
 
     return place

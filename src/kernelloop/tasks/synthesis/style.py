@@ -10,7 +10,7 @@ FORWARD_DOC = ("Args:", "    x (torch.Tensor): The input.", "", "Returns:", "   
 
 
 class Style:
-    """`chance` and `pick` vary a tidy or varied task; `rarely` and `rare_pick` only a varied one."""
+    """One author's habits. `chance` and `pick` vary a tidy or varied task; `rarely` and `rare_pick` a varied one."""
 
     def __init__(self, rng: random.Random, surface: Surface) -> None:
         self.rng, self.tidy, self.varied = rng, surface != "plain", surface == "varied"
@@ -63,14 +63,14 @@ class Style:
             typed, parameters = self._typed and self.varied, ["self"]
             for name, value in arguments.items():
                 default = f"{' = ' if typed else '='}{self.number(value)}" if name in defaults else ""
-                parameters.append(name + f": {type(value).__name__}" * typed + default)
+                parameters.append(f"{name}: {type(value).__name__}{default}" if typed else name + default)
             lines.append(f"    def __init__({', '.join(parameters)}):")
             body = self._docstring(words.sentence(self.rng) + ".", arguments) if self.rarely(0.15) else []
             body.append(f"{self.pick(('super()', 'super(Model, self)'))}.__init__()")
             lines += [*_indent([*body, *self._remarked(init)], 2), self.rare_pick(("", "", "", "    ", "        "), "")]
         kinds = {name: "float" if given.values == "number" else "torch.Tensor" for name, given in inputs.items()}
-        signature = ", ".join(name + f": {kind}" * self._typed for name, kind in kinds.items())
-        lines.append(f"    def forward(self, {signature}){' -> torch.Tensor' * self._typed}:")
+        signature = ", ".join(f"{name}: {kind}" if self._typed else name for name, kind in kinds.items())
+        lines.append(f"    def forward(self, {signature}){' -> torch.Tensor' if self._typed else ''}:")
         if self.chance(0.2) or self.rarely(0.15):
             lines += _indent(['"""', *(self._described(kinds) if self.varied else FORWARD_DOC), '"""'], 2)
         return "\n".join([*lines, *_indent(self._remarked(forward), 2)])
@@ -85,13 +85,15 @@ class Style:
         return [self.pick(("Args:", "Args:", "Parameters:")), *entries]
 
     def _described(self, kinds: dict[str, str]) -> list[str]:
-        summary = [words.sentence(self.rng) + ".", ""] * self.chance(0.5)
+        sentence = words.sentence(self.rng)
+        summary = [f"{sentence}.", ""] if self.chance(0.5) else []
         return [*summary, *self._entries(kinds), "", "Returns:", f"    torch.Tensor: {words.sentence(self.rng)}."]
 
     def _remarked(self, lines: Iterable[str]) -> list[str]:
         def remark(line: str) -> str:
-            wanted = self._chatty and not line.startswith("#") and self.chance(0.3)
-            return f"{line}  # {words.sentence(self.rng)}" if wanted else line + " " * self.rarely(0.02)
+            if self._chatty and not line.startswith("#") and self.chance(0.3):
+                return f"{line}  # {words.sentence(self.rng)}"
+            return f"{line} " if self.rarely(0.02) else line
 
         return list(map(remark, lines))
 

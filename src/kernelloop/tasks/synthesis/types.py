@@ -26,7 +26,7 @@ class Options:
 
 @dataclass(frozen=True)
 class WeightSlot:
-    """`view` is how `forward` reshapes it, if at all."""
+    """A parameter or a buffer. `view` is how `forward` reshapes it, if at all."""
 
     shape: Shape
     view: Shape = ()
@@ -34,6 +34,8 @@ class WeightSlot:
 
 @dataclass(frozen=True)
 class Input:
+    """An argument of `forward`, and what kind of values it holds."""
+
     shape: Shape
     values: Literal["float", "number", "mask", "probabilities", "signs", "classes"] = "float"
     classes: int = 0
@@ -51,6 +53,8 @@ Slot = str | Setting | Options | WeightSlot | Input | Earlier
 
 @dataclass(frozen=True)
 class ProgramStep:
+    """One operator with its constants, and what fills the slots of its templates."""
+
     op: str
     constants: tuple[float, ...] = ()
     slots: dict[str, Slot] = field(default_factory=dict)
@@ -67,6 +71,8 @@ class ProgramStep:
 
 @dataclass(frozen=True)
 class Program:
+    """A chain of steps."""
+
     family: str
     steps: tuple[ProgramStep, ...]
     shape: Shape

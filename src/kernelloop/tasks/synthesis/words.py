@@ -1,7 +1,6 @@
 """The words of a task: names, docstrings and comments. In each pool the commonest comes first."""
 
 import random
-import re
 
 
 def _pools(text: str) -> dict[str, tuple[str, ...]]:
@@ -120,7 +119,3 @@ def decorated(rng: random.Random, name: str) -> str:
         invented(rng),
     )
     return rng.choice(forms)
-
-
-def without_rank(op: str) -> str:
-    return re.sub(r"[123]d$", "", op)

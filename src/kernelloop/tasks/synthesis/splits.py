@@ -1,19 +1,21 @@
-"""The task synthesiser: the same config always gives the same tasks."""
+"""Drawing the tasks of each split. The same config always gives the same tasks."""
 
 import hashlib
 import random
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kernelloop.core.errors import UserError
-from kernelloop.data.records import Split, TaskRow
+from kernelloop.tasks import Task
 from kernelloop.tasks.synthesis import decoding
 from kernelloop.tasks.synthesis.config import SynthesisConfig
 from kernelloop.tasks.synthesis.program import draw, pairs, reserved
 from kernelloop.tasks.synthesis.render import render
 from kernelloop.tasks.synthesis.screen import sound
 from kernelloop.tasks.synthesis.types import Program
+
+Split = Literal["train", "rl", "test"]
 
 HELD_OUT_SHARE = 0.125
 NEW_PAIR = "new_pair"
@@ -26,13 +28,15 @@ PATIENCE = 100
 
 
 class Drawn(NamedTuple):
+    """A task's text, with its family and its program: the operators and constants."""
+
     family: str
     program: str
     operators: int
     source: str
 
 
-def synthesise(config: SynthesisConfig) -> Iterator[TaskRow]:
+def draw_tasks(config: SynthesisConfig) -> Iterator[tuple[Split, Task, Drawn]]:
     """Test tasks, then tasks for RL, then training tasks. No two have the same text."""
     counts: dict[Split, int] = {"test": config.test_tasks, "rl": config.rl_tasks or 0, "train": config.tasks}
     sources: set[str] = set()
@@ -45,20 +49,15 @@ def synthesise(config: SynthesisConfig) -> Iterator[TaskRow]:
             small = split == "train" and _chosen(config, f"tiny {index}", config.tiny_share)
             candidates = _candidates(rng, tiny if small else config, split, uses, new_pair)
             if (drawn := next((each for each in candidates if each.source not in sources), None)) is None:
+                keys = "ops, length, held_out_pairs" if new_pair else "ops, length"
                 raise UserError(
                     f"these settings give only {index} of the {count} {split} tasks: "
-                    f"ask for fewer, or widen ops, length{', held_out_pairs' * new_pair} or constants"
+                    f"ask for fewer, or widen {keys} or constants"
                 )
             sources.add(drawn.source)
             uses[drawn.program] += 1
-            yield TaskRow(
-                name=f"{split}_{index:05d}_{drawn.family}",
-                source=drawn.source,
-                group=NEW_PAIR if new_pair else drawn.family,
-                split=split,
-                program=drawn.program,
-                operators=drawn.operators,
-            )
+            task = Task(f"{split}_{index:05d}_{drawn.family}", drawn.source, NEW_PAIR if new_pair else drawn.family)
+            yield split, task, drawn
 
 
 def _candidates(
