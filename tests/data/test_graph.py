@@ -1,5 +1,8 @@
+import json
+
 import pytest
 
+from kernelloop.data import CurateConfig, curate
 from kernelloop.graph.hashing import keys_of
 from kernelloop.tasks import Task
 
@@ -48,3 +51,27 @@ def test_another_axis_matches_but_is_no_duplicate(graph):
 def test_a_deeper_stack_matches(graph):
     shallow, deep = (graph("return self.layers(x)", STACK.format(depth)) for depth in (3, 7))
     assert set(shallow.matching) & set(deep.matching)
+
+
+def test_keys_that_the_first_release_stored_still_match(graph):
+    assert graph("a = x.exp(); a[0].relu_(); return F.silu(a).sum(1) * 2").matching == ("e3ebd7650a97635624ffb270",)
+    long = graph("for _ in range(700): x = (x + 1).t()[:].t().relu()\n        return x.sum(0)")
+    assert set(long.matching) > set(("003bebbdb8767d091023b6d8", "18e75eef2dc12542bddc8550"))
+
+
+def test_a_half_finished_folder_without_graphs_continues_alike(judge, tmp_path, rows):
+    chains = {"families": ("pointwise",), "ops": ("add", "multiply", "tanh"), "length": (2, 2), "surface": "plain"}
+    config, stages = CurateConfig(tasks=12, test_tasks=2, dedupe="all", exclude=[], **chains), ["tasks", "generate"]
+    curate(config, judge, tmp_path, stages)
+    whole = {name: rows(tmp_path / name) for name in ("tasks.jsonl", "dropped.jsonl", "samples.jsonl")}
+    kept = whole["tasks.jsonl"]
+    assert {"duplicate", "matches evaluation"} == {row["why"] for row in whole["dropped.jsonl"]}
+    assert all(0 < len(row["graph"]) < len(json.dumps(row)) / 2 for row in kept)
+
+    for name in whole:
+        (tmp_path / name).unlink()
+    old = [{key: value for key, value in row.items() if key != "graph"} for row in kept[:-1]]
+    (tmp_path / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in old))
+    curate(config, judge, tmp_path, stages[:1])
+    curate(config, None, tmp_path, stages[1:])
+    assert {name: rows(tmp_path / name) for name in whole} == whole | {"tasks.jsonl": [*old, kept[-1]]}
