@@ -56,7 +56,7 @@ def test_a_deeper_stack_matches(graph):
 def test_keys_that_the_first_release_stored_still_match(graph):
     assert graph("a = x.exp(); a[0].relu_(); return F.silu(a).sum(1) * 2").matching == ("e3ebd7650a97635624ffb270",)
     long = graph("for _ in range(700): x = (x + 1).t()[:].t().relu()\n        return x.sum(0)")
-    assert set(long.matching) > set(("003bebbdb8767d091023b6d8", "18e75eef2dc12542bddc8550"))
+    assert set(long.matching) > {"003bebbdb8767d091023b6d8", "18e75eef2dc12542bddc8550"}
 
 
 def test_a_half_finished_folder_without_graphs_continues_alike(judge, tmp_path, rows):
