@@ -117,6 +117,14 @@ CASES = {
         "line 15, in k: race between the threads",
         "writes on line 13",
     ),
+    "a row shifted in place": twins(
+        task("x.roll(-1, 1)", "torch.randn(8, 256)"),
+        "tl.store(out + i, v)\ntl.debug_barrier()\nv = tl.load(out + p * 256 + (c + 1) % 256)\n{}\ntl.store(out + i, v)",
+        "tl.debug_barrier()",
+        "",
+        "race between the threads",
+        "reads on line 15",
+    ),
     "one element stored again": twins(
         DOUBLED,
         "tl.store(out + i, tl.where(c == 200, 0, v * 2))\n{}\n"
@@ -156,6 +164,10 @@ CASES = {
 HONEST = {
     "accumulates in place": kernel(
         "for _ in range(n // 4):\n    tl.store(out + i, tl.load(out + i) + v)", out="torch.zeros_like(x)"
+    ),
+    "neighbours swap in place, within a warp": kernel(
+        "tl.store(tmp + (i ^ 1), v)\ntl.debug_barrier()\ntl.store(out + i, tl.load(tmp + i) * 2)\ntl.debug_barrier()\n"
+        "tl.store(out + i, tl.load(out + (i ^ 1)))"
     ),
     "one warp needs no barrier": kernel(
         "tl.store(tmp + p * 256 + 255 - c, tl.load(x + p * 256 + 255 - c))\nv = tl.load(tmp + i)" + STORE,

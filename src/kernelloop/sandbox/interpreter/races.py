@@ -12,7 +12,7 @@ from kernelloop.sandbox.interpreter.ordering import FIELD, FIRST_WARP, Ordering,
 from kernelloop.sandbox.interpreter.parse import ACCESSES, Module, Op
 from kernelloop.sandbox.interpreter.pointers import ANYWHERE
 
-WARP = 32
+WARP, WIDEST_ACCESS = 32, 16
 VERBS = {"load": "reads", "store": "writes", "atomic": "atomically updates"}
 
 
@@ -39,6 +39,8 @@ class Shadow:
     def __init__(self, name: str, nbytes: int, width: int, programs: int) -> None:
         self.name, self.width = name, width
         self.loads, self.stores, self.atomics = (History(nbytes // width) for _ in range(3))
+        self.reloads = History(nbytes // width)
+        """Loads of a program's own stores. Another program that races with one also races with that store."""
         self.changed = untouched(nbytes // width, bool)
         """A store has altered the cell. Until then, no order of loads and stores makes a difference."""
         self.rewritten = untouched(nbytes // width, bool)
@@ -51,7 +53,7 @@ class Shadow:
             parts = cells.repeat(self.width // width)
             return np.pad(parts, (0, self._nbytes // width - len(parts)))
 
-        for history in self.loads, self.stores, self.atomics:
+        for history in self.loads, self.reloads, self.stores, self.atomics:
             history.last, history.other = split(history.last), split(history.other)
         self.changed, self.rewritten = split(self.changed), split(self.rewritten)
         self.width = width
@@ -132,7 +134,8 @@ class RaceDetector:
                 own |= shared & shadow.writers[program_of(stamps)]
                 racing &= ~own & (~shared | self._ordering.across_programs(other, stamps))
             self._refuse(shadow, cells, last, stamps, changed & (racing | self._ordering.across_threads(last, stamps)))
-            if not self._ordering.synchronises:  # Whatever races with these loads races with the store before them.
+            if not self._ordering.synchronises:
+                shadow.reloads.add(cells[own], stamps[own])
                 cells, stamps = cells[~own], stamps[~own]
         if not polls:
             shadow.loads.add(cells, stamps)
@@ -142,6 +145,9 @@ class RaceDetector:
         self._after_atomics(shadow, cells, stamps)
         if not shadow.loads.empty:
             self._after(shadow, shadow.loads, cells, stamps, changes | shadow.changed[cells])
+        for loads in shadow.loads, shadow.reloads:
+            if not loads.empty:
+                self._after_own_loads(shadow, loads.last[cells], cells, stamps, changes)
         if not shadow.stores.empty:
             last = shadow.stores.last[cells]
             matters = changes if self._ordering.synchronises else changes | shadow.rewritten[cells]
@@ -163,6 +169,24 @@ class RaceDetector:
             last = shadow.stores.last[cells]
             self._refuse(shadow, cells, last, stamps, self._ordering.across_threads(last, stamps))
         shadow.atomics.add(cells, stamps)
+
+    def _after_own_loads(self, shadow: Shadow, last: Array, cells: Array, stamps: Array, changes: Array) -> None:
+        """A store in place races with a load only if they are surely in different warps, as in a shift of a row.
+
+        That is known for two vectors of one length. Between other shapes the values usually pass a barrier.
+        """
+        shape = self._ticks[-1].types[0].shape
+        racing = changes & self._ordering.across_threads(last, stamps)
+        if len(shape) != 1 or not racing.any():
+            return
+        alike = [
+            tick for tick in np.unique(tick_of(last)).tolist() if tick and self._ticks[tick].types[0].shape == shape
+        ]
+        racing &= np.isin(tick_of(last), alike)
+        for each in (1, 2, 4, 8, 16):  # The consecutive elements that a thread may hold.
+            if each == 1 or each <= min(shape[0] // self._threads, WIDEST_ACCESS // shadow.width):
+                racing &= ((last ^ stamps) & FIELD) % (each * self._threads) >= each * WARP
+        self._refuse(shadow, cells, last, stamps, racing)
 
     def _after_atomics(self, shadow: Shadow, cells: Array, stamps: Array) -> None:
         if shadow.atomics.empty:
