@@ -68,6 +68,16 @@ def test_postponed_requests_are_bounded(monkeypatch):
     assert list(ledger.postponed) == ["c", "b"]
 
 
+def test_a_constructors_arguments_may_be_keywords(serve, relu):
+    def with_scale(source, name):
+        constructor = "def __init__(self, unused=0, *, scale):\n        super().__init__()\n        assert scale == 3"
+        return f"{source}\nclass {name}({name}):\n    {constructor}\n"
+
+    task = with_scale(relu.task.source, "Model") + "def get_init_inputs():\n    return [[], {'scale': 3}]\n"
+    result = serve().post("/evaluate", json=request(task, with_scale(relu.correct, "ModelNew"))).json()
+    assert result["correctness"], result["error_message"]
+
+
 def test_a_batch_with_other_entry_points_and_settings(serve, relu):
     task, answer = relu.task.source.replace("Model", "Gate"), relu.correct.replace("ModelNew", "GateNew")
     tasks = [

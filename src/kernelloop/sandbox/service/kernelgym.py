@@ -136,10 +136,9 @@ class GymLedger:
 
     def postpone(self, request: GymRequest) -> None:
         self._forget(request.task_id)
+        fields = request.model_dump(include=set(GymRequest.model_fields))
         ignored = dict.fromkeys(request.ignored())  # Their values may be of any size.
-        self.postponed[request.task_id] = GymRequest(
-            **request.model_dump(include=set(GymRequest.model_fields)) | ignored
-        )
+        self.postponed[request.task_id] = GymRequest.model_validate(fields | ignored)
         self._characters += _size(request)
         while len(self.postponed) > KEPT_RESULTS or self._characters > POSTPONED_CHARACTERS:
             self._forget(next(iter(self.postponed)))
