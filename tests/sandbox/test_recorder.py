@@ -19,10 +19,10 @@ from triton.language.extra import libdevice
 from kernelloop.sandbox import Settings
 from kernelloop.sandbox.protocol.jobs import Assignment, Target
 from kernelloop.sandbox.protocol.plan import Plan
-from kernelloop.sandbox.record import compiling, meta, recorder, survival, tracer
+from kernelloop.sandbox.record import calls, compiling, meta, recorder, survival, tracer
 from kernelloop.sandbox.record.tape import Tape
+from kernelloop.sandbox.types import Refusal
 
-LONG = f"out = torch.empty_like(x)\nfor _ in range(3600):\n    out[:1].copy_(x[:1])\n{launch()}\n"
 SCALED = task("x * self.w.exp()", init="self.w = nn.Parameter(torch.randn(101))")
 WRAPPER = f"""
 def relu(x: torch.Tensor) -> torch.Tensor:
@@ -217,17 +217,6 @@ CASES = {
         "",
     ),
     "a wrong number": (task("x.relu(), 3"), mapped(RELU_OF_X, after="return out, 4"), "wrong", "output 1"),
-    "a long call is still repeated on the same inputs": (
-        RELU,
-        mapped(
-            RELU_OF_X,
-            "if self.last is x:\n    return self.out",
-            "self.last = None",
-            after=f"{LONG}self.last, self.out = x, out\nreturn out",
-        ),
-        "wrong",
-        "same input tensors as the call before, call 16",
-    ),
 }
 
 
@@ -330,17 +319,44 @@ def k(source, target):
 """
 
 
-def test_a_descriptor_is_passed_in_parts_before_hopper(tmp_path, monkeypatch):
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    """Records in this process, where the recorder's constants can be changed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+    def recorded(reference, text):
+        info, tape = tracer.trace_task(reference.source, False), Tape()
+        job = Assignment(task=reference.source, info=info, answer=text, settings=Settings(policy="library"))
+        return recorder.record(job, tape).plan, tape
+
+    return recorded
+
+
+def test_a_long_forward_is_called_less_often_but_still_on_the_same_inputs(record, monkeypatch):
+    monkeypatch.setattr(calls, "STEPS_IN_ALL", 2)
+    before, after = "if self.last is x:\n    return self.out", "self.last, self.out = x, out\nreturn out"
+    with pytest.raises(Refusal, match="same input tensors as the call before, call 3"):
+        record(RELU, mapped(RELU_OF_X, before, "self.last = None", after=after))
+
+
+def test_repeated_ops_keep_their_own_tensors_and_arguments(record):
+    fills = [1, 1.0, True, 0.0, -0.0, 1, 0.0]
+    plan, _ = record(
+        RELU, mapped(RELU_OF_X, after=f"for row, fill in enumerate({fills}):\n    out[row].fill_(fill)\nreturn out")
+    )
+    assert [(step.tensors[0].offset, repr(step.args[1])) for step in plan.forward[1:]] == [
+        (101 * row, repr(fill)) for row, fill in enumerate(fills)
+    ]
+
+
+def test_a_descriptor_is_passed_in_parts_before_hopper(record, monkeypatch):
     monkeypatch.setattr(recorder, "_target", Target(capability=(8, 9)))
-    source, tape = task("x + 0", "torch.randn(16, 32)").source, Tape()
     text = answer(
         DESCRIPTOR,
         "out = torch.empty_like(x)\nk[(1,)](*(TensorDescriptor.from_tensor(t, [16, 32]) for t in (x, out)))\nreturn out",
     )
-    job = Assignment(task=source, info=tracer.trace_task(source, False), answer=text, settings=Settings())
-    plan = recorder.record(job, tape).plan
+    plan, tape = record(task("x + 0", "torch.randn(16, 32)"), text)
     header = next(line for line in plan.kernels[0].ir.of(tape.blob).decode().splitlines() if "tt.func" in line)
     params = plan.forward[0].configs[0].params[:-2]
     assert [getattr(param, "type", "!tt") for param in params] == re.findall(r"%[\w.]+: (!?\w+)", header)

@@ -119,7 +119,7 @@ def _packed(steps: Iterable[NotedStep], numbers: dict[int, int]) -> tuple[Any, .
     for place, (form, views, line) in enumerate(steps):
         first = firsts.setdefault((id(form), line, *[layout for _, _, layout in views]), place)
         if first == place:
-            entries.append(type(form)(**vars(form) | {"tensors": _views(views, numbers), "line": line}))
+            entries.append(form.model_validate(vars(form) | {"tensors": _views(views, numbers), "line": line}))
         else:
             entries.append((first, *[number for storage, offset, _ in views for number in (numbers[storage], offset)]))
     return tuple(entries)

@@ -22,7 +22,7 @@ HUGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216"
 _link = llvm.link_extern_libs
 
 
-class PrivateCache(CacheManager):  # type: ignore[misc]
+class PrivateCache(CacheManager):
     """Triton's cache for one process. With no other writer, it needs no temporary folders or index files."""
 
     _groups: ClassVar[dict[tuple[str, str], dict[str, str]]] = {}

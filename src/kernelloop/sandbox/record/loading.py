@@ -21,17 +21,26 @@ class Lineage(Mode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.origins: dict[int, set[int]] = {}
+        self.operands: dict[int, set[int]] = {}
+        """For each storage that an op gave or wrote, those that the op read."""
         self._reserved: list[StorageWeakRef] = []  # So that a key does not pass to another storage.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, origins = func(*args, **kwargs or {}), set[int]()
+        result, read = func(*args, **kwargs or {}), set[int]()
         if func._opname not in ALLOCATIONS and func._opname not in FILLS and not func._opname.endswith("_like"):
-            for key in map(self._key, _dense(args)):
-                origins |= {key, *self.origins.get(key, ())}
+            read.update(map(self._key, _dense(args)))
         for key in map(self._key, _dense([result])):
-            self.origins.setdefault(key, set()).update(origins - {key})
+            self.operands.setdefault(key, set()).update(read)
         return result
+
+    def origins(self, keys: set[int]) -> set[int]:
+        """These storages, and all that they were computed from."""
+        found, pending = set(keys), list(keys)
+        while pending:
+            new = self.operands.get(pending.pop(), set()) - found
+            found |= new
+            pending += new
+        return found
 
     def _key(self, tensor: Tensor) -> int:
         self._reserved.append(StorageWeakRef(tensor.untyped_storage()))
@@ -52,8 +61,7 @@ class Constructor:
             raise TypeError("ModelNew is not a torch.nn.Module")
         weights = {key: name for name, weight in reversed(weights_of(model).items()) for key in _keys(weight.tensor)}
         for name, keys in _held(model).items():
-            origins = keys.union(*(lineage.origins.get(key, ()) for key in keys))
-            self.copies[name] = sorted({weights[key] for key in origins if key in weights} - {name})
+            self.copies[name] = sorted({weights[key] for key in lineage.origins(keys) if key in weights} - {name})
         return model
 
 
@@ -98,7 +106,7 @@ def finish_loading(
     if not suspects:
         return ""
     held = _held(model)
-    fresh = set(renewal.origins).union(*(held.get(name, ()) for name in pairs))
+    fresh = set(renewal.operands).union(*(held.get(name, ()) for name in pairs))
     stale = [f"`{name}` from `{origins[0]}`" for name, origins in suspects.items() if held.get(name, set()) - fresh]
     if not stale:
         return ""
