@@ -12,6 +12,7 @@ from kernelloop.eval import Answers, Sampling, evaluate, read_answers, score, wr
 from kernelloop.eval.answers import writers_answers
 from kernelloop.policy import Completion, format_reply
 from kernelloop.sandbox import Admission, Verdict
+from kernelloop.sandbox.service import running
 from kernelloop.tasks import Task
 
 ROOT = Path(__file__).parents[2]
@@ -161,14 +162,15 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_the_command_and_its_script(folder):
+def test_the_command_and_its_script(folder, judge):
     def run(*command):
         shared = ["--suite", "tasks", "--answers", "answers", "--output", "out", "--device", "cpu"]
         done = subprocess.run([sys.executable, *command, *shared], cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout, json.loads((folder / "out/report.json").read_text())
 
-    out, report = run("-m", "kernelloop", "eval", "--json")
+    with running(judge, warm_up=False) as url:
+        out, report = run("-m", "kernelloop", "eval", "--json", "--judge", url)
     assert json.loads(out) == report
     assert (report["policy"], report["engine"], report["gpu"]) == ("library", "interpret", None)
     assert report["models"]["answers"]["statuses"] == {"no_code": 1, "fallback": 1}

@@ -1,17 +1,21 @@
 import contextlib
+import io
 import json
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 from kernelloop import Judge, Settings, Task, UserError, Verdict
+from kernelloop.cli import main
 from kernelloop.inference import Budget, Unsolved, Written, write
 from kernelloop.inference.modules import task_of
 from kernelloop.inference.solving import solve
 from kernelloop.policy import Completion, format_reply
+from kernelloop.sandbox.service import running
 from kernelloop.sandbox.types import StepProfile
 
 
@@ -26,6 +30,26 @@ class Replies:
             self.asked.append(messages)
             text = format_reply("why", self.answer(messages))
             yield {key: Completion(text=text, finish="stop", prompt_tokens=1, tokens=1)}
+
+
+@pytest.fixture
+def command(judge):
+    """`kernelloop write` in this process, on the session's judge. The shipped model's test starts the real program."""
+    with running(judge, warm_up=False) as url:
+
+        def run(*arguments):
+            line = ["kernelloop", "write", *map(str, arguments), "--device", "cpu", "--judge", url, "--json"]
+            out, err = io.StringIO(), io.StringIO()
+            with (
+                mock.patch("sys.argv", line),
+                contextlib.redirect_stdout(out),
+                contextlib.redirect_stderr(err),
+                pytest.raises(SystemExit) as ended,
+            ):
+                main()
+            return SimpleNamespace(returncode=ended.value.code, stdout=out.getvalue(), stderr=err.getvalue())
+
+        yield run
 
 
 def test_the_command_writes_a_verified_file_or_nothing(command, undecided, double, judge, tmp_path):
