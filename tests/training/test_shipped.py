@@ -9,7 +9,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kernelloop import Task
-from kernelloop.inference import write
+from kernelloop.inference import Budget, write
 from kernelloop.policy import SHIPPED, build_prompt, extract
 from kernelloop.policy.checkpoint import located
 from kernelloop.sft import SftConfig, train_sft
@@ -17,6 +17,7 @@ from kernelloop.training.export import export
 
 FOLDER = Path(located(SHIPPED))
 TASK = Path(__file__).parents[1] / "verdicts" / "tasks" / "relu_scale.py"
+FEW_AT_A_TIME = Budget(samples=2, rounds=12, refine=0)  # Without a GPU, the first correct answer ends the search.
 
 
 def test_it_is_small_and_has_a_card():
@@ -45,14 +46,15 @@ def test_the_command_uses_it_unless_a_server_is_named(command, judge, tmp_path):
 @pytest.mark.parametrize("module", [nn.Sequential(nn.LayerNorm(256), nn.GELU()), nn.LayerNorm(256)])
 def test_it_answers_a_module(judge, module):
     weight = nn.init.normal_(next(module.parameters()))
-    written = write(module, [torch.randn(16, 256)], judge=judge)
+    written = write(module, [torch.randn(16, 256)], judge=judge, budget=FEW_AT_A_TIME)
     assert written.verdict.correct and torch.equal(next(written.load(module).parameters()), weight)
 
 
 def test_blanks_at_the_ends_of_lines_change_nothing(judge):
     task = Task.load(TASK)
     padded = Task(task.name, task.source.replace("\n", " \t \n"))
-    assert write(padded, judge=judge).source == write(task, judge=judge).source
+    with_blanks, without = (write(each, judge=judge, budget=FEW_AT_A_TIME).source for each in (padded, task))
+    assert with_blanks == without
 
 
 def test_exporting_it_keeps_its_card(tmp_path):

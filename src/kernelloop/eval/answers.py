@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_text
-from kernelloop.core.progress import say, track
+from kernelloop.core.progress import printable, say, track
 from kernelloop.data.synthesis import NoRule, Writer
 from kernelloop.sandbox import Judge
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task, kernelbench
@@ -38,8 +38,8 @@ def read_answers(folder: str | Path, tasks: Sequence[Task]) -> Answers:
     files = _candidates(root)
     by_name: dict[str | tuple[int, int], list[Path]] = defaultdict(list)
     for file in files:
-        by_name[kernelbench.problem_answered_by(file.name) or file.with_suffix("").as_posix()].append(file)
-        by_name[file.parent.as_posix()].append(file)
+        by_name[kernelbench.problem_answered_by(file.name) or printable(file.with_suffix("").as_posix())].append(file)
+        by_name[printable(file.parent.as_posix())].append(file)
 
     short_names = Counter(_short(task) for task in tasks)
     found, used = {}, set[Path]()

@@ -17,6 +17,7 @@ from kernelloop.core.syntax import parse
 from kernelloop.sandbox.record import matching
 from kernelloop.sandbox.record.tensors import output_leaves, registration_order, spec_of, weights_of
 from kernelloop.tasks import Task
+from kernelloop.tasks.task import construct
 
 TASK = """\
 import math
@@ -70,7 +71,7 @@ def _checked(name: str, module: nn.Module, inputs: list[Any]) -> Task:
 def load(task: Task, answer: str, module: nn.Module) -> nn.Module:
     reference, arguments = _reference(task, module)
     with registration_order() as order:
-        model: nn.Module = _imported(answer).ModelNew(*arguments)
+        model: nn.Module = construct(_imported(answer).ModelNew, arguments)
     theirs, ours = weights_of(reference), weights_of(model, order)
     specs = {name: spec_of(weight.tensor) for name, weight in theirs.items()}
     kinds = {name: weight.kind for name, weight in theirs.items()}
@@ -85,7 +86,7 @@ def load(task: Task, answer: str, module: nn.Module) -> nn.Module:
 def _reference(task: Task, module: nn.Module) -> tuple[nn.Module, list[Any]]:
     """The task's `Model` with the module's weights, and its constructor's arguments."""
     names = _imported(task.source)
-    reference: nn.Module = names.Model(*(arguments := names.get_init_inputs()))
+    reference: nn.Module = construct(names.Model, arguments := names.get_init_inputs())
     given = {_flat(name): w.tensor for each in (module, _enclosed(module)) for name, w in weights_of(each).items()}
     for name, weight in weights_of(reference).items():
         if _flat(name) not in given or given[_flat(name)].shape != weight.tensor.shape:
