@@ -139,7 +139,7 @@ def _op(line: str, number: int) -> Op:
     if not found:
         raise Beyond(f"the IR line `{line[:80]}`")
     results: list[str] = []
-    for result in found[1].split(", ") if found[1] else []:
+    for result in re.findall(r"%[^, ]+", found[1] or ""):
         name, _, count = result.partition(":")
         results += [f"{name}#{index}" for index in range(int(count))] if count else [name]
     return Op(found[2], results, VALUE.findall(found[3]), found[3], _types(found[3]), number, hints=_hints(line))
