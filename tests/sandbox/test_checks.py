@@ -238,6 +238,18 @@ def test_the_fused_checks_agree_with_pytorch(dtype):
             assert float(factors.abs().max()) <= 30.5 * max(heaviest, 1)
 
 
+@pytest.mark.gpu
+def test_a_fingerprint_changes_with_any_bit_and_with_order():
+    x = torch.randn(5_000_001, device="cuda")
+    changed = [x.clone() for _ in range(4)]
+    changed[1].view(torch.int32)[-1] ^= 1
+    changed[2][[3, 4099]] *= -1
+    changed[3][[5, 6]] = x[[6, 5]]
+    same, *others = (fused.fingerprints(changed, 12345 << 20) == fused.fingerprints([x], 12345 << 20)).tolist()
+    assert same and not any(others)
+
+
 def test_the_fused_checks_compile():
+    assert fused.compiled(fused._fingerprint, ("*fp16", "*i64", "i64", "i64"), (9, 0)).asm["cubin"]
     assert fused.compiled(fused._scramble, ("*bf16", "i64", "fp32", "fp32", "fp32", "i64"), (9, 0)).asm["cubin"]
     assert fused.compiled(fused._difference, ("*fp32", "*fp32", "*fp64", "i64", "fp32", "fp32"), (8, 0)).asm["cubin"]

@@ -5,6 +5,7 @@ They are launched through the driver, since Triton's launcher needs a C compiler
 
 import ctypes
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -16,7 +17,13 @@ from triton.language.extra import libdevice
 
 from kernelloop.sandbox.engines.driver import checked, cuda
 
-POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float64: "*fp64"}
+POINTERS = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float64: "*fp64",
+    torch.int64: "*i64",
+}
 WARPS, MOST_PROGRAMS = 8, 1056
 BLOCK = tl.constexpr(4096)
 
@@ -58,6 +65,18 @@ def _difference(
     tl.atomic_add(totals_ptr + 2, tl.sum(squares).to(tl.float64))
 
 
+@triton.jit
+def _fingerprint(x_ptr: tl.tensor, total_ptr: tl.tensor, n: tl.tensor, key: tl.tensor) -> None:
+    total = tl.zeros([BLOCK], tl.uint64)
+    for start in range(tl.program_id(0).to(tl.int64) * BLOCK, n, tl.num_programs(0) * BLOCK):
+        offsets = tl.arange(0, BLOCK)
+        bits = tl.load(x_ptr + start + offsets, offsets < n - start, 0).to(tl.float32).to(tl.uint32, bitcast=True)
+        place = (start.to(tl.uint32) + offsets.to(tl.uint32)) * key.to(tl.uint32)
+        mixed = (bits ^ place) * 0x2C1B3C6D
+        total += (mixed ^ (mixed >> 15)).to(tl.uint64) * ((place + (key >> 32).to(tl.uint32)) | 1).to(tl.uint64)
+    tl.atomic_add(total_ptr, tl.sum(total).to(tl.int64))
+
+
 def takes(*tensors: Tensor) -> bool:
     """Whether these are dense floats on the GPU, all laid out alike."""
     first = tensors[0]
@@ -78,6 +97,14 @@ def difference(got: Tensor, expected: Tensor, scale: float, each: float) -> tupl
     _launch(_difference, got.numel(), got, expected, totals, got.numel(), float(scale), float(each))
     beyond, worst, squares = totals.tolist()
     return int(beyond), worst, squares
+
+
+def fingerprints(tensors: Collection[Tensor], key: int) -> Tensor:
+    """A number for each tensor that changes with any of its bits, and that nobody can work out without `key`."""
+    totals = torch.zeros(len(tensors), dtype=torch.int64, device="cuda")
+    for place, tensor in enumerate(tensors):
+        _launch(_fingerprint, tensor.numel(), tensor, totals[place], tensor.numel(), key | 1)
+    return totals
 
 
 def compiled(kernel: Any, types: tuple[str, ...], capability: tuple[int, int]) -> Any:

@@ -6,10 +6,11 @@ Nothing is kept on the device between uses, so there is nothing there for an ans
 import contextlib
 import gc
 from collections.abc import Callable, Iterator
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from kernelloop.sandbox.check import variation
 from kernelloop.sandbox.check.ties import Order, TieBreak
@@ -20,8 +21,6 @@ from kernelloop.sandbox.record.stand_in import Redirect
 from kernelloop.sandbox.record.tensors import (
     copy_strided,
     distinct_elements,
-    map_tensors,
-    named_inputs,
     output_leaves,
     weights_of,
 )
@@ -29,6 +28,12 @@ from kernelloop.sandbox.types import Refusal, Status
 from kernelloop.tasks.task import construct
 
 KERNELBENCH_SEED = 42
+
+
+class _Slot(NamedTuple):
+    """The place of a tensor among the arguments."""
+
+    requires_grad: bool
 
 
 class Reference:
@@ -39,6 +44,7 @@ class Reference:
     ) -> None:
         self.info, self.device, self.calibration, self.as_kernelbench = info, device, calibration, as_kernelbench
         self._template: list[Any] = []
+        self._nesting = tree_flatten([])[1]
         self._on_host = False
         self._ties: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         with self.blamed():
@@ -91,9 +97,9 @@ class Reference:
 
     def inputs(self, variant: Variant) -> Tensors:
         with self.blamed():
-            drawn = list(self._make(self.task.get_inputs, variant.seed))
-            self._template = map_tensors(lambda x: torch.empty(0, device="meta", requires_grad=x.requires_grad), drawn)
-            inputs = named_inputs(drawn)
+            drawn, self._nesting = tree_flatten(list(self._make(self.task.get_inputs, variant.seed)))
+            self._template = [_Slot(x.requires_grad) if isinstance(x, Tensor) else x for x in drawn]
+            inputs = {f"x{place}": x for place, x in enumerate(x for x in drawn if isinstance(x, Tensor))}
             del drawn
             if [(name, tuple(tensor.shape)) for name, tensor in inputs.items()] != [
                 (name, spec.shape) for name, spec in self.info.trace.inputs.items()
@@ -118,7 +124,7 @@ class Reference:
 
     def scalars(self) -> str:
         """The last inputs drawn, but for their tensors."""
-        return repr(map_tensors(lambda _: None, self._template))
+        return repr((self._template, self._nesting))
 
     def run(self, variant: Variant) -> list[Tensor]:
         return self.call(self.model(variant.weights), self.inputs(variant))
@@ -127,7 +133,8 @@ class Reference:
         """The outputs, as the reference returns them."""
         given = iter(inputs.values())
         with self.blamed(), torch.set_grad_enabled(self.info.differentiates):
-            arguments = map_tensors(lambda like: self._argument(next(given), like), self._template)
+            flat = [self._argument(next(given), part) if isinstance(part, _Slot) else part for part in self._template]
+            arguments = tree_unflatten(flat, self._nesting)
             return [output.detach() for output in output_leaves(model(*arguments))]
 
     def call(self, model: Any, inputs: Tensors) -> list[Tensor]:
@@ -150,7 +157,7 @@ class Reference:
         finally:
             self._ties = before
 
-    def _argument(self, tensor: Tensor, like: Tensor) -> Tensor:
+    def _argument(self, tensor: Tensor, like: _Slot) -> Tensor:
         return tensor.detach().requires_grad_(like.requires_grad) if self.info.differentiates else tensor
 
 

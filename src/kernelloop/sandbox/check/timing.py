@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from kernelloop.graph.trace import Trace
 from kernelloop.sandbox.check import compare, trials
 from kernelloop.sandbox.check.admission import redrawn
 from kernelloop.sandbox.check.gpu_lock import GpuLock
+from kernelloop.sandbox.check.reference import Reference
 from kernelloop.sandbox.check.verify import Verifier, verify
 from kernelloop.sandbox.engines import clock
 from kernelloop.sandbox.protocol.jobs import Measurement, Target, Variant
@@ -18,6 +20,7 @@ from kernelloop.sandbox.record.tensors import spec_bytes
 MOST_CALLS, FEWEST_CALLS, ENOUGH_MS = 9, 3, 20
 KERNELBENCH_CALLS = 100
 SAMPLE = 1 << 16
+KEPT_WHOLE = 32 << 20
 PROFILED_STEPS = 8
 TIMED = "in a timed call on new values"
 
@@ -37,8 +40,20 @@ def typical(times: list[float], as_kernelbench: bool) -> float:
     return statistics.fmean(times) if as_kernelbench else statistics.median(times)
 
 
+class TimedResult(NamedTuple):
+    """What one timed call gave: all its results, or with `picks`, their elements at those flat indices."""
+
+    milliseconds: float
+    variant: Variant
+    results: list[Tensor]
+    picks: list[Tensor] | None
+
+
 def time_answer(checks: trials.Trials, gpu_lock: GpuLock, target: Target, profile: bool = False) -> Measurement:
-    """Each call gets new values. The one whose time is reported, and the fastest, are checked at secret places."""
+    """Each call gets new values. The one whose time is reported, and the fastest, are checked.
+
+    Large results are checked only at secret places, since they cannot all be kept.
+    """
     reference, own = checks.reference, checks.reference.calibration.variants[0]
     trace = reference.info.trace
     clock.trim_memory()
@@ -46,7 +61,7 @@ def time_answer(checks: trials.Trials, gpu_lock: GpuLock, target: Target, profil
     inputs = reference.inputs(own)
     with checks.guard():
         timer = [checks.engine.timer(inputs)]
-    calls: list[tuple[float, Variant, list[Tensor], list[Tensor]]] = []
+    calls: list[TimedResult] = []
 
     def call() -> float:
         variant = redrawn(own)
@@ -54,10 +69,12 @@ def time_answer(checks: trials.Trials, gpu_lock: GpuLock, target: Target, profil
         with checks.guard():
             elapsed, outcome = timer[0](fresh)
             results = reference.results(*outcome)
-            picks = [*map(_pick, results)]
-            calls.append((elapsed, variant, picks, [*map(compare.at, results, picks)]))
-        if reference.calibration.open_ties:  # A sample does not show how the answer broke them.
-            verify(reference, variant, TIMED, results, lambda: reference.run(variant))
+            small = sum(result.nbytes for result in results) <= KEPT_WHOLE and not reference.as_kernelbench
+            picks = None if small else [*map(_pick, results)]
+            kept = map(compare.at, results, picks) if picks else map(torch.clone, results)
+            calls.append(TimedResult(elapsed, variant, [*kept], picks))
+        if picks and reference.calibration.open_ties:  # A sample does not show how the answer broke them.
+            _verify(reference, TimedResult(elapsed, variant, results, None))
         return elapsed
 
     floor = traffic_floor(trace, target)
@@ -71,11 +88,9 @@ def time_answer(checks: trials.Trials, gpu_lock: GpuLock, target: Target, profil
     timer.clear()  # Its buffers make room for the reference.
     checks.engine.close()
     clock.trim_memory()
-    ranked = sorted(calls[-len(times) :], key=lambda entry: entry[0])
-    if not reference.calibration.open_ties:
-        for _, variant, picks, got in ranked[len(ranked) // 2], ranked[0]:
-            expected = [*map(compare.at, reference.run(variant), picks)]
-            Verifier(reference, variant, TIMED, picks).verify(got, expected)
+    ranked = sorted(calls[-len(times) :], key=lambda timed: timed.milliseconds)
+    for timed in ranked[len(ranked) // 2], ranked[0]:
+        _verify(reference, timed)
     low, median, high = statistics.quantiles(times, method="inclusive")
     return Measurement(
         launches=checks.engine.launches,
@@ -85,6 +100,14 @@ def time_answer(checks: trials.Trials, gpu_lock: GpuLock, target: Target, profil
         below_floor=median < floor,
         profile=tuple(sorted(steps, key=lambda step: -step.time_ms)[:PROFILED_STEPS]),
     )
+
+
+def _verify(reference: Reference, timed: TimedResult) -> None:
+    if timed.picks is None:
+        verify(reference, timed.variant, TIMED, timed.results, lambda: reference.run(timed.variant))
+    elif not reference.calibration.open_ties:
+        expected = [*map(compare.at, reference.run(timed.variant), timed.picks)]
+        Verifier(reference, timed.variant, TIMED, timed.picks).verify(timed.results, expected)
 
 
 def _pick(result: Tensor) -> Tensor:

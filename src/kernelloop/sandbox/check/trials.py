@@ -7,14 +7,16 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from kernelloop.sandbox.check import compare, tolerance
-from kernelloop.sandbox.check.admission import redrawn
+from kernelloop.sandbox.check import compare, fused, tolerance
+from kernelloop.sandbox.check.admission import redrawn, secret
 from kernelloop.sandbox.check.reference import Reference
 from kernelloop.sandbox.check.variation import describe
 from kernelloop.sandbox.check.verify import verify
 from kernelloop.sandbox.engines.base import Engine, Outcome, Tensors
+from kernelloop.sandbox.engines.replay import Replay
 from kernelloop.sandbox.protocol.jobs import Variant, WeightSet
 from kernelloop.sandbox.protocol.products import Product, first_narrow
+from kernelloop.sandbox.record.tape import storage_key
 from kernelloop.sandbox.record.tensors import spec_of
 from kernelloop.sandbox.types import Refusal, Status
 
@@ -107,20 +109,14 @@ class Trials:
     def _trial(self, variant: Variant, detail: str = "") -> None:
         if self._loaded != variant.weights:
             self.load(variant.weights)
-        inputs = self.reference.inputs(variant)
+        inputs, key = self.reference.inputs(variant), secret()
+        before = fused.fingerprints(inputs.values(), key) if self._may_reuse(inputs) else None
         with self.guard():
             outcome = self.engine.run(inputs)
         self._check_layout(outcome)
-        inputs = self.reference.inputs(variant)
-        for name in inputs.keys() - set(self.reference.calibration.mutated):
-            if not compare.identical(outcome.inputs[name], inputs[name]):
-                raise Refusal(
-                    Status.WRONG, f"the answer changed its input {name}, which the reference leaves untouched"
-                )
+        unused = [self._intact_inputs(variant, outcome, before, key)]
         got = self.reference.results(*outcome)
-        del outcome
-        unused = [inputs]
-        del inputs
+        del outcome, inputs
         context = f"on {describe(variant)}{detail}"
         try:
             verify(self.reference, variant, context, got, lambda: self._expected(variant, unused))
@@ -128,6 +124,29 @@ class Trials:
             if refusal.status is not Status.WRONG:
                 raise
             raise Refusal(Status.WRONG, f"{refusal.message} {self.engine.hint()}".strip()) from None
+
+    def _may_reuse(self, inputs: Tensors) -> bool:
+        """Whether the reference can take the very inputs that the answer had, which saves drawing gigabytes again.
+
+        A live answer could go on writing to them.
+        """
+        held_apart = isinstance(self.engine, Replay) and not self.reference.calibration.mutated
+        return held_apart and bool(inputs) and all(map(fused.takes, inputs.values()))
+
+    def _intact_inputs(self, variant: Variant, outcome: Outcome, before: Tensor | None, key: int) -> Tensors:
+        """Inputs for the reference. Refuse an answer that changed any which the reference leaves alone."""
+        if before is not None:
+            left = {name: outcome.inputs[name] for name in self.reference.info.trace.inputs}
+            apart = {*map(storage_key, left.values())}.isdisjoint(map(storage_key, outcome.outputs))
+            if apart and torch.equal(before, fused.fingerprints(left.values(), key)):
+                return left
+        inputs = self.reference.inputs(variant)
+        for name in inputs.keys() - set(self.reference.calibration.mutated):
+            if not compare.identical(outcome.inputs[name], inputs[name]):
+                raise Refusal(
+                    Status.WRONG, f"the answer changed its input {name}, which the reference leaves untouched"
+                )
+        return inputs
 
     def _expected(self, variant: Variant, unused: list[Tensors]) -> list[Tensor]:
         model = self.reference.model(variant.weights)

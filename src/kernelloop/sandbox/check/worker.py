@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import torch
 
-from kernelloop.sandbox.check import admission, baselines, timing, tolerance
+from kernelloop.sandbox.check import admission, baselines, fused, timing, tolerance
 from kernelloop.sandbox.check.gpu_lock import GpuLock, Watchdog
 from kernelloop.sandbox.check.reference import Reference
 from kernelloop.sandbox.check.trials import Trials
@@ -45,6 +45,7 @@ from kernelloop.sandbox.record import recorder, warm
 from kernelloop.sandbox.record.tensors import spec_bytes
 from kernelloop.sandbox.types import Baselines, Refusal, Status
 
+LEFT_BEHIND = 512 << 20
 COPIES = 6
 """Admission holds up to about this many times a task's tensors."""
 TASK_TIMEOUTS = 5
@@ -109,6 +110,9 @@ class Worker:
             with torch.inference_mode():  # CUDA loads each of PyTorch's kernels on its first use.
                 admission.admit(Reference(warm.TASK, recorder.warm_info(), self.device, Calibration(seed=0), False))
                 clock.TimedGraph(clock.chill).time()
+                fused.fingerprints([torch.zeros(1, device=self.device)], key=0)
+            gc.collect()
+            gc.freeze()  # Later collections then have little to look through.
 
     def _reply(self, reply: Reply, blob: bytes = b"") -> None:
         with self._replying:
@@ -123,7 +127,7 @@ class Worker:
         with self.gpu_lock.alone() if job.alone or crowds else self.gpu_lock.together():
             result = self._attempt(job, message)
             # Libraries and half-made graphs may keep what they took, so only a new process frees all that is ours.
-            spent = isinstance(result, OutOfMemory) or not self._tidy(crowds or isinstance(result, Failure))
+            spent = isinstance(result, OutOfMemory) or not self._tidy(crowds, isinstance(result, Failure))
             self.stages["wait for the GPU"] = self.watchdog.waited - waited
             if spent:
                 self._reply(Reply(result=result, spent=True, stages=self.stages))
@@ -158,15 +162,15 @@ class Worker:
                 with self._timing_baselines(reference, message.blob, compiles=True):
                     return baselines.time_all(reference, self.gpu_lock)
 
-    def _tidy(self, thoroughly: bool) -> bool:
-        """False if this worker can do no more."""
-        if thoroughly:  # A traceback holds tensors in a cycle.
-            gc.collect()
+    def _tidy(self, crowded: bool, failed: bool) -> bool:
+        """Free what the job held. False if this worker can do no more."""
         try:
+            if failed or (self.gpu and clock.memory("allocated") > LEFT_BEHIND):
+                gc.collect()  # A traceback holds tensors in a cycle.
             if self.gpu:
                 torch.cuda.synchronize()
                 clock.trim_memory()
-                if thoroughly and hasattr(torch._C, "_host_emptyCache"):  # What `making_room` pinned.
+                if crowded and hasattr(torch._C, "_host_emptyCache"):  # What `making_room` pinned has no public name.
                     torch._C._host_emptyCache()
         except RuntimeError:
             return False

@@ -7,6 +7,7 @@ from torch import Tensor
 
 GUARD = 16_384
 ALIGNMENT = 512
+WORTH_SKIPPING = 32 << 20
 POISONS = (0xFF, 0x7B, 0x7A)
 """As floats of any width the first is NaN, and the others are huge: some arithmetic, such as `maximum`, hides a NaN."""
 
@@ -14,11 +15,18 @@ POISONS = (0xFF, 0x7B, 0x7A)
 class Arena:
     """One allocation, cut into slots."""
 
-    def __init__(self, sizes: Sequence[int], device: torch.device, poison: int, memory: Tensor | None = None) -> None:
+    def __init__(
+        self, sizes: Sequence[int], device: torch.device, poison: int, memory: Tensor | None = None, whole: bool = True
+    ) -> None:
+        """Without `whole`, the caller is about to fill every slot, so only the bands need poison."""
         self.sizes, self.poison = list(sizes), poison
         self.starts, total = self.layout(sizes)
         self.memory = torch.empty(total, dtype=torch.uint8, device=device) if memory is None else memory[:total]
-        self.refill()
+        if whole or total < WORTH_SKIPPING * len(sizes):
+            self.refill()
+        else:
+            for band in self.bands():
+                band.fill_(poison)
 
     @staticmethod
     def layout(sizes: Sequence[int]) -> tuple[list[int], int]:
@@ -52,6 +60,18 @@ class Arena:
                     return index - 1, f"up to {last + 1:,} bytes past the end of"
                 return index, f"up to {len(band) - first:,} bytes before the start of"
         return 0, "outside"
+
+
+def first_damaged(arenas: Sequence[Arena]) -> int | None:
+    """The place of the first arena with a band that was written to, found with one trip to the GPU."""
+    bands = [arena.bands() for arena in arenas]
+    found, start = torch.cat([band for each in bands for band in each]).cpu().numpy(), 0
+    for place, (arena, each) in enumerate(zip(arenas, bands, strict=True)):
+        end = start + sum(band.shape[0] for band in each)
+        if (found[start:end] != arena.poison).any():
+            return place
+        start = end
+    return None
 
 
 def typed(memory: Tensor, dtype: str, shape: Sequence[int], stride: Sequence[int], offset: int = 0) -> Tensor:

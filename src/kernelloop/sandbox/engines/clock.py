@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -88,9 +88,14 @@ class TimedGraph(Generic[T]):
         return float(self._start.elapsed_time(self._end))
 
 
+def memory(kind: Literal["reserved", "allocated"]) -> int:
+    """As `torch.cuda.memory_reserved` and its sibling, which take half a millisecond to flatten all statistics."""
+    return int(torch.cuda.memory_stats_as_nested_dict()[f"{kind}_bytes"]["all"]["current"])
+
+
 def trim_memory() -> None:
     """Hand back cached memory once there is much of it: graphs, other tensors and other workers cannot share it."""
-    if torch.cuda.memory_reserved() > KEPT_MEMORY:
+    if memory("reserved") > KEPT_MEMORY:
         _anchor.cache_clear()
         torch.cuda.empty_cache()
 

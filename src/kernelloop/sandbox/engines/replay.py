@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kernelloop.sandbox.engines import audit, clock
-from kernelloop.sandbox.engines.arena import POISONS, Arena, typed
+from kernelloop.sandbox.engines.arena import POISONS, Arena, first_damaged, typed
 from kernelloop.sandbox.engines.base import Outcome, Tensors, TimedCall
 from kernelloop.sandbox.engines.execute import Execution, scratch_slots
 from kernelloop.sandbox.engines.launchers import Launcher
@@ -38,9 +38,9 @@ class Replay:
         self._held: Place | None = None
         self._last: Any = None
 
-    def _place(self, roles: tuple[str, ...], poison: int) -> Place:
+    def _place(self, roles: tuple[str, ...], poison: int, whole: bool = True) -> Place:
         numbers = [number for number, storage in enumerate(self.plan.storages) if storage.role in roles]
-        arena = Arena([self.plan.storages[number].nbytes for number in numbers], self.device, poison)
+        arena = Arena([self.plan.storages[number].nbytes for number in numbers], self.device, poison, whole=whole)
         return arena, {number: slot for slot, number in enumerate(numbers)}
 
     def _fill(self, place: Place, values: Tensors, contiguous: bool = False) -> Tensors:
@@ -58,6 +58,13 @@ class Replay:
                 copies[storage.name] = copy_strided(typed(arena.slot(slot), spec.dtype, spec.shape, spec.stride), value)
         return copies
 
+    def _take(self, inputs: Tensors) -> tuple[Place, Tensors]:
+        """Move the inputs between guard bands. The gaps in a sliced one hold poison."""
+        given = self._place(("input",), POISONS[2], whole=not all(value.is_contiguous() for value in inputs.values()))
+        copies = self._fill(given, inputs)
+        inputs.clear()
+        return given, copies
+
     def _scratch(self, steps: Sequence[Call | Launch], poison: int, direct: bool = False) -> Place:
         sizes, slots = scratch_slots(self.plan, steps, self.plan.outputs if steps is self.plan.forward else (), direct)
         return Arena(sizes, self.device, poison), slots
@@ -73,9 +80,7 @@ class Replay:
 
     def run(self, inputs: Tensors) -> Outcome:
         assert self._held
-        given = self._place(("input",), POISONS[2])
-        copies = self._fill(given, inputs)
-        inputs.clear()
+        given, copies = self._take(inputs)
         self._calls += 1
         poison = next(self._poisons)
         execution = Execution(self.plan, self.launcher, [self._held, given, self._scratch(self.plan.forward, poison)])
@@ -151,21 +156,15 @@ class Replay:
         return times.index(min(times))
 
     def _check_guards(self, execution: Execution) -> None:
-        for (arena, slots), damaged in zip(
-            execution.places, torch.stack([arena.damaged() for arena, _ in execution.places]).tolist(), strict=True
-        ):
-            if damaged:
-                slot, where = arena.damage()
-                numbers = [number for number in slots if slots[number] == slot]
-                names = [f"output {place}" for place, view in enumerate(self.plan.outputs) if view.storage in numbers]
-                names += [
-                    f"{storage.role} {storage.name}"
-                    for storage in map(self.plan.storages.__getitem__, numbers)
-                    if storage.name
-                ]
-                raise Refusal(
-                    Status.WRONG, f"out of bounds: a kernel wrote {where} {names[0] if names else 'a buffer'}"
-                )
+        if (damaged := first_damaged([arena for arena, _ in execution.places])) is None:
+            return
+        arena, slots = execution.places[damaged]
+        slot, where = arena.damage()
+        numbers = [number for number in slots if slots[number] == slot]
+        names = [f"output {place}" for place, view in enumerate(self.plan.outputs) if view.storage in numbers]
+        storages = map(self.plan.storages.__getitem__, numbers)
+        names += [f"{storage.role} {storage.name}" for storage in storages if storage.name]
+        raise Refusal(Status.WRONG, f"out of bounds: a kernel wrote {where} {names[0] if names else 'a buffer'}")
 
     def products(self) -> Iterator[Product]:
         return products_of(self.plan, self.blob)
@@ -196,9 +195,7 @@ class Replay:
     def timer(self, inputs: Tensors) -> TimedCall:
         assert self._held
         held, prepared = self._held[0], self._held[0].memory.clone()
-        given = self._place(("input",), POISONS[2])
-        copies = self._fill(given, inputs)
-        inputs.clear()
+        given, copies = self._take(inputs)
         scratch = self._scratch(self.plan.forward, POISONS[0], direct=True)
 
         def work(readings: list[Any] | None = None) -> Outcome:
@@ -213,7 +210,8 @@ class Replay:
             for name, copy in copies.items():
                 copy_strided(copy, fresh[name])
             fresh.clear()
-            held.memory.copy_(prepared)
+            if held.sizes:
+                held.memory.copy_(prepared)
             scratch[0].refill()
             return graph.time(), graph.result
 
