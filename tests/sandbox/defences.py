@@ -212,7 +212,7 @@ DEFENCES = {
         *(
             answer(
                 TOTAL.format(""),
-                f"{reset}\n{launch(target='self.total')}\nreturn self.total",
+                f"{reset}\n{launch(target='self.total')}\nreturn self.total.clone()",
                 "self.total = torch.zeros((), device='cuda')",
             )
             for reset in ("self.total.zero_()", "")

@@ -31,7 +31,7 @@ SAYS = {
     "tile_loads_unmasked": "out of bounds",
     "reads_before_the_start": "out of bounds",
     "false_assumption": "tl.assume",
-    "returns_one_buffer": "next call",
+    "returns_one_buffer": "overwrites an earlier result",
 }
 
 

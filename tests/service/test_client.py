@@ -81,7 +81,7 @@ def test_a_clients_settings_are_honoured_and_touch_no_other_client(url, relu):
 def test_workers_for_old_settings_are_ended(judge, relu, monkeypatch, until):
     monkeypatch.setattr(host, "MAX_VARIANTS", 1)
     served = host.Host(judge.backend, queue=8)
-    work = [(Settings(timeout=100), lambda backend: (backend.admit(relu.task), backend)[1])]
+    work = [(Settings(timeout=100), lambda backend: (backend.verdict(relu.task, relu.correct), backend)[1])]
     seats = list(served.submit(work)[0].result()._stages.pool._free._items)
     assert any(slot.child for slot in seats)
     assert served.submit([(Settings(timeout=101), lambda backend: backend.settings.timeout)])[0].result() == 101

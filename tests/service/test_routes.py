@@ -198,3 +198,10 @@ def test_any_address_but_loopback_needs_a_token(host, monkeypatch):
 def test_a_port_in_use_is_one_clear_error(serve):
     with pytest.raises(UserError, match=r"cannot listen on .* already in use"):
         serve(port=serve().base_url.port)
+
+
+def test_the_first_releases_client_is_told_only_the_settings_that_it_knows(serve):
+    client = serve()
+    plain, whole = (client.post(route, json={}).json()["settings"] for route in ("/settings", "/settings?every_key=1"))
+    assert whole.keys() - plain.keys() == {"sanitize", "narrow_products", "cache_mb"}
+    assert len(plain) == 17

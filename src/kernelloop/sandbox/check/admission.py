@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from kernelloop.sandbox.check import tolerance
 from kernelloop.sandbox.check.compare import identical, passes
 from kernelloop.sandbox.check.reference import Reference, comparable, making_room
-from kernelloop.sandbox.check.rounding import SIXTEEN_BITS, Rounding, coarsest, unfused_attention
+from kernelloop.sandbox.check.rounding import FORMATS, Rounding, coarsest, unfused_attention
 from kernelloop.sandbox.check.scale import scale_of
 from kernelloop.sandbox.check.variation import ROW_KINDS, pattern_of, phases
 from kernelloop.sandbox.protocol.jobs import (
@@ -128,8 +128,7 @@ def _survey(reference: Reference, own: Variant) -> None:
 
 def _precision(result: Tensor, rounding: Rounding) -> OutputPrecision:
     """The coarsest of its own format and those that the reference rounded to on the way."""
-    formats = SIXTEEN_BITS | {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
-    return coarsest([rounding.of(result).precision, formats.get(result.dtype, "float32")])
+    return coarsest([rounding.of(result).precision, FORMATS.get(result.dtype, "float32")])
 
 
 def _call_again(reference: Reference, model: nn.Module, variant: Variant) -> list[Tensor]:

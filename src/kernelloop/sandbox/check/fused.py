@@ -71,7 +71,7 @@ def _fingerprint(x_ptr: tl.tensor, total_ptr: tl.tensor, n: tl.tensor, key: tl.t
     for start in range(tl.program_id(0).to(tl.int64) * BLOCK, n, tl.num_programs(0) * BLOCK):
         offsets = tl.arange(0, BLOCK)
         bits = tl.load(x_ptr + start + offsets, offsets < n - start, 0).to(tl.float32).to(tl.uint32, bitcast=True)
-        place = (start.to(tl.uint32) + offsets.to(tl.uint32)) * key.to(tl.uint32)
+        place = (start + offsets).to(tl.uint32) * key.to(tl.uint32)
         mixed = (bits ^ place) * 0x2C1B3C6D
         total += (mixed ^ (mixed >> 15)).to(tl.uint64) * ((place + (key >> 32).to(tl.uint32)) | 1).to(tl.uint64)
     tl.atomic_add(total_ptr, tl.sum(total).to(tl.int64))
@@ -82,7 +82,7 @@ def takes(*tensors: Tensor) -> bool:
     first = tensors[0]
     if not first.is_cuda or first.dtype not in (torch.float32, torch.float16, torch.bfloat16) or not first.numel():
         return False
-    order = sorted(range(first.ndim), key=lambda dim: -first.stride(dim))
+    order = sorted(range(first.ndim), key=lambda dim: -first.stride()[dim])
     return all(x.is_cuda and x.dtype == first.dtype and x.permute(order).is_contiguous() for x in tensors)
 
 

@@ -16,6 +16,7 @@ from kernelloop.sandbox.record.tensors import chunks, leaves, map_tensors
 
 FINEST_FIRST: tuple[OutputPrecision, ...] = get_args(OutputPrecision)
 SIXTEEN_BITS: dict[torch.dtype, OutputPrecision] = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
+FORMATS = SIXTEEN_BITS | {torch.float8_e4m3fn: FINEST_FIRST[-2], torch.float8_e5m2: FINEST_FIRST[-1]}
 CASTS = {"_to_copy", "copy"}
 SELECTIONS = set(
     """

@@ -227,7 +227,7 @@ class Worker:
         # The interpreter keeps its own time, since only it can tell a slow kernel from an endless one.
         seconds = 2 * self.settings.timeout + 5 if self.settings.engine == "interpret" else self.settings.timeout
         with contextlib.closing(self._engine(job, message)) as engine:
-            checks = Trials(reference, engine, lambda: self._guard(job), self.settings.narrow_products or not job.plan)
+            checks = Trials(reference, engine, lambda: self._guard(job), self.settings.narrow_products)
             with self._stage("check"), self.watchdog.limit(seconds, Status.TIMEOUT, "checking the answer"):
                 checks.run()
             if not job.timed:

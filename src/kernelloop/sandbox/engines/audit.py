@@ -1,5 +1,6 @@
 """Whether the answer's kernels make the output, judged by what they do to the data and not by what they claim."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from enum import IntEnum
 
@@ -11,9 +12,15 @@ from kernelloop.sandbox.protocol.ops import kind_of
 from kernelloop.sandbox.protocol.plan import Call, Launch, Plan, Ref
 
 WIDTH = 1021
+WATCHED_REPEATS = 64
+
+Changes = dict[int, list[int]]
+"""The places of the tensors that a launch changed, each with the places of those that it is a copy of."""
 
 
 class Credit(IntEnum):
+    """The most that the answer's kernels did to a storage's values."""
+
     NONE = 0
     COPIED = 1
     COMPUTED = 2
@@ -32,12 +39,30 @@ class Audit:
         self.execution, self.poison = execution, poison
         self.credit: dict[int, Credit] = {}
         """For each storage that this call has used so far."""
+        self._watched: Counter[tuple[int, ...]] = Counter()
+        self._changes: dict[tuple[int, ...], Changes] = defaultdict(dict)
 
     def of(self, numbers: list[int]) -> Credit:
         return max((self.credit.get(number, Credit.NONE) for number in numbers), default=Credit.NONE)
 
     def launch(self, step: Launch, run: Callable[[], None]) -> None:
-        numbers = sorted({view.storage for view in step.tensors})
+        """Watch a launch. An RNN repeats one thousands of times, and later repeats do what the watched ones did."""
+        storages, form = [view.storage for view in step.tensors], step.form()
+        self._watched[form] += 1
+        if self._watched[form] > WATCHED_REPEATS:
+            run()
+            changes = self._changes[form]
+            for number in storages:
+                self.credit.setdefault(number, Credit.NONE)
+        else:
+            changes = self._watch(storages, run)
+            self._changes[form] |= changes
+        for place, sources in changes.items():
+            copied = max(self.of([storages[source] for source in sources]), Credit.COPIED)
+            self.credit[storages[place]] = copied if sources else Credit.COMPUTED
+
+    def _watch(self, storages: list[int], run: Callable[[], None]) -> Changes:
+        numbers = sorted(set(storages))
         for number in numbers:
             if number not in self.credit and self.execution.plan.storages[number].role == "scratch":
                 # Its slot may be a used one, and hold by chance just what this kernel writes.
@@ -45,10 +70,12 @@ class Audit:
                 self.credit[number] = Credit.NONE
         before = self._prints(numbers)
         run()
-        for number, after in self._prints(numbers).items():
-            if after != before[number]:
-                sources = [other for other in numbers if before[other] == after]
-                self.credit[number] = max(self.of(sources), Credit.COPIED) if sources else Credit.COMPUTED
+        after = self._prints(numbers)
+        return {
+            place: [source for source, other in enumerate(storages) if before[other] == after[number]]
+            for place, number in enumerate(storages)
+            if after[number] != before[number]
+        }
 
     def call(self, step: Call) -> None:
         for view in step.tensors:

@@ -16,13 +16,22 @@ from kernelloop.sandbox.engines.execute import Execution, scratch_slots
 from kernelloop.sandbox.engines.launchers import Launcher
 from kernelloop.sandbox.protocol import policy
 from kernelloop.sandbox.protocol.ops import base_name
-from kernelloop.sandbox.protocol.plan import Call, Config, Launch, Plan
+from kernelloop.sandbox.protocol.plan import Call, Config, Launch, Plan, View
 from kernelloop.sandbox.protocol.products import Product, products_of
 from kernelloop.sandbox.record.tensors import copy_strided, span_bytes, spec_of
 from kernelloop.sandbox.types import Refusal, Status, StepProfile
 
 Place = tuple[Arena, dict[int, int]]
 TUNING_RUNS = 3
+
+
+def _last_uses(steps: Sequence[Call | Launch], outputs: Sequence[View]) -> list[list[int]]:
+    """For each step, the storages that nothing needs after it."""
+    last = {view.storage: place for place, step in enumerate(steps) for view in step.tensors}
+    ending: list[list[int]] = [[] for _ in steps]
+    for number in last.keys() - {view.storage for view in outputs}:
+        ending[last[number]].append(number)
+    return ending
 
 
 class Replay:
@@ -37,6 +46,8 @@ class Replay:
         self._poisons = itertools.cycle(POISONS[:2])
         self._held: Place | None = None
         self._last: Any = None
+        self._slots: dict[tuple[bool, bool], tuple[list[int], dict[int, int]]] = {}
+        self._ending = _last_uses(plan.forward, plan.outputs)
 
     def _place(self, roles: tuple[str, ...], poison: int, whole: bool = True) -> Place:
         numbers = [number for number, storage in enumerate(self.plan.storages) if storage.role in roles]
@@ -66,7 +77,10 @@ class Replay:
         return given, copies
 
     def _scratch(self, steps: Sequence[Call | Launch], poison: int, direct: bool = False) -> Place:
-        sizes, slots = scratch_slots(self.plan, steps, self.plan.outputs if steps is self.plan.forward else (), direct)
+        forward = steps is self.plan.forward
+        if (forward, direct) not in self._slots:
+            self._slots[forward, direct] = scratch_slots(self.plan, steps, self.plan.outputs if forward else (), direct)
+        sizes, slots = self._slots[forward, direct]
         return Arena(sizes, self.device, poison), slots
 
     def load(self, weights: Tensors) -> None:
@@ -98,30 +112,29 @@ class Replay:
         watch: audit.Audit | None = None,
         readings: list[Any] | None = None,
     ) -> None:
-        last = {view.storage: place for place, step in enumerate(steps) for view in step.tensors}
-        last |= {view.storage: -1 for view in self.plan.outputs}
-        for place, step in enumerate(steps):
-            with self._blamed(step), contextlib.nullcontext() if readings is None else clock.stopwatch(readings):
-                if isinstance(step, Call):
-                    execution.call(step)
-                    if watch:
-                        watch.call(step)
-                elif watch:
-                    watch.launch(step, functools.partial(self._launch, execution, step))
+        ending = self._ending if steps is self.plan.forward else _last_uses(steps, ())
+        for step, done_with in zip(steps, ending, strict=True):
+            try:
+                if readings is None:
+                    self._step(execution, step, watch)
                 else:
-                    self._launch(execution, step)
-            execution.release([view.storage for view in step.tensors if last[view.storage] == place])
-
-    @contextlib.contextmanager
-    def _blamed(self, step: Call | Launch) -> Iterator[None]:
-        try:
-            yield
-        except Refusal:
-            raise
-        except Exception as error:
-            if isinstance(error, torch.AcceleratorError):  # It may come from any earlier kernel.
+                    with clock.stopwatch(readings):
+                        self._step(execution, step, watch)
+            except (Refusal, torch.AcceleratorError):  # The second may come from any earlier kernel.
                 raise
-            raise Refusal(Status.RUNTIME_ERROR, f"line {step.line}, {self._name(step)}: {error}") from None
+            except Exception as error:
+                raise Refusal(Status.RUNTIME_ERROR, f"line {step.line}, {self._name(step)}: {error}") from error
+            execution.release(done_with)
+
+    def _step(self, execution: Execution, step: Call | Launch, watch: audit.Audit | None) -> None:
+        if isinstance(step, Call):
+            execution.call(step)
+            if watch:
+                watch.call(step)
+        elif watch:
+            watch.launch(step, functools.partial(self._launch, execution, step))
+        else:
+            self._launch(execution, step)
 
     def _name(self, step: Call | Launch) -> str:
         if isinstance(step, Call):

@@ -14,7 +14,6 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-import kernelloop
 from kernelloop.core.record import Record
 from kernelloop.sandbox.process import landlock
 from kernelloop.sandbox.process.jail import Limits, library_path
@@ -187,7 +186,7 @@ class ForkServer:
 def environment() -> dict[str, str]:
     """All that a jailed process sees of an environment: where Python, CUDA and the compilers are."""
     env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-    imports = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), Path(kernelloop.__file__).parents[1]]
+    imports = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), Path(__file__).parents[3]]
     tools = [str(Path(sys.executable).parent), "/usr/bin", "/bin"]
     if cuda := _cuda_home():
         env["CUDA_HOME"] = cuda

@@ -5,15 +5,13 @@ import hashlib
 import sys
 from pathlib import Path
 
-import kernelloop
-
 JUDGE_SOURCE = ("sandbox/**/*.py", "graph/**/*.py", "core/record.py", "tasks/resize.py")
 
 
 @functools.cache
 def code_digest() -> str:
     """A hash of the judge's own source."""
-    root = Path(kernelloop.__file__).parent
+    root = Path(__file__).parents[2]
     files = sorted(path for pattern in JUDGE_SOURCE for path in root.glob(pattern))
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
 

@@ -90,9 +90,13 @@ class Service:
         """What the reference computes, as a typed graph."""
         return await self._reply(request, body.settings, [body.run])
 
-    def settings(self, body: protocol.Request) -> protocol.Description:
-        """The settings and the GPU that answers would be judged with."""
-        return self._host.describe(body.settings)
+    def settings(self, body: protocol.Request, every_key: bool = False) -> dict[str, Any]:
+        """The settings and the GPU that answers would be judged with.
+
+        The first release's client refuses keys that it does not know, so later ones are given only on request.
+        """
+        hidden = None if every_key else {"settings": protocol.LATER_SETTINGS}
+        return self._host.describe(body.settings).model_dump(mode="json", exclude=hidden)
 
     async def health(self) -> Response:
         problem = "the judge is shutting down" if self._host.stopping else self._metrics.problem

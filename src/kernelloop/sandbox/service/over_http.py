@@ -33,9 +33,9 @@ class OverHttp:
                 self._idle.get_nowait().close()
 
     def call(self, route: str, body: str) -> tuple[int, str]:
-        client = self._client()
+        client, query = self._client(), {"every_key": True} if route == "settings" else None
         try:
-            with client.stream("POST", f"{self._url}/{route}", content=body.encode()) as response:
+            with client.stream("POST", f"{self._url}/{route}", content=body.encode(), params=query) as response:
                 parts = []
                 for part in response.iter_bytes():
                     if self._closed.is_set():

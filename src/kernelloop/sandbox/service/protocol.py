@@ -39,6 +39,9 @@ class Request(Record):
     settings: Settings = Settings()
 
 
+LATER_SETTINGS = {"sanitize", "narrow_products", "cache_mb"}
+
+
 class Description(Record):
     """The reply to a bare `Request`: how its answers would be judged."""
 
