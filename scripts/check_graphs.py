@@ -7,6 +7,8 @@ It uses a GPU if there is one. The tasks run in this process, outside the jail, 
 
 import time
 from collections import Counter
+from contextlib import chdir
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import torch
@@ -24,7 +26,14 @@ from kernelloop.tasks.suite import load_suite
 
 def difference(task: Task, graph: Graph, device: str = "cpu", training: bool = False, autograd: bool = False) -> str:
     """What the graph gets wrong on one draw, or nothing. It calls the reference's own ops, so no tolerance is due."""
-    with torch.device(device), Redirect(device), torch.set_grad_enabled(autograd):
+    # Loading a task may write its text to the current folder.
+    with (
+        TemporaryDirectory() as folder,
+        chdir(folder),
+        torch.device(device),
+        Redirect(device),
+        torch.set_grad_enabled(autograd),
+    ):
         source.seed_all(0)
         module = source.load("task", task.source)
         model = module.Model(*module.get_init_inputs()).to(device).train(training)
@@ -33,8 +42,7 @@ def difference(task: Task, graph: Graph, device: str = "cpu", training: bool = F
         given = weights | named_inputs(inputs)
         before = {name: _checksum(tensor) for name, tensor in given.items()}
         source.seed_all(1)
-        with torch.no_grad():
-            got = run_graph(graph, leaves(inputs), weights)
+        got = run_graph(graph, leaves(inputs), weights)
         if changed := [name for name, tensor in given.items() if _checksum(tensor) != before[name]]:
             return f"running the graph changes {changed[0]}"
         # An output may be a view of an input, which the reference is about to change.

@@ -67,6 +67,7 @@ def test_views_writes_and_odd_arguments(judge, difference, task):
         *map(task, ODD),
         task("return x.exp() * self.t0 + self.u0", clash),
         task("self.steps[1].add_(1); return x * self.steps.sum()", state),
+        task("self.w.data = self.w.data.clamp(-1, 1); return x * self.w", "self.w = nn.Parameter(torch.randn(6))"),
         task("return x * TABLE[1] + TABLE[0]", top="TABLE = torch.randn(2, 6)"),
     ]
     assert_faithful(judge, difference, tasks)

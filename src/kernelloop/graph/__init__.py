@@ -1,6 +1,6 @@
 """What a reference computes, as data.
 
-Importing this does not import torch. Only `schemas`, `builder`, `run` and `upgrade` do.
+Importing this does not import torch. Only `schemas`, `aliases`, `builder`, `run` and `upgrade` do.
 """
 
 from kernelloop.graph.arguments import Argument, Ref, TorchName

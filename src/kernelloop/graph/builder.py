@@ -7,7 +7,6 @@ taken again when it is next read.
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,47 +15,16 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelloop.graph import ops
+from kernelloop.graph.aliases import Alias, Memory, fills_its_storage, geometry_of
 from kernelloop.graph.arguments import Argument, Ref, TorchName, map_refs
 from kernelloop.graph.listing import MAX_LISTED
 from kernelloop.graph.schemas import encode, functional_form, schema_of, tensors_in
 from kernelloop.graph.trace import Precision, TensorSpec
 from kernelloop.graph.types import MAX_NODES, Constant, Graph, Node, weight_name
-from kernelloop.graph.views import ALIAS, Geometry, ViewOp, relate
+from kernelloop.graph.views import ALIAS, ViewOp, relate
 
 MAX_CONSTANT_VALUES = 1 << 16
 """In all of a graph's constants together. Single numbers are always kept."""
-
-
-@dataclass(eq=False)
-class _Memory:
-    """One storage."""
-
-    storage: StorageWeakRef
-    """Keeps its address from being given to another, and lets its data go."""
-    varies: bool
-    """Whether what it holds depends on an input or a weight."""
-    aliases: dict[Geometry, "_Alias"] = field(default_factory=dict)
-    roots: list["_Alias"] = field(default_factory=list)
-    """Its tensors that are not known as views of another."""
-    version: int = 0
-
-
-@dataclass(eq=False)
-class _Alias:
-    """One tensor of the running reference."""
-
-    memory: _Memory
-    geometry: Geometry
-    label: str
-    """What the trace calls it."""
-    name: str
-    """The graph's tensor that it equalled when its storage was at `version`."""
-    version: int
-    bases: dict[str, "_Alias"] = field(default_factory=dict)
-    """For a view: the arguments of `node` that share its storage."""
-    node: Node | None = None
-    place: int = 0
-    """Which of that node's results it is."""
 
 
 class GraphBuilder:
@@ -72,10 +40,11 @@ class GraphBuilder:
         self._room = MAX_CONSTANT_VALUES
         self._defaults: dict[str, dict[str, Argument]] = {}
         self._counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
-        self._memories: dict[int, _Memory] = {}
-        self._objects: dict[int, tuple[Tensor, _Alias]] = {}
+        self._memories: dict[int, Memory] = {}
+        self._objects: dict[int, tuple[Tensor, Alias]] = {}
         """Tensors that a trace may name, by `id`. They are kept alive, so later ones are found by their geometry."""
         self._data_dependent = False
+        self._given = {weight_name(path): tensor for path, tensor in weights.items()} | dict(inputs)
         self._weights = {weight_name(path): self._add(each, weight_name(path), True) for path, each in weights.items()}
         self._inputs = {name: self._add(tensor, name, True) for name, tensor in inputs.items()}
 
@@ -83,13 +52,16 @@ class GraphBuilder:
         """Note a call, which `run` makes, and return its result."""
         if len(self._nodes) > MAX_NODES and self._listed >= MAX_LISTED:
             return run()
-        schema, read = schema_of(overload), dict[str, _Alias]()
+        schema, read = schema_of(overload), dict[str, Alias]()
 
         def operand(value: Any) -> Argument:
             if not isinstance(value, Tensor):
                 self._refuse(f"it passes a {type(value).__name__} to {schema.target}")
                 return TorchName(repr(value).removeprefix("torch."))
             name = self._current(alias := self._find(value))
+            if alias.label in self._constants and alias.memory.label not in self._constants:
+                # A trace calls a constant by the name of its latest view.
+                name = self._imply(ALIAS, {"self": name}, alias.memory.label, alias.geometry.spec)
             read[name] = alias
             return Ref(name)
 
@@ -97,7 +69,7 @@ class GraphBuilder:
         encoded = {key: encode(value, operand) for key, value in bound.items()}
         written = [(each, self._find(each)) for key in schema.writes_to(bound) for each in tensors_in(bound[key])]
         given = tensors_in(list(bound.values()))
-        if overload._opname.startswith("as_strided") and not _fills_its_storage(given[0]):
+        if overload._opname.startswith("as_strided") and not fills_its_storage(given[0]):
             self._refuse("it calls as_strided on a part of a tensor")
         result = run()
         results = tensors_in(result)
@@ -113,8 +85,12 @@ class GraphBuilder:
     def finish(self, outputs: Sequence[Tensor], library: Mapping[Any, int], precision: Precision) -> Graph:
         """The graph, not yet validated."""
         returned = tuple(Ref(self._current(self._find(tensor))) for tensor in outputs)
-        given = self._inputs | self._weights
-        updates = {name: Ref(self._current(alias)) for name, alias in given.items() if alias.memory.version}
+        updates = {}
+        for name, alias in (self._inputs | self._weights).items():
+            if self._given[name].untyped_storage()._cdata != alias.memory.storage.cdata:  # By `tensor.data = other`.
+                updates[name] = Ref(self._current(self._find(self._given[name])))
+            elif alias.memory.version:
+                updates[name] = Ref(self._current(alias))
         if len(self._nodes) > MAX_NODES:
             self.problem = f"its graph has more than the limit of {MAX_NODES:,} nodes"
         needed, nodes = {ref.name for ref in (*returned, *updates.values())}, []
@@ -139,8 +115,8 @@ class GraphBuilder:
         self,
         overload: Any,
         args: dict[str, Argument],
-        read: dict[str, _Alias],
-        written: list[tuple[Tensor, _Alias]],
+        read: dict[str, Alias],
+        written: list[tuple[Tensor, Alias]],
         results: list[Tensor],
     ) -> None:
         returns_it = len(written) == len(results) == 1 and results[0] is written[0][0]
@@ -154,17 +130,17 @@ class GraphBuilder:
             if not functional or functional._opname in ops.REPLACES_STORAGE:
                 self._refuse(f"it calls {overload._opname}")
             for tensor, alias in written:
-                if alias in (*self._inputs.values(), *self._weights.values()) and _geometry(tensor) != alias.geometry:
+                if alias in (*self._inputs.values(), *self._weights.values()) and geometry_of(tensor) != alias.geometry:
                     self._refuse(f"{overload._opname} changes the shape or strides of its caller's tensor")
             written = []
-        elif any(_geometry(tensor) != alias.geometry for tensor, alias in written):
+        elif any(geometry_of(tensor) != alias.geometry for tensor, alias in written):
             self._refuse(f"it has {overload._opname} resize a tensor")
             written = []
         changed = {alias: names.get(id(tensor)) or self._fresh("u") for tensor, alias in written}
         node = Node.model_construct(
             target=schema.target,
             args=args,
-            results={name: _geometry(tensor).spec for name, tensor in named.items()},
+            results={name: geometry_of(tensor).spec for name, tensor in named.items()},
             writes={} if functional else {alias.name: new for alias, new in changed.items()},
         )
         self._nodes.append(node)
@@ -187,28 +163,28 @@ class GraphBuilder:
         tensor: Tensor,
         name: str,
         varies: bool,
-        read: Mapping[str, _Alias] | None = None,
+        read: Mapping[str, Alias] | None = None,
         node: Node | None = None,
-    ) -> _Alias:
+    ) -> Alias:
         storage = tensor.untyped_storage()
         if (memory := self._memories.get(storage._cdata)) is None:
-            memory = self._memories[storage._cdata] = _Memory(StorageWeakRef(storage), varies)
+            memory = self._memories[storage._cdata] = Memory(StorageWeakRef(storage), varies)
         bases = {key: base for key, base in (read or {}).items() if base.memory is memory}
-        alias = _Alias(memory, _geometry(tensor), name, name, memory.version, bases, node if bases else None)
+        alias = Alias(memory, geometry_of(tensor), name, name, memory.version, bases, node if bases else None)
         if not bases:
             memory.roots.append(alias)
         self._remember(tensor, alias)
         return alias
 
-    def _remember(self, tensor: Tensor, alias: _Alias) -> None:
-        alias.memory.aliases[alias.geometry] = alias
+    def _remember(self, tensor: Tensor, alias: Alias) -> None:
+        alias.memory.aliases[alias.geometry], alias.memory.label = alias, alias.label
         if self._listed <= MAX_LISTED:
             self._objects[id(tensor)] = tensor, alias
         else:
             self._objects.pop(id(tensor), None)
 
-    def _find(self, tensor: Tensor) -> _Alias:
-        memory, geometry = self._memories.get(tensor.untyped_storage()._cdata), _geometry(tensor)
+    def _find(self, tensor: Tensor) -> Alias:
+        memory, geometry = self._memories.get(tensor.untyped_storage()._cdata), geometry_of(tensor)
         _, known = self._objects.get(id(tensor), (None, None))
         if known and known.memory is memory and known.geometry == geometry:
             return known
@@ -223,9 +199,9 @@ class GraphBuilder:
             return self._unseen_view(tensor, memory)
         return self._constant(tensor)
 
-    def _unseen_view(self, tensor: Tensor, memory: _Memory) -> _Alias:
+    def _unseen_view(self, tensor: Tensor, memory: Memory) -> Alias:
         """A view that was taken before the call."""
-        root, geometry = memory.roots[0], _geometry(tensor)
+        root, geometry = memory.roots[0], geometry_of(tensor)
         if (relation := relate(root.geometry, geometry)) is None:
             self._refuse(f"it uses a view of {root.label} that was taken before the call")
             return self._constant(tensor)
@@ -234,17 +210,17 @@ class GraphBuilder:
         alias.label = root.label
         return alias
 
-    def _constant(self, tensor: Tensor) -> _Alias:
+    def _constant(self, tensor: Tensor) -> Alias:
         name, values = self._fresh("c"), None
         if not tensor.is_meta and (tensor.numel() <= self._room or not tensor.dim()):
             values = tuple(tensor.detach().resolve_conj().reshape(-1).tolist())
         elif self.literals and self.literals[0].shape == tensor.shape and tensor.numel() <= self._room:
             values = tuple(self.literals.pop(0).reshape(-1).tolist())
         self._room -= len(values or ())
-        self._constants[name] = Constant.model_construct(spec=_geometry(tensor).spec, values=values)
+        self._constants[name] = Constant.model_construct(spec=geometry_of(tensor).spec, values=values)
         return self._add(tensor, name, False)
 
-    def _write(self, alias: _Alias, name: str) -> None:
+    def _write(self, alias: Alias, name: str) -> None:
         """`name` is what the tensor holds now. Carry that to its base, and so on up to the root."""
         memory, chain = alias.memory, [alias]
         while chain[-1].bases:
@@ -263,7 +239,7 @@ class GraphBuilder:
                 self._refuse(f"it writes through the view that {view.node.name if view.node else view.label} gives")
             base.version = memory.version
 
-    def _current(self, alias: _Alias) -> str:
+    def _current(self, alias: Alias) -> str:
         """The name of what a tensor holds now. A view is taken again if its storage was written to since."""
         version = alias.memory.version
         pending = [alias]
@@ -277,7 +253,7 @@ class GraphBuilder:
             pending.pop().version = version
         return alias.name
 
-    def _take_again(self, view: _Alias, node: Node) -> str:
+    def _take_again(self, view: Alias, node: Node) -> str:
         base = next(iter(view.bases.values()))
         if len(node.results) > 1 and (relation := relate(base.geometry, view.geometry)):
             return self._imply(relation.take, {"self": base.name}, view.label, view.geometry.spec)
@@ -287,12 +263,16 @@ class GraphBuilder:
 
         args = {key: map_refs(renewed, value) for key, value in node.args.items()}
         results = {self._fresh("u"): spec for spec in node.results.values()}
-        self._nodes.append(Node.model_construct(target=node.target, args=args, results=results, stands_for=view.label))
+        self._nodes.append(
+            Node.model_construct(target=node.target, args=args, results=results, writes={}, stands_for=view.label)
+        )
         return list(results)[view.place]
 
     def _imply(self, op: ViewOp, tensors: dict[str, str], label: str, spec: TensorSpec) -> str:
         name, args = self._fresh("u"), {key: Ref(name) for key, name in tensors.items()} | op.args
-        self._nodes.append(Node.model_construct(target=op.target, args=args, results={name: spec}, stands_for=label))
+        self._nodes.append(
+            Node.model_construct(target=op.target, args=args, results={name: spec}, writes={}, stands_for=label)
+        )
         return name
 
     def _fresh(self, letter: str) -> str:
@@ -300,12 +280,3 @@ class GraphBuilder:
 
     def _refuse(self, reason: str) -> None:
         self.problem = self.problem or f"a graph cannot hold what it does: {reason}"
-
-
-def _geometry(tensor: Tensor) -> Geometry:
-    dtype, lazy = str(tensor.dtype).removeprefix("torch."), (tensor.is_conj(), tensor.is_neg())
-    return Geometry(dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), lazy)
-
-
-def _fills_its_storage(tensor: Tensor) -> bool:
-    return not tensor.storage_offset() and tensor.nbytes == tensor.untyped_storage().nbytes()

@@ -26,6 +26,7 @@ class GraphResult(NamedTuple):
     updates: dict[str, Tensor]
 
 
+@torch.no_grad()
 def run_graph(graph: Graph, inputs: Sequence[Tensor], weights: Mapping[str, Tensor] | None = None) -> GraphResult:
     """Run it on the device of the given tensors, and change none of them. `weights` are by their paths in the model."""
     if graph.data_dependent:
@@ -42,7 +43,7 @@ def run_graph(graph: Graph, inputs: Sequence[Tensor], weights: Mapping[str, Tens
     for name, tensor in given.items():
         if (tensor.dtype, tensor.shape) != (_named(specs[name].dtype), specs[name].shape):
             raise UserError(f"{name} must be {specs[name]}, and is {tensor.dtype} of {list(tensor.shape)}")
-        values[name] = _laid_out(tensor.detach().to(device), specs[name])
+        values[name] = _laid_out(tensor.to(device), specs[name])
     for name, constant in graph.constants.items():
         if constant.values is None:
             raise UserError(f"the graph does not hold the values of its constant {name}, a {constant.spec}")

@@ -1,5 +1,6 @@
 """How a view lies in its base, worked out from their strides, so that a write to one can be carried to the other."""
 
+import functools
 from typing import NamedTuple
 
 from kernelloop.graph.arguments import Argument
@@ -18,7 +19,7 @@ class Geometry(NamedTuple):
 
     @property
     def spec(self) -> TensorSpec:
-        return TensorSpec(dtype=self.dtype, shape=self.shape, stride=self.stride)
+        return _spec(self.dtype, self.shape, self.stride)
 
     @property
     def axes(self) -> list[tuple[int, int]]:
@@ -33,6 +34,11 @@ class Geometry(NamedTuple):
                 return True
             reach += stride * (size - 1)
         return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _spec(dtype: str, shape: tuple[int, ...], stride: tuple[int, ...]) -> TensorSpec:
+    return TensorSpec(dtype=dtype, shape=shape, stride=stride)
 
 
 class ViewOp(NamedTuple):

@@ -12,12 +12,12 @@ from torch.overrides import TorchFunctionMode
 from kernelloop.graph.builder import GraphBuilder
 from kernelloop.graph.listing import trace_of
 from kernelloop.graph.packing import pack
-from kernelloop.graph.schemas import depends_on_values
+from kernelloop.graph.schemas import depends_on_values, tensors_in
 from kernelloop.graph.trace import Precision
 from kernelloop.sandbox.protocol import ops
 from kernelloop.sandbox.protocol.jobs import TaskInfo
 from kernelloop.sandbox.record.tape import FILLS, Mode, does_work, is_composite, op_name
-from kernelloop.sandbox.record.tensors import Weight, leaves, named_inputs, output_leaves
+from kernelloop.sandbox.record.tensors import Weight, named_inputs, output_leaves
 
 
 class TracedTask(NamedTuple):
@@ -42,7 +42,7 @@ class Tracer(Mode):
         kwargs = kwargs or {}
         if self._outer is not None:
             return self._run(func, args, kwargs)
-        self._outer = leaves((args, kwargs))
+        self._outer = tensors_in([*args, *kwargs.values()])
         try:
             return self._builder.call(func, args, kwargs, lambda: self._run(func, args, kwargs))
         finally:
@@ -53,14 +53,14 @@ class Tracer(Mode):
             with self:
                 result = func.decompose(*args, **kwargs)
         else:
-            result = func(*args, **kwargs)
-            if does_work(func, leaves((args, kwargs)), leaves(result)) and func._opname not in FILLS:
+            result, given = func(*args, **kwargs), tensors_in([*args, *kwargs.values()])
+            if does_work(func, given, tensors_in(result)) and func._opname not in FILLS:
                 self.kinds[ops.kind_of(op_name(func)) or "other"] += 1
             if func._opname in ops.RECURRENT:  # Two products for each step, layer and direction.
                 self.kinds["matmul"] += 2 * result[1].shape[0] * result[0].shape[int(args[-1] is True)]
             if depends_on_values(func, args):
                 self._builder.saw_values(self._outer or [])
-        self.dtypes.update(tensor.dtype for tensor in leaves(result))
+        self.dtypes.update(tensor.dtype for tensor in tensors_in(result))
         return result
 
 
@@ -79,7 +79,7 @@ class HostValues(TorchFunctionMode):
             parts = args[1] if isinstance(args[1], tuple) else args[1:2]
             lists = [part for part in parts if isinstance(part, list | tuple | range | np.ndarray)]
             with contextlib.suppress(ValueError):  # Ragged lists are PyTorch's to explain.
-                self._builder.literals = [] if leaves(lists) else list(map(np.array, lists))
+                self._builder.literals = [] if tensors_in(lists) else list(map(np.array, lists))
         return func(*args, **kwargs or {})
 
 
