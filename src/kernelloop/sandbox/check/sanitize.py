@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from kernelloop.sandbox.check.reference import Reference
-from kernelloop.sandbox.engines.launchers import Finding, Interpreter, Storages, Uninterpretable
+from kernelloop.sandbox.engines.launchers import Interpreter, SanitizerRefusal, Storages, Uninterpretable
 from kernelloop.sandbox.engines.replay import Replay
 from kernelloop.sandbox.interpreter.memory import untouched
 from kernelloop.sandbox.process.wire import Channel
@@ -61,7 +61,7 @@ def sanitize(job: SanitizePlan, blob: bytes) -> SanitizerReport:
             while done < job.configurations:
                 _call(reference, _untuned(job.plan, done), blob, interpreter)
                 done += 1
-    except Finding as finding:
+    except SanitizerRefusal as finding:
         suspect = finding.suspect
         certain = not job.shrunk or (suspect.race and _fits(reference, _untuned(job.plan, done), blob))
         return SanitizerReport(suspect=suspect, certain=certain, done=done)
@@ -119,7 +119,7 @@ def confirm(job: ConfirmSuspect, blob: bytes) -> SanitizerReport:
             memory = {number: torch.from_numpy(untouched(size, "u1")) for number, size in sizes.items()}
             try:
                 interpreter.launch(config, tensors, Storages(plan, memory))
-            except Finding as finding:
+            except SanitizerRefusal as finding:
                 if finding.suspect.race == suspect.race and finding.suspect.lines & suspect.lines:
                     return SanitizerReport(suspect=finding.suspect, certain=True)
             except Refusal:

@@ -1,5 +1,6 @@
 """Running a plan's steps on buffers of our own."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -54,7 +55,10 @@ class Execution:
     def __init__(self, plan: Plan, launcher: Launcher, places: Sequence[tuple[Arena, dict[int, int]]]) -> None:
         self.plan, self.launcher, self.places = plan, launcher, places
         self.device = places[0][0].memory.device
-        self.storages = {number: arena.slot(slot) for arena, slots in places for number, slot in slots.items()}
+        self.storages: dict[int, Tensor] = {}
+        for arena, slots in places:
+            memory = {slot: arena.slot(slot) for slot in set(slots.values())}
+            self.storages |= {number: memory[slot] for number, slot in slots.items()}
         self._direct: set[int] = set()
 
     def tensor(self, view: View) -> Tensor:
@@ -102,7 +106,12 @@ class Execution:
 
 
 def operator(step: Call) -> Any:
-    if kind_of(step.op) is None:
-        raise ValueError(f"aten.{step.op} is not allowed")
-    name, _, overload = step.op.partition(".")
+    return _operator(step.op)
+
+
+@functools.cache
+def _operator(op: str) -> Any:
+    if kind_of(op) is None:
+        raise ValueError(f"aten.{op} is not allowed")
+    name, _, overload = op.partition(".")
     return getattr(getattr(torch.ops.aten, name), overload)

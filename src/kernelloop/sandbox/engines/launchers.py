@@ -71,6 +71,29 @@ def _bytes(scalar: Scalar) -> bytes:
     return struct.pack("<Q", int(scalar.value) % 2**64)
 
 
+class Parameters:
+    """A configuration's parameters, with the scalars filled in once. The driver copies them at each launch."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config  # Keeps its id from being reused.
+        words = [int.from_bytes(_bytes(param), "little") if isinstance(param, Scalar) else 0 for param in config.params]
+        self._words = (ctypes.c_uint64 * len(words))(*words)
+        start = ctypes.addressof(self._words)
+        self._table = (ctypes.c_void_p * len(words))(*(start + 8 * place for place in range(len(words))))
+        self._refs = [(place, param) for place, param in enumerate(config.params) if isinstance(param, Ref)]
+        self._maps: dict[int, Any] = {}
+
+    def fill(self, addresses: Sequence[int]) -> int:
+        """Write in the tensors' addresses, and return that of the table of pointers which the driver takes."""
+        for place, param in self._refs:
+            if isinstance(param, TensorMap):
+                self._maps[place] = _encode_map(param, addresses[param.tensor])
+                self._table[place] = ctypes.addressof(self._maps[place])
+            else:
+                self._words[place] = addresses[param.tensor]
+        return ctypes.addressof(self._table)
+
+
 class CudaLauncher:
     """Runs kernels on the GPU from their binaries."""
 
@@ -78,6 +101,7 @@ class CudaLauncher:
         self._kernels, self._blob = kernels, blob
         self._modules: list[Any] = []
         self._functions: dict[int, Any] = {}
+        self._prepared: dict[tuple[int, int], tuple[Parameters, Any]] = {}
 
     def _function(self, number: int) -> Any:
         if number not in self._functions:
@@ -99,21 +123,12 @@ class CudaLauncher:
         return self._functions[number]
 
     def launch(self, config: Config, tensors: Sequence[View], storages: Storages) -> None:
-        addresses = [storages.memory[view.storage].data_ptr() + _offset(view) for view in tensors]
-        values: list[Any] = []
-        for param in config.params:
-            if isinstance(param, TensorMap):
-                values.append(_encode_map(param, addresses[param.tensor]))
-            else:
-                data = (
-                    _bytes(param)
-                    if isinstance(param, Scalar)
-                    else struct.pack("<Q", addresses[param.tensor] if param else 0)
-                )
-                values.append(ctypes.create_string_buffer(data, 8))
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        settings = launch_settings(self._kernels[config.kernel], config.grid, torch.cuda.current_stream().cuda_stream)
-        checked(cuda.cuLaunchKernelEx(settings, self._function(config.kernel), ctypes.addressof(pointers), 0))
+        key = id(config), torch._C._cuda_getCurrentRawStream(0)
+        if key not in self._prepared:
+            self._prepared[key] = Parameters(config), launch_settings(self._kernels[config.kernel], config.grid, key[1])
+        parameters, settings = self._prepared[key]
+        table = parameters.fill([storages.memory[view.storage].data_ptr() + _offset(view) for view in tensors])
+        checked(cuda.cuLaunchKernelEx(settings, self._function(config.kernel), table, 0))
 
     def resources(self, kernel: int) -> tuple[int | None, int | None]:
         names = cuda.CUfunction_attribute
@@ -171,7 +186,7 @@ def _encode_map(param: TensorMap, address: int) -> Any:
     return encoded
 
 
-class Finding(Refusal):
+class SanitizerRefusal(Refusal):
     """The sanitizer's refusal of an answer: for a stray access, a race or a false hint."""
 
     def __init__(self, hazard: Hazard, line: int, kernel: str, label: str) -> None:
@@ -204,7 +219,7 @@ class Interpreter:
         self._watched_calls, self._suspect = watched_calls, suspect
         self._kernels, self._blob, self._deadline = kernels, blob, time.monotonic() + seconds
         self._modules: dict[int, tuple[Module, dict[Op, set[str]]]] = {}
-        self._launches: Counter[int] = Counter()
+        self._launches: Counter[tuple[int, tuple[int, ...]]] = Counter()
 
     def launch(self, config: Config, tensors: Sequence[View], storages: Storages) -> None:
         kernel = self._kernels[config.kernel]
@@ -214,7 +229,7 @@ class Interpreter:
             programs = _sample(config.grid) if self._suspect else range(math.prod(config.grid))
             machine.run([_argument(param, addresses) for param in config.params], programs)
         except Hazard as hazard:
-            raise Finding(hazard, machine.line, kernel.name, config.label) from None
+            raise SanitizerRefusal(hazard, machine.line, kernel.name, config.label) from None
         except Fault as fault:
             raise Refusal(Status.RUNTIME_ERROR, f"line {machine.line}, in {kernel.name}: {fault}") from None
         except Hang:
@@ -229,8 +244,9 @@ class Interpreter:
             module = parse(kernel.ir.of(self._blob).decode())
             self._modules[config.kernel] = module, origins(module)
         (module, pointers), races = self._modules[config.kernel], None
-        self._launches[id(config)] += 1
-        if self._launches[id(config)] <= self._watched_calls and math.prod(config.grid) <= FIELD + 1:
+        key = id(config), tuple(view.storage for view in tensors)  # Steps that repeat share their configuration.
+        self._launches[key] += 1
+        if self._launches[key] <= self._watched_calls and math.prod(config.grid) <= FIELD + 1:
             given = zip(module.entry.operands, config.params, strict=False)
             buffers = {name: tensors[param.tensor].storage for name, param in given if isinstance(param, Ref)}
             reach: dict[Op, set[int | str]] = {
