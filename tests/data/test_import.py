@@ -6,11 +6,13 @@ import pytest
 
 from kernelloop import UserError
 from kernelloop.core.config import load_config
+from kernelloop.core.errors import JudgeOutage
 from kernelloop.data import CurateConfig, curate, read_tasks
 from kernelloop.data.config import Import
 from kernelloop.data.importers import read_import
 from kernelloop.data.tables import Rejects
 from kernelloop.policy import extract, format_reply
+from kernelloop.sandbox import Admission
 
 # Model-written, in the style of Inductor's output in KernelBook.
 INDUCTOR = """import torch
@@ -220,3 +222,35 @@ def test_a_file_without_tasks_names_its_columns(tmp_path):
         read(tmp_path / "a.jsonl")
     with pytest.raises(UserError, match="no file or folder"):
         read(tmp_path / "b.jsonl")
+
+
+@pytest.mark.parametrize("stage", ["trace", "admit"])
+def test_a_task_that_the_judge_always_fails_on_is_dropped_but_an_outage_drops_nothing(
+    judge, module, rows, tmp_path, monkeypatch, stage
+):
+    def failing(where):
+        def ask(task):
+            if not where(task):
+                return working(task)
+            if stage == "trace":
+                raise JudgeOutage("no space left")
+            return Admission(name=task.name, admitted=False, reason="no space left", judge_failed=True)
+
+        return ask
+
+    for name, forward in {"cursed": "return x * 7", "sound": "return x * 2"}.items():
+        (tmp_path / f"{name}.py").write_text(module(forward))
+    config, working = CurateConfig(imports=str(tmp_path), exclude=[], dedupe="all"), getattr(judge.backend, stage)
+    with monkeypatch.context() as patch, pytest.raises(JudgeOutage, match=r"no space left.*run the command again"):
+        down = Admission(name="any", admitted=False, reason="no space left", judge_failed=True)
+        patch.setattr(judge.backend, "admit", lambda _: down)
+        patch.setattr(judge.backend, stage, failing(lambda _: True))
+        curate(config, judge, tmp_path / "out", ["tasks"])
+    assert rows(tmp_path / "out/dropped.jsonl") == []
+
+    monkeypatch.setattr(judge.backend, stage, failing(lambda task: "cursed" in task.name))
+    curate(config, judge, tmp_path / "out", ["tasks"])
+    assert [(row["why"], row["detail"]) for row in rows(tmp_path / "out/dropped.jsonl")] == [
+        ("judge failed", "no space left")
+    ]
+    assert ["sound" in row["name"] for row in rows(tmp_path / "out/tasks.jsonl")] == [True]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelloop.cli import common, options
+from kernelloop.cli import common
 from kernelloop.core.config import override, read_yaml, validate
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_text
@@ -18,11 +18,13 @@ from kernelloop.data.tables import Rejects
 from kernelloop.sandbox import Judge
 
 
-@options.judging(**options.CHECKS, engine=common.EngineOption)
+@common.judging(*common.CHECKS, "engine")
 def curate(
     judge_options: dict[str, Any],
     output: Annotated[Path, typer.Option(help="The folder for every stage's files; for `select FILE`, a file.")],
-    stage: Annotated[stages.Stage | None, typer.Argument(help="Run only this stage.", show_default="all")] = None,
+    stage: Annotated[
+        stages.CurationStage | None, typer.Argument(help="Run only this stage.", show_default="all")
+    ] = None,
     files: Annotated[
         list[str] | None, typer.Argument(help="For `select`, a file of judged samples. For `tasks`, what to import.")
     ] = None,
@@ -49,10 +51,11 @@ def curate(
     if licence and not paths:
         raise UserError("--licence is for --import")
     values = STANDALONE | (read_yaml(config) if config else {})
-    values |= _given(imports=[{"path": path, "licence": licence} for path in paths], exclude=exclude, select=rule)
+    entries = [{"path": path, "licence": licence} for path in paths]
+    values |= common.given(imports=entries or None, exclude=exclude or None, select=rule)
     if teacher or teacher_url:
         before = values.get("teacher")
-        values["teacher"] = (before if isinstance(before, dict) else {}) | _given(model=teacher, url=teacher_url)
+        values["teacher"] = (before if isinstance(before, dict) else {}) | common.given(model=teacher, url=teacher_url)
     source = str(config) if config and not (overrides or teacher or teacher_url) else "settings"
     recipe = validate(CurateConfig, override(values, overrides or ()), source)
 
@@ -67,10 +70,6 @@ def curate(
         counts = json.loads(read_text(output / "funnel.json")) if "export" in chosen else {}
     if as_json and counts:
         print(json.dumps(counts))
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value}
 
 
 def _select(source: Path, output: Path, recipe: CurateConfig) -> dict[str, Any]:

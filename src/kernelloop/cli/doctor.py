@@ -4,7 +4,7 @@ import sys
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,20 +21,18 @@ from kernelloop.training.options import trainer_options
 TRAIN = ("trl", "accelerate", "datasets", "peft")
 
 
+@common.judging()
 def doctor(
+    judge_options: dict[str, Any],
     recipe: Annotated[
         str | None, typer.Argument(help="A recipe of `kernelloop run`, or a YAML file of sft/train.py or rl/grpo.py.")
     ] = None,
-    device: common.DeviceOption = None,
-    timeout: common.TimeoutOption = None,
-    url: common.JudgeOption = None,
-    unsafe_no_jail: common.NoJailOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Say what works on this machine, and how to mend what does not. Exits 1 if a check fails."""
     missing = [name for name in TRAIN if find_spec(name) is None] if recipe else []
     base, trainings = _load(recipe) if recipe and not missing else (Settings(), [])
-    settings = common.settings(base, device=device, timeout=timeout, url=url, unsafe_no_jail=unsafe_no_jail)
+    settings = common.settings(base, **judge_options)
     for training in trainings:
         if isinstance(training.config, GrpoConfig):
             settings = training.config.judge_settings(settings)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelloop.cli import common, options
+from kernelloop.cli import common
 from kernelloop.core.config import validate
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
@@ -19,11 +19,8 @@ from kernelloop.sandbox.runtime import gpus
 from kernelloop.tasks.decoder import Size
 from kernelloop.tasks.suite import load_suite
 
-FURTHER = {"protocol": common.ProtocolOption, "engine": common.EngineOption, "baseline": common.BaselineOption}
-FURTHER |= {"outage_seconds": common.OutageOption}
 
-
-@options.judging(**options.CHECKS, **FURTHER)
+@common.judging(*common.CHECKS, "protocol", "engine", "baseline", "outage_seconds")
 def command(
     judge_options: dict[str, Any],
     suite: Annotated[
@@ -51,8 +48,8 @@ def command(
     temperature: Annotated[float | None, typer.Option(show_default="0 for one sample, else 0.8")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(help="The longest reply.", show_default="8192")] = None,
     seed: Annotated[int | None, typer.Option(show_default="0")] = None,
-    model_url: options.UrlOption = None,
-    vllm: options.VllmOption = False,
+    model_url: common.UrlOption = None,
+    vllm: common.VllmOption = False,
     language: Annotated[Language, typer.Option(help="What to ask for. cuda uses the live engine.")] = "triton",
     all_baselines: Annotated[
         bool | None,
@@ -63,8 +60,7 @@ def command(
     """Score a model or ready answers on a suite of tasks."""
     if bool(model) == bool(answers):
         raise UserError("give either --model or --answers")
-    asked = {"samples": samples, "temperature": temperature, "max_new_tokens": max_new_tokens, "seed": seed}
-    given = {name: value for name, value in asked.items() if value is not None}
+    given = common.given(samples=samples, temperature=temperature, max_new_tokens=max_new_tokens, seed=seed)
     if answers and (given or vllm or model_url):
         flag = next(iter(given), "vllm" if vllm else "model_url").replace("_", "-")
         raise UserError(f"--{flag} is for --model: every ready answer is scored")
@@ -83,7 +79,7 @@ def command(
         suite, levels=_levels(levels), limit=limit, size=size, model_config=model_config, gpu_memory=memory
     )
     sources: dict[str, Generator | Answers] = {
-        name: options.opened(name, model_url, vllm, device) for name in model or ()
+        name: common.opened(name, model_url, vllm, device) for name in model or ()
     }
     sources |= {folder: read_answers(folder, tasks) for folder in answers or () if folder != "writer"}
 

@@ -2,9 +2,8 @@
 
 import functools
 import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,22 +18,12 @@ from kernelloop.tasks import MAX_SOURCE_BYTES, Task
 tasks = typer.Typer(help="Work with task files.", no_args_is_help=True)
 
 
+@common.judging(*common.CHECKS, "engine", "protocol", "baseline", "extra_shapes", "outage_seconds")
 def judge(
+    judge_options: dict[str, Any],
     task: Annotated[Path | None, typer.Argument(help="A file that defines Model.")] = None,
     answer: Annotated[Path | None, typer.Argument(help="A file that defines ModelNew.")] = None,
     batch: Annotated[Path | None, typer.Option(help='JSON Lines of {"task": PATH, "answer": PATH}.')] = None,
-    device: common.DeviceOption = None,
-    engine: common.EngineOption = None,
-    policy: common.PolicyOption = None,
-    protocol: common.ProtocolOption = None,
-    baseline: common.BaselineOption = None,
-    extra_shapes: common.ExtraShapesOption = None,
-    sanitize: common.SanitizeOption = None,
-    narrow_products: common.NarrowProductsOption = None,
-    timeout: common.TimeoutOption = None,
-    url: common.JudgeOption = None,
-    outage_seconds: common.OutageOption = None,
-    unsafe_no_jail: common.NoJailOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Judge an answer. Exits 0 if it is correct, 1 if it is at fault, and 2 if nothing can be said of it.
@@ -48,21 +37,7 @@ def judge(
         _read_answer(answer)
     else:
         raise UserError("give either TASK and ANSWER, or --batch FILE")
-    settings = common.settings(
-        device=device,
-        engine=engine,
-        policy=policy,
-        protocol=protocol,
-        baseline=baseline,
-        extra_shapes=extra_shapes,
-        sanitize=sanitize,
-        narrow_products=narrow_products,
-        timeout=timeout,
-        url=url,
-        outage_seconds=outage_seconds,
-        unsafe_no_jail=unsafe_no_jail,
-    )
-    with Judge(settings) as judging:
+    with Judge(common.settings(**judge_options)) as judging:
         verdicts = judging.judge_many((task, _read_answer(path)) for task, path in rows)
         for (_, path), verdict in zip(rows, verdicts, strict=True):
             label = f"{printable(path.name)}: " if batch else ""
@@ -113,22 +88,16 @@ def _summary(verdict: Verdict) -> str:
 
 
 @tasks.command()
+@common.judging("outage_seconds")
 def check(
+    judge_options: dict[str, Any],
     paths: Annotated[list[Path], typer.Argument(help="Task files, or folders of them.")],
-    device: common.DeviceOption = None,
-    timeout: common.TimeoutOption = None,
-    url: common.JudgeOption = None,
-    outage_seconds: common.OutageOption = None,
-    unsafe_no_jail: common.NoJailOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Say which tasks can tell right answers from lazy ones. Exits 1 if any cannot, and 2 if the judge failed."""
     found = [_read_task(file) for path in paths for file in _task_files(path)]
     refused = failed = False
-    settings = common.settings(
-        device=device, timeout=timeout, url=url, outage_seconds=outage_seconds, unsafe_no_jail=unsafe_no_jail
-    )
-    with Judge(settings) as judging:
+    with Judge(common.settings(**judge_options)) as judging:
         for admission in judging.admit_many(found):
             refused |= not admission.admitted
             failed |= admission.judge_failed
@@ -144,12 +113,9 @@ def _outcome(admission: Admission) -> str:
     return "admitted" if admission.admitted else "refused"
 
 
-def _task_files(path: Path) -> Iterator[Path]:
-    files = (
-        sorted(file for file in path.rglob("*.py") if not file.name.startswith((".", "__")))
-        if path.is_dir()
-        else [path]
-    )
-    if not files:
-        raise UserError(f"{path} holds no task files")
-    yield from files
+def _task_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if files := sorted(file for file in path.rglob("*.py") if not file.name.startswith((".", "__"))):
+        return files
+    raise UserError(f"{path} holds no task files")

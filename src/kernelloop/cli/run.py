@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import typer
 
 from kernelloop import pipeline
-from kernelloop.cli import common, options
+from kernelloop.cli import common
 from kernelloop.eval import summary_lines
 
 
-@options.judging(outage_seconds=common.OutageOption)
+@common.judging("outage_seconds")
 def run(
     judge_options: dict[str, Any],
     recipe: Annotated[str, typer.Argument(help=f"A YAML file, or one of: {', '.join(pipeline.built_in())}.")],

@@ -4,7 +4,7 @@ import json
 import signal
 import threading
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,7 +14,9 @@ from kernelloop.core.progress import say
 from kernelloop.sandbox import Judge, Settings
 
 
+@common.judging(*common.CHECKS, "engine", "protocol", "baseline", "extra_shapes")
 def serve(
+    judge_options: dict[str, Any],
     port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
     host: Annotated[str, typer.Option(help="Any address but loopback needs KERNELLOOP_TOKEN.")] = "127.0.0.1",
     queue: Annotated[int, typer.Option(help="Answers that may wait or run at a time. More get a 429.")] = 1024,
@@ -25,17 +27,6 @@ def serve(
     overrides: Annotated[
         list[str] | None, typer.Option("--set", help="KEY=VALUE for any setting of the judge, such as gpus=[6,7].")
     ] = None,
-    device: common.DeviceOption = None,
-    engine: common.EngineOption = None,
-    policy: common.PolicyOption = None,
-    protocol: common.ProtocolOption = None,
-    baseline: common.BaselineOption = None,
-    extra_shapes: common.ExtraShapesOption = None,
-    sanitize: common.SanitizeOption = None,
-    narrow_products: common.NarrowProductsOption = None,
-    timeout: common.TimeoutOption = None,
-    url: common.JudgeOption = None,
-    unsafe_no_jail: common.NoJailOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Serve the judge over HTTP, until interrupted. With --judge, it passes the work on, such as to Dask."""
@@ -47,9 +38,7 @@ def serve(
     options.check()
     values = override(read_yaml(config) if config else {}, overrides or ())
     base = validate(Settings, values, "settings" if overrides else str(config))
-    given = {"device": device, "engine": engine, "policy": policy, "protocol": protocol, "baseline": baseline}
-    checks = {"extra_shapes": extra_shapes, "sanitize": sanitize, "narrow_products": narrow_products}
-    settings = common.settings(base, **given, **checks, timeout=timeout, url=url, unsafe_no_jail=unsafe_no_jail)
+    settings = common.settings(base, **judge_options)
     with Judge(settings) as judge, server.serving(judge.backend, options) as address:
         stop = threading.Event()
         for number in signal.SIGINT, signal.SIGTERM:

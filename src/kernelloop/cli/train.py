@@ -9,13 +9,14 @@ from typing import Annotated, TypeVar
 
 from pydantic import Field
 
-from kernelloop.cli.common import run_main
+from kernelloop.cli.common import errors_as_lines
 from kernelloop.core.config import override, read_yaml, validate
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_jsonl
 from kernelloop.core.progress import say
 from kernelloop.core.record import Record
 from kernelloop.data import CurateConfig
+from kernelloop.data.records import RL_TASKS, SFT_SAMPLES
 from kernelloop.rewards import RewardConfig, reward
 from kernelloop.rl import GrpoConfig, train_grpo
 from kernelloop.sandbox import Settings, Verdict
@@ -23,17 +24,15 @@ from kernelloop.sft import SftConfig, train_sft
 from kernelloop.tasks import Task
 from kernelloop.tasks.suite import load_suite
 from kernelloop.training.config import Model, TrainConfig, check_model, name_or
-from kernelloop.training.inputs import RL_TASKS, SFT_SAMPLES, LazyJudge, curated
+from kernelloop.training.inputs import LazyJudge, curated
 from kernelloop.training.launch import is_main_rank
 from kernelloop.training.output import Summary
 
 Config = TypeVar("Config", bound=TrainConfig)
 
 # The flags that all commands that judge have.
-_JUDGE_FLAGS = {"judge": "judge.url"} | {
-    name: f"judge.{name}"
-    for name in ("device", "timeout", "sanitize", "narrow_products", "outage_seconds", "unsafe_no_jail")
-}
+_JUDGE_KEYS = ("device", "timeout", "sanitize", "narrow_products", "outage_seconds", "unsafe_no_jail")
+_JUDGE_FLAGS = {"judge": "judge.url"} | {name: f"judge.{name}" for name in _JUDGE_KEYS}
 
 
 class TrainingJob(Record):
@@ -57,52 +56,43 @@ class TrainingJob(Record):
         return load_suite(self.data, size="tiny" if on_cpu else None)
 
 
+@errors_as_lines()
 def sft(argv: Sequence[str] | None = None) -> None:
-    def main() -> None:
-        job, config = _parse(SftConfig, "Fine-tune a model on judged kernels.", argv)
-        with LazyJudge(job.judge) as judge:
-            data = job.file(SFT_SAMPLES, judge)
-        _report(job, train_sft(config, job.model, data, Path(job.output_dir), job.judge.device))
-
-    run_main(main)
+    job, config = _parse(SftConfig, "Fine-tune a model on judged kernels.", argv)
+    with LazyJudge(job.judge) as judge:
+        data = job.file(SFT_SAMPLES, judge)
+    _report(job, train_sft(config, job.model, data, Path(job.output_dir), job.judge.device))
 
 
+@errors_as_lines()
 def grpo(argv: Sequence[str] | None = None) -> None:
-    def main() -> None:
-        job, config = _parse(GrpoConfig, "Train a model with GRPO, rewarded by the judge.", argv)
-        with LazyJudge(config.judge_settings(job.judge)) as judge:
-            tasks = job.tasks(judge)
-            if not is_main_rank():
-                judge.close()  # This rank may have curated. In training, all share the first rank's judge.
-            shared = judge() if is_main_rank() else None
-            _report(job, train_grpo(config, job.model, tasks, shared, Path(job.output_dir), job.judge.device))
-
-    run_main(main)
+    job, config = _parse(GrpoConfig, "Train a model with GRPO, rewarded by the judge.", argv)
+    with LazyJudge(config.judge_settings(job.judge)) as judge:
+        tasks = job.tasks(judge)
+        if not is_main_rank():
+            judge.close()  # This rank may have curated. In training, all share the first rank's judge.
+        shared = judge() if is_main_rank() else None
+        _report(job, train_grpo(config, job.model, tasks, shared, Path(job.output_dir), job.judge.device))
 
 
+@errors_as_lines()
 def score(argv: Sequence[str] | None = None) -> None:
-    def main() -> None:
-        parser = argparse.ArgumentParser(description="Print the reward of each verdict, one a line.")
-        parser.add_argument("verdicts", nargs="?", default="/dev/stdin", help="JSON Lines (default: standard input)")
-        parser.add_argument("--config", default="ours", help="a YAML file of reward settings, or a preset")
-        args = parser.parse_args(argv)
-        config = validate(RewardConfig, args.config, args.config)
-        for number, row in read_jsonl(args.verdicts):
-            fields = {key: value for key, value in row.items() if key in Verdict.model_fields}
-            print(json.dumps(reward(validate(Verdict, fields, f"{args.verdicts}, line {number}"), config)))
-
-    run_main(main)
+    parser = argparse.ArgumentParser(description="Print the reward of each verdict, one a line.")
+    parser.add_argument("verdicts", nargs="?", default="/dev/stdin", help="JSON Lines (default: standard input)")
+    parser.add_argument("--config", default="ours", help="a YAML file of reward settings, or a preset")
+    args = parser.parse_args(argv)
+    config = validate(RewardConfig, args.config, args.config)
+    for number, row in read_jsonl(args.verdicts):
+        fields = {key: value for key, value in row.items() if key in Verdict.model_fields}
+        print(json.dumps(reward(validate(Verdict, fields, f"{args.verdicts}, line {number}"), config)))
 
 
 def load(kind: type[Config], path: str | Path, flags: Sequence[str] = ()) -> tuple[TrainingJob, Config]:
     values = override(read_yaml(path), _overrides(flags))
     source = f"{path} with its flags" if flags else str(path)
-    config = validate(
-        kind, {key: value for key, value in values.items() if key not in TrainingJob.model_fields}, source
-    )
-    return validate(
-        TrainingJob, {key: value for key, value in values.items() if key in TrainingJob.model_fields}, source
-    ), config
+    job = {key: values.pop(key) for key in TrainingJob.model_fields if key in values}
+    config = validate(kind, values, source)
+    return validate(TrainingJob, job, source), config
 
 
 def _parse(kind: type[Config], description: str, argv: Sequence[str] | None) -> tuple[TrainingJob, Config]:

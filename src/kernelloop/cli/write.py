@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from kernelloop import inference
-from kernelloop.cli import common, options
+from kernelloop.cli import common
 from kernelloop.core.config import validate
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
@@ -20,7 +20,7 @@ from kernelloop.training import export as exporting
 DEFAULT = inference.Budget()
 
 
-@options.judging(**options.CHECKS, baseline=common.BaselineOption, extra_shapes=common.ExtraShapesOption)
+@common.judging(*common.CHECKS, "baseline", "extra_shapes")
 def write(
     judge_options: dict[str, Any],
     task: Annotated[Path, typer.Argument(help="A file that defines Model, get_inputs and get_init_inputs.")],
@@ -28,8 +28,8 @@ def write(
     model: Annotated[
         str, typer.Option(help="A model or adapter: a folder, a hub name, or a name on --model-url.")
     ] = SHIPPED,
-    model_url: options.UrlOption = None,
-    vllm: options.VllmOption = False,
+    model_url: common.UrlOption = None,
+    vllm: common.VllmOption = False,
     samples: Annotated[int, typer.Option(help="Replies a round.")] = DEFAULT.samples,
     rounds: int = DEFAULT.rounds,
     refine: Annotated[int, typer.Option(help="How many of the best answers go back to the model.")] = DEFAULT.refine,
@@ -48,7 +48,7 @@ def write(
     budget = validate(inference.Budget, limits, "options")
     judge_options.update(profile=True, sanitize=True)
     settings = common.settings(**judge_options)
-    generator = options.opened(model, model_url, vllm, settings.device)
+    generator = common.opened(model, model_url, vllm, settings.device)
     try:
         with Judge(settings) as judge:
             written = inference.write(loaded, model=generator, judge=judge, budget=budget)

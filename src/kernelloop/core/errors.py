@@ -1,6 +1,7 @@
 """The error that a user can mend."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,6 +13,20 @@ class UserError(Exception):
 
 class JudgeOutage(UserError):
     """A judge elsewhere stayed away past `outage_seconds`. It says nothing of any task or answer."""
+
+
+@contextmanager
+def cannot(action: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn the block's `OSError`, or its error of one of `kinds`, into one line: "cannot ACTION: the reason"."""
+    caught = (OSError, *kinds)
+    try:
+        yield
+    except caught as error:
+        raise UserError(f"cannot {action}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300]
 
 
 def explain(error: ValidationError) -> str:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from kernelloop.core.errors import UserError
+from kernelloop.core.errors import UserError, cannot
 
 MAX_LINE = 256 << 20
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -18,13 +18,8 @@ UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 def read_text(path: str | Path, limit: int = 256 << 20) -> str:
     """UTF-8, marked UTF-16 or Windows-1252 text of at most `limit` bytes, with Unix line ends."""
-    try:
-        with Path(path).open("rb") as file:
-            raw = file.read(limit + 1)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise UserError(f"cannot read {path!r}: {error}") from None
+    with cannot(f"read {path}", ValueError), Path(path).open("rb") as file:
+        raw = file.read(limit + 1)
     if len(raw) > limit:
         raise UserError(f"{path} is larger than the limit of {limit:,} bytes")
     marked = raw.startswith(UTF16_MARKS)
@@ -38,21 +33,16 @@ def read_text(path: str | Path, limit: int = 256 << 20) -> str:
 
 def read_lines(path: str | Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers, decoded as by `read_text`. The file may be of any size."""
-    try:
-        with Path(path).open("rb") as raw:
-            marked = raw.peek(2).startswith(UTF16_MARKS)
-            file = io.TextIOWrapper(raw, *(("utf-16", "replace") if marked else ("utf-8", "surrogateescape")))
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                if len(line) > MAX_LINE:
-                    raise UserError(f"{path}, line {number} is longer than the limit of {MAX_LINE:,} characters")
-                if not line.isascii():
-                    line = _decoded(line).removeprefix("\ufeff")  # Files that were joined have a mark each.
-                if line and not line.isspace():
-                    yield number, line
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise UserError(f"cannot read {path!r}: {error}") from None
+    with cannot(f"read {path}", ValueError), Path(path).open("rb") as raw:
+        marked = raw.peek(2).startswith(UTF16_MARKS)
+        file = io.TextIOWrapper(raw, *(("utf-16", "replace") if marked else ("utf-8", "surrogateescape")))
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+            if len(line) > MAX_LINE:
+                raise UserError(f"{path}, line {number} is longer than the limit of {MAX_LINE:,} characters")
+            if not line.isascii():
+                line = _decoded(line).removeprefix("\ufeff")  # Files that were joined have a mark each.
+            if line and not line.isspace():
+                yield number, line
 
 
 def _decoded(line: str) -> str:
@@ -63,7 +53,7 @@ def _decoded(line: str) -> str:
     return line
 
 
-def parse_row(line: str) -> dict[str, Any] | str:
+def parse_row(line: str | bytes) -> dict[str, Any] | str:
     """The JSON object on a line, or why there is none."""
     try:
         row = json.loads(line)

@@ -5,25 +5,22 @@ import json
 import os
 import threading
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from kernelloop.core.errors import UserError
+from kernelloop.core.errors import UserError, cannot
+from kernelloop.core.files import parse_row
 
 
 def read_journal(path: str | Path) -> Iterator[dict[str, Any]]:
     """The whole rows of a journal, oldest first, one at a time. A missing file has none."""
-    try:
-        with Path(path).open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if (row := _parse(line)) is not None:
-                    yield row
-                elif line.endswith(b"\n") and line.strip():  # A kill can only tear the line that has no end.
-                    raise UserError(f"{path}, line {number}: not a JSON object; delete that line to continue")
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    with cannot(f"read {path}"), suppress(FileNotFoundError), Path(path).open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if isinstance(row := parse_row(line), dict):
+                yield row
+            elif line.endswith(b"\n") and line.strip():  # A kill can only tear the line that has no end.
+                raise UserError(f"{path}, line {number}: not a JSON object; delete that line to continue")
 
 
 class Journal:
@@ -37,11 +34,9 @@ class Journal:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self._lock = threading.Lock()
-        try:
+        with cannot(f"write {path}"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-        except OSError as error:
-            raise UserError(f"cannot write {path}: {error.strerror}") from None
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -85,15 +80,7 @@ class Journal:
             start -= size
             tail = os.pread(self._fd, size, start) + tail
         kept = tail.rfind(b"\n") + 1
-        if _parse(tail[kept:]) is not None:
+        if isinstance(parse_row(tail[kept:]), dict):
             os.write(self._fd, b"\n")
         elif tail[kept:]:
             os.ftruncate(self._fd, start + kept)
-
-
-def _parse(line: bytes) -> dict[str, Any] | None:
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return row if isinstance(row, dict) else None

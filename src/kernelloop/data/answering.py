@@ -17,7 +17,7 @@ from kernelloop.sandbox import Judge
 
 
 def generate(config: CurateConfig, judge: Judge | None, folder: Folder) -> None:
-    tasks = {row.name: row for row in folder.rows(records.TASKS, TaskRow)}
+    tasks = folder.tasks()
     with Journal(folder / records.SAMPLES) as journal:
         done = {row.key for row in folder.rows(records.SAMPLES, SampleRow)}
         answered = set()
@@ -29,7 +29,7 @@ def generate(config: CurateConfig, judge: Judge | None, folder: Folder) -> None:
             _write(config, [t for t in tasks.values() if t.split == "train" and t.name not in answered], done, journal)
         else:
             assert judge
-            teach(config, config.teacher, judge, folder, tasks, journal)
+            teach(config, config.teacher, judge, folder, journal)
 
 
 def _imported(config: CurateConfig, tasks: Mapping[str, TaskRow], folder: Folder) -> Iterator[SampleRow]:

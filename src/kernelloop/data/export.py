@@ -20,11 +20,9 @@ from kernelloop.data.tables import Values, write_table
 from kernelloop.policy import build_prompt, format_reply
 from kernelloop.sandbox import Status
 
-SFT, VALIDATION, RL_TASKS, TEST_TASKS = "sft.jsonl", "validation.jsonl", "rl_tasks.jsonl", "test_tasks.jsonl"
-
 
 def export(config: CurateConfig, folder: Folder) -> None:
-    tasks = {row.name: row for row in folder.rows(records.TASKS, TaskRow)}
+    tasks = folder.tasks()
     outcomes = [SampleFacts.of(row) for row in folder.rows(records.JUDGED, Judged)]
     ratings, sound = rate(outcomes), admitted(folder)
     pairs = _pairs(folder, tasks)
@@ -51,14 +49,14 @@ def export(config: CurateConfig, folder: Folder) -> None:
             f"The filters leave {len(rl):,} of {len(candidates):,} RL tasks; {unrated:,} had no answers to rate them by"
         )
     tables = {
-        RL_TASKS: partial(_task_rows, rl, ratings),
-        TEST_TASKS: partial(_task_rows, test, ratings),
-        VALIDATION: partial(_pair_rows, [pair for pair in pairs if pair.task_id in aside], tasks, ratings),
-        SFT: partial(_pair_rows, [pair for pair in pairs if pair.task_id not in aside], tasks, ratings),
+        records.RL_TASKS: partial(_task_rows, rl, ratings),
+        records.TEST_TASKS: partial(_task_rows, test, ratings),
+        records.VALIDATION: partial(_pair_rows, [pair for pair in pairs if pair.task_id in aside], tasks, ratings),
+        records.SFT_SAMPLES: partial(_pair_rows, [pair for pair in pairs if pair.task_id not in aside], tasks, ratings),
     }
     counts = ", ".join(f"{count:,} {status}" for status, count in funnel["statuses"].items()) or "none"
     if outcomes and not pairs:
-        write_table(folder / RL_TASKS, tables[RL_TASKS])
+        write_table(folder / records.RL_TASKS, tables[records.RL_TASKS])
         hint = next((f"; {hint}" for status, hint in _HINTS.items() if status in funnel["statuses"]), "")
         raise UserError(f"no pair is left to train on (verdicts: {counts}){hint}")
     if not candidates or (config.tasks and not test):

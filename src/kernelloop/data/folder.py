@@ -12,7 +12,7 @@ from kernelloop.core.errors import explain
 from kernelloop.core.files import UTF16_MARKS, read_lines, write_atomic
 from kernelloop.core.journal import Journal
 from kernelloop.data import records
-from kernelloop.data.records import StageRow
+from kernelloop.data.records import StageRow, TaskRow
 from kernelloop.data.tables import Rejects, Values, missing_columns, read_table, write_table
 
 R = TypeVar("R", bound=StageRow)
@@ -52,6 +52,9 @@ class Folder:
         if columns and missing and not sound:
             raise missing_columns(self / name, ", ".join(missing), columns)
         self.rejects.save()
+
+    def tasks(self) -> dict[str, TaskRow]:
+        return {row.name: row for row in self.rows(records.TASKS, TaskRow)}
 
     def values(self, file: Path) -> Iterator[Values]:
         """Rows as they are, users' own columns included. Parquet has a null wherever a row had no such key."""

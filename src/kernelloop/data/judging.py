@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
@@ -23,10 +23,10 @@ _FIGURES = {"status", "message", "engine", "launches", "speedup", "time_ms", "sp
 
 
 def judge_samples(config: CurateConfig, judge: Judge, folder: Folder) -> None:
-    tasks = {row.name: row for row in folder.rows(records.TASKS, TaskRow)}
+    tasks = folder.tasks()
     admit([row for row in tasks.values() if row.split != "train"], judge, folder)
-    with closing(JudgingQueue(config, judge, folder, tasks)) as queue:
-        queue.catch_up()
+    with closing(JudgingQueue(config, judge, folder)) as queue:
+        queue.judge()
     # A training task was admitted or refused along with its first answer, at no further cost.
     known = admitted(folder)
     with Journal(folder / records.ADMISSIONS) as journal:
@@ -52,8 +52,8 @@ def admit(rows: list[TaskRow], judge: Judge, folder: Folder) -> None:
 class JudgingQueue:
     """Judges samples in the background, and saves each verdict as it comes. Close it when you are done."""
 
-    def __init__(self, config: CurateConfig, judge: Judge, folder: Folder, tasks: Mapping[str, TaskRow]) -> None:
-        self._judge, self._folder, self._tasks = judge, folder, tasks
+    def __init__(self, config: CurateConfig, judge: Judge, folder: Folder) -> None:
+        self._judge, self._folder, self._tasks = judge, folder, folder.tasks()
         self._limit = config.judge_seconds or float("inf")
         self._wants_a_gpu = (Status.UNCHECKED, Status.CORRECT) if config.retime else (Status.UNCHECKED,)
         self._threads = ThreadPoolExecutor(IN_FLIGHT_PER_JOB * (judge.settings.jobs or 1))
@@ -77,12 +77,12 @@ class JudgingQueue:
         return self._tick() >= self._limit
 
     def offer(self, samples: Iterable[SampleRow], shared_gpu: bool) -> None:
-        """Never waits or fails, so no reply is held up or lost. `catch_up` finds what was left, and raises."""
+        """Never waits or fails, so no reply is held up or lost. `judge` finds what was left, and raises."""
         self._pending = deque(future for future in self._pending if not future.done() or future.exception())
         for sample in islice(samples, max(0, BACKLOG - len(self._pending))):
             self._submit(sample, shared_gpu)
 
-    def catch_up(self) -> None:
+    def judge(self) -> None:
         """Judge every saved sample that has no verdict, until the time runs out."""
         keys = {sample.key for sample in self._folder.rows(records.SAMPLES, SampleRow)}
         if stray := sorted({key[0] for key in keys} - set(self._tasks)):
@@ -116,11 +116,8 @@ class JudgingQueue:
             else:
                 self._count(row)
         if stale:
-            write_table(self._folder / records.JUDGED, self._lasting)
-
-    def _lasting(self) -> Iterable[dict[str, object]]:
-        rows = self._folder.rows(records.JUDGED, Judged)
-        return (row.model_dump(mode="json") for row in rows if not self._may_better(row))
+            lasting = (row for row in self._folder.rows(records.JUDGED, Judged) if not self._may_better(row))
+            write_table(self._folder / records.JUDGED, lambda: (row.model_dump(mode="json") for row in lasting))
 
     def _may_better(self, row: Judged) -> bool:
         if row.status is Status.UNSUPPORTED:

@@ -20,9 +20,10 @@ from kernelloop.tasks.synthesis.splits import Split
 TASKS, DROPPED, ADMISSIONS = "tasks.jsonl", "dropped.jsonl", "admissions.jsonl"
 SAMPLES, JUDGED, SELECTED = "samples.jsonl", "judged.jsonl", "selected.jsonl"
 EVALUATION, SINGLE_OPERATORS = "evaluation.jsonl", "single_operators.jsonl"
+SFT_SAMPLES, VALIDATION, RL_TASKS, TEST_TASKS = "sft.jsonl", "validation.jsonl", "rl_tasks.jsonl", "test_tasks.jsonl"
 
 Origin = Literal["rule-generated", "model-written", "imported"]
-Why = Literal["not a task", "refused", "matches evaluation", "duplicate"]
+Why = Literal["not a task", "refused", "judge failed", "matches evaluation", "duplicate"]
 SampleKey = tuple[str, str, int, int]
 
 

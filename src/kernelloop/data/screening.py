@@ -1,10 +1,12 @@
 """The tasks stage: gathers tasks, traces and admits them, and drops duplicates and copies of evaluation tasks."""
 
+import secrets
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kernelloop.core.errors import JudgeOutage, UserError
 from kernelloop.core.journal import Journal
@@ -20,9 +22,13 @@ from kernelloop.data.tables import write_table
 from kernelloop.graph import Graph
 from kernelloop.graph.hashing import GraphKeys, keys_of
 from kernelloop.sandbox import Judge
+from kernelloop.sandbox.service import probe
 from kernelloop.tasks import Task
 from kernelloop.tasks.suite import load_suite
 from kernelloop.tasks.synthesis.splits import Split
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class KeyedTask(NamedTuple):
@@ -47,7 +53,10 @@ def gather_tasks(config: CurateConfig, judge: Judge, folder: Folder) -> None:
             Journal(folder / records.DROPPED) as drop,
             Journal(folder / records.ADMISSIONS) as admissions,
         ):
-            for found in track(_examined(todo, judge, screen), "Tracing", total, max(0, total - len(todo))):
+            examined = _each(partial(_examine, judge=judge, screen=screen), todo, judge)
+            for asked, found in zip(todo, track(examined, "Tracing", total, max(0, total - len(todo))), strict=True):
+                if isinstance(found, JudgeOutage):
+                    found = _drop(asked, "judge failed", str(found))
                 if isinstance(row := found if isinstance(found, Dropped) else screen.place(*found), Dropped):
                     drop.append(row.model_dump())
                     dropped.append(row)
@@ -119,20 +128,36 @@ def _keys(row: TaskRow, graph: Graph | None) -> GraphKeys:
 
 def _keyed_again(rows: list[TaskRow], judge: Judge) -> Iterator[KeyedTask]:
     """The rows of an earlier run. Those that hold no graph are traced again."""
-    traced = judge.graph_many(row.task for row in rows if not row.graph)
-    for row in rows:
-        graph = (row.stored_graph() or next(judge.graph_many([row.task]))) if row.graph else next(traced)
-        yield KeyedTask(row, _keys(row, graph))
+    graphs = _each(lambda row: row.stored_graph() or _graph(row.task, judge), rows, judge)
+    for row, graph in zip(rows, graphs, strict=True):
+        yield KeyedTask(row, _keys(row, graph if isinstance(graph, Graph) else None))
+
+
+def _graph(task: Task, judge: Judge) -> Graph | None:
+    return next(judge.graph_many([task]))
 
 
 def _drop(row: TaskRow, why: Why, detail: str) -> Dropped:
     return Dropped(name=row.name, why=why, detail=detail, provenance=row.provenance, licence=row.licence)
 
 
-def _examined(rows: list[TaskRow], judge: Judge, screen: Screen) -> Iterator[KeyedTask | Dropped]:
+def _each(work: Callable[[T], R], items: Iterable[T], judge: Judge) -> Iterator[R | JudgeOutage]:
+    """`work`'s results in order, with the error for an item on which the judge fails though it works on others."""
+
+    def attempt(item: T) -> R | JudgeOutage:
+        with suppress(JudgeOutage):
+            return work(item)
+        unseen = Task("probe", f"{probe.TASK.source}\n# {secrets.token_hex(8)}\n")  # No cache may answer for the judge.
+        if (admission := judge.admit(unseen)).judge_failed:
+            raise JudgeOutage(f"the judge failed ({admission.reason}): run the command again to continue")
+        try:
+            return work(item)
+        except JudgeOutage as error:
+            return error
+
     pool = ThreadPoolExecutor(2 * (judge.settings.jobs or 1))
     try:
-        yield from pool.map(partial(_examine, judge=judge, screen=screen), rows)
+        yield from pool.map(attempt, items)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
@@ -147,13 +172,13 @@ def _examine(row: TaskRow, judge: Judge, screen: Screen) -> KeyedTask | Dropped:
         raise
     except UserError as error:
         return _drop(row, "refused", str(error).removeprefix(f"{row.name}: "))
-    graph = next(judge.graph_many([row.task]))
+    graph = _graph(row.task, judge)
     keys = _keys(row, graph)
     if isinstance(found := screen.against_suites(row.with_graph(graph) if graph else row, keys), Dropped):
         return found
     if not row.program and not (admission := judge.admit(row.task)).admitted:
-        if admission.judge_failed:  # Tasks are placed in order, so none after this one can be.
-            raise JudgeOutage(f"the judge failed on {row.name} ({admission.reason}): run the command again to continue")
+        if admission.judge_failed:
+            raise JudgeOutage(admission.reason)
         return _drop(row, "refused", admission.reason)
     return KeyedTask(found, keys)
 
@@ -178,10 +203,10 @@ def _evaluation(config: CurateConfig, judge: Judge, folder: Folder, begun: bool)
     done = {(row.suite, row.name) for row in rows}
     suites = {} if begun and rows else _suites(config)
     if todo := [(suite, task) for suite, tasks in suites.items() for task in tasks if (suite, task.name) not in done]:
-        found = track(judge.graph_many(task for _, task in todo), "Tracing evaluation tasks", len(todo))
+        found = track(_each(lambda pair: _graph(pair[1], judge), todo, judge), "Tracing evaluation tasks", len(todo))
         with Journal(folder / records.EVALUATION) as journal:
             for (suite, task), graph in zip(todo, found, strict=True):
-                graphs = (task.digest, *(keys_of(graph).matching if graph else ()))
+                graphs = (task.digest, *(keys_of(graph).matching if isinstance(graph, Graph) else ()))
                 rows.append(Evaluated(suite=suite, name=task.name, graphs=graphs))
                 journal.append(rows[-1].model_dump())
     if untraced := [row.name for row in rows if len(row.graphs) == 1]:

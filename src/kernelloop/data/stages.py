@@ -21,8 +21,8 @@ from kernelloop.data.select import select_file
 from kernelloop.policy import open_model
 from kernelloop.sandbox import Judge
 
-Stage = Literal["tasks", "generate", "judge", "select", "export"]
-STAGES: tuple[Stage, ...] = get_args(Stage)
+CurationStage = Literal["tasks", "generate", "judge", "select", "export"]
+STAGES: tuple[CurationStage, ...] = get_args(CurationStage)
 
 CONFIG = "curate.yaml"
 MAY_CHANGE = dict.fromkeys(["teacher", "judge_seconds", "retime", "select", "noise"], True)
@@ -30,7 +30,9 @@ MAY_CHANGE |= dict.fromkeys(["rl_pass_rate", "rl_reasoning_tokens", "format", "v
 _WRITES = {"tasks": records.TASKS, "generate": records.SAMPLES, "judge": records.JUDGED, "select": records.SELECTED}
 
 
-def curate(config: CurateConfig, judge: Judge | None, output_dir: str | Path, stages: Sequence[Stage] = STAGES) -> None:
+def curate(
+    config: CurateConfig, judge: Judge | None, output_dir: str | Path, stages: Sequence[CurationStage] = STAGES
+) -> None:
     """Write `sft.jsonl`, `rl_tasks.jsonl`, `test_tasks.jsonl`, `funnel.json` and a card. See `needs_a_judge`."""
     path = Path(output_dir)
     check_folder(config, path, stages)
@@ -52,11 +54,11 @@ def curate(config: CurateConfig, judge: Judge | None, output_dir: str | Path, st
                 (gather_tasks if stage == "tasks" else judge_samples)(config, judge, folder)
 
 
-def needs_a_judge(config: CurateConfig, stages: Sequence[Stage]) -> bool:
+def needs_a_judge(config: CurateConfig, stages: Sequence[CurationStage]) -> bool:
     return "tasks" in stages or "judge" in stages or ("generate" in stages and config.teacher is not None)
 
 
-def check_folder(config: CurateConfig, folder: Path, stages: Sequence[Stage]) -> None:
+def check_folder(config: CurateConfig, folder: Path, stages: Sequence[CurationStage]) -> None:
     """Refuse to mix two runs in one folder, to overwrite a stranger's file, or to run a stage too early."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is not a folder")

@@ -3,7 +3,7 @@
 import ipaddress
 import math
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from urllib.parse import urlsplit
 
@@ -13,27 +13,22 @@ from kernelloop.data import records
 from kernelloop.data.config import CurateConfig, Teacher
 from kernelloop.data.folder import Folder
 from kernelloop.data.judging import JudgingQueue, admit, admitted
-from kernelloop.data.records import Judged, SampleRow, TaskRow
-from kernelloop.policy import build_prompt, open_model
+from kernelloop.data.records import Judged, SampleRow
+from kernelloop.policy import open_model
+from kernelloop.policy.prompt import prompt_for
 from kernelloop.sandbox import Judge, Verdict
 from kernelloop.search import Candidate, ModelProposer, mend_each, search
 from kernelloop.search.types import Scored
 
 
-def teach(
-    config: CurateConfig, teacher: Teacher, judge: Judge, folder: Folder, tasks: dict[str, TaskRow], journal: Journal
-) -> None:
+def teach(config: CurateConfig, teacher: Teacher, judge: Judge, folder: Folder, journal: Journal) -> None:
     """One round a turn. Answers to RL tasks only rate those tasks, so they get no second turn."""
+    tasks = folder.tasks()
     rows = [row for row in tasks.values() if row.split == "train" or (row.split == "rl" and config.filters_rl)]
     admit(rows, judge, folder)
-    sound, policy = admitted(folder), judge.settings.policy or "library"
-    prompts = {
-        row.task: build_prompt(row.task, row.trace, policy=policy, target=judge.target)
-        for row in rows
-        if row.name in sound and row.trace
-    }
-    with closing(JudgingQueue(config, judge, folder, tasks)) as queue:
-        archive = FolderArchive(teacher, _shares_the_gpu(teacher, judge), folder, tasks, journal, queue)
+    sound = admitted(folder)
+    prompts = {row.task: prompt_for(row.task, row.trace, judge) for row in rows if row.name in sound and row.trace}
+    with closing(FolderArchive(config, teacher, judge, folder, journal)) as archive:
         proposer = ModelProposer(
             model=open_model(teacher, judge.model_device),
             author=teacher.model,
@@ -45,19 +40,12 @@ def teach(
         search([proposer], archive, teacher.turns, judge_last=archive.overlap)
 
 
-class FolderArchive:
+class FolderArchive(JudgingQueue):
     """An `Archive` in `samples.jsonl` and `judged.jsonl`. Each reply is saved before anything else is done with it."""
 
-    def __init__(
-        self,
-        teacher: Teacher,
-        shared_gpu: bool,
-        folder: Folder,
-        tasks: Mapping[str, TaskRow],
-        journal: Journal,
-        queue: JudgingQueue,
-    ) -> None:
-        self._folder, self._tasks, self._journal, self._queue = folder, tasks, journal, queue
+    def __init__(self, config: CurateConfig, teacher: Teacher, judge: Judge, folder: Folder, samples: Journal) -> None:
+        super().__init__(config, judge, folder)
+        self._samples, shared_gpu = samples, _shares_the_gpu(teacher, judge)
         self._licence = f"; teacher: {teacher.licence}" if teacher.licence else ""
         costs = {row.key: row.cost for row in folder.rows(records.SAMPLES, SampleRow)}
         self.keys, self.spent = set(costs), sum(costs.values())
@@ -67,27 +55,18 @@ class FolderArchive:
         elif shared_gpu:
             say("The teacher may share the judge's GPU, so they take turns; teacher.overlap=true if it has its own")
 
-    @property
-    def note(self) -> str:
-        return self._queue.note
-
     def add(self, candidates: Sequence[Candidate]) -> None:
         samples = [*map(self._sample, candidates)]
-        self._journal.append(*(sample.model_dump() for sample in samples))
+        self._samples.append(*(sample.model_dump() for sample in samples))
         self.keys.update(sample.key for sample in samples)
         if self.overlap:
-            self._queue.offer(samples, self._shared_gpu)
-
-    def judge(self) -> None:
-        self._queue.catch_up()
+            self.offer(samples, self._shared_gpu)
 
     def scored(self) -> Iterator[Scored]:
         for row in self._folder.rows(records.JUDGED, Judged):
             if row.task_id in self._tasks and row.finish != "prompt_too_long":
-                task, verdict = (
-                    self._tasks[row.task_id].task,
-                    Verdict(**row.model_dump(include={*Verdict.model_fields})),
-                )
+                task = self._tasks[row.task_id].task
+                verdict = Verdict(**row.model_dump(include={*Verdict.model_fields}))
                 yield Candidate(task, row.author, row.sample, row.turn, row.reasoning, row.answer, row.history), verdict
 
     def _sample(self, candidate: Candidate) -> SampleRow:

@@ -15,8 +15,8 @@ from kernelloop.eval.kernelbench import write_results
 from kernelloop.eval.looping import find_looped
 from kernelloop.eval.saved import generate_once, judge_once
 from kernelloop.eval.types import Evaluation, Sample
-from kernelloop.policy import Completion, Generator, Messages, ModelSpec, Sampling, build_prompt, extract, open_model
-from kernelloop.policy.prompt import Language
+from kernelloop.policy import Completion, Generator, Messages, ModelSpec, Sampling, extract, open_model
+from kernelloop.policy.prompt import Language, prompt_for
 from kernelloop.sandbox import Judge, Status, Trace, Verdict
 from kernelloop.sandbox.types import MAX_MESSAGE
 from kernelloop.tasks import Task
@@ -92,14 +92,13 @@ def _prompts(
     traces: Mapping[Task, Trace | None], judge: Judge, language: Language
 ) -> Iterator[tuple[str, Messages | Verdict]]:
     """Each task's prompt, or the verdict that says why it has none."""
-    policy = judge.settings.policy or "library"
     for task, trace in traces.items():
         if trace is None and not (admission := judge.admit(task)).admitted:
             status = Status.JUDGE_ERROR if admission.judge_failed else Status.BAD_TASK
             yield task.name, _verdict(judge, status, f"{task.name}: {admission.reason}")
         else:
             traced = trace or judge.trace(task)  # It was admitted, so the first failure was the judge's.
-            yield task.name, build_prompt(task, traced, policy=policy, target=judge.target, language=language)
+            yield task.name, prompt_for(task, traced, judge, language)
 
 
 def _ready(tasks: Sequence[Task], answers: Answers, judge: Judge) -> dict[str, list[Draft]]:

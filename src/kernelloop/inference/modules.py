@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from kernelloop.core.errors import UserError
+from kernelloop.core.errors import UserError, first_line
 from kernelloop.core.syntax import parse
 from kernelloop.sandbox.record import matching
 from kernelloop.sandbox.record.tensors import output_leaves, registration_order, spec_of, weights_of
@@ -55,7 +55,7 @@ def task_of(module: nn.Module, example_inputs: Sequence[Any] | None) -> Task:
         try:
             return _checked(name, copy.deepcopy(form).eval(), inputs)
         except Exception as error:  # The module's own code runs here.
-            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+            reason = f"{type(error).__name__}: {first_line(error)}"
     raise UserError(f"cannot turn {name} into a task ({reason}): write it as a task file")
 
 

@@ -11,7 +11,8 @@ from kernelloop.core.errors import UserError
 from kernelloop.core.files import write_atomic
 from kernelloop.core.progress import say
 from kernelloop.inference.solving import Budget, Unsolved, solve
-from kernelloop.policy import SHIPPED, Generator, ModelSpec, build_prompt, open_model
+from kernelloop.policy import SHIPPED, Generator, ModelSpec, open_model
+from kernelloop.policy.prompt import prompt_for
 from kernelloop.sandbox import Judge, Settings, Verdict
 from kernelloop.sandbox.runtime.judgement import INTERPRETED_ELEMENTS
 from kernelloop.search.types import Scored
@@ -77,7 +78,7 @@ def write(
             )
         if not (admission := judge.admit(task)).admitted:
             raise UserError(f"{task.name}: {admission.reason}")
-        prompt = build_prompt(task, trace, policy=judge.settings.policy or "library", target=judge.target)
+        prompt = prompt_for(task, trace, judge)
         with _sanitizing(judge) as strict:
             correct = solve(task, prompt, model, strict, budget or Budget())
         return _confirmed(task, correct, judge)

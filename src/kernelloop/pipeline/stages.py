@@ -10,6 +10,7 @@ from kernelloop.core.files import read_text
 from kernelloop.core.journal import Journal
 from kernelloop.core.resume import guard
 from kernelloop.data import curate, read_tasks
+from kernelloop.data.records import RL_TASKS, SFT_SAMPLES, TEST_TASKS
 from kernelloop.eval import evaluate, write_report
 from kernelloop.pipeline.recipe import Recipe
 from kernelloop.rl import train_grpo
@@ -18,7 +19,7 @@ from kernelloop.sandbox import Settings
 from kernelloop.sft import train_sft
 from kernelloop.training import launch
 from kernelloop.training.config import Scratch, base_of, check_model
-from kernelloop.training.inputs import RL_TASKS, SFT_SAMPLES, TEST_TASKS, LazyJudge, curated
+from kernelloop.training.inputs import LazyJudge, curated
 from kernelloop.training.output import Summary, has_progress, read_summary
 
 Stage = Literal["curate", "sft", "grpo", "evaluate"]

@@ -3,11 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
-from kernelloop.core.errors import UserError
+from kernelloop.core.errors import UserError, cannot
 from kernelloop.core.files import read_text
 from kernelloop.policy.generation import Completion, Sampling
 from kernelloop.policy.prompt import Messages
@@ -54,6 +55,16 @@ class LocalModel:
 def located(name: str | Path) -> str:
     """What `transformers` can load."""
     return str(Path(__file__).parent / SHIPPED if name == SHIPPED else name)
+
+
+def tokenizer_source(name: str, base: str | None) -> str:
+    """An adapter that has no tokenizer of its own uses its base's."""
+    return name if (Path(name) / "tokenizer_config.json").is_file() else base or name
+
+
+def loading(name: str) -> AbstractContextManager[None]:
+    """Turn any error into one line, since each of a model's file formats fails with errors of its own."""
+    return cannot(f"load the model {name}", Exception)
 
 
 def _find_config(name: str) -> Path:

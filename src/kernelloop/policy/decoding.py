@@ -4,7 +4,7 @@ import gc
 import hashlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,9 +12,10 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelloop.core.errors import UserError
+from kernelloop.policy.checkpoint import loading, tokenizer_source
 from kernelloop.policy.generation import Completion, Sampling
 from kernelloop.policy.prompt import Messages
-from kernelloop.policy.rows import EncodedPrompt, completion, encode, too_long
+from kernelloop.policy.rows import EncodedPrompt, completion, context_of, encode, too_long
 
 MAX_ROWS = {"cpu": 32, "cuda": 512}
 MAX_BATCH_TOKENS = 1 << 21
@@ -34,7 +35,7 @@ def generate(
         raise UserError("PyTorch finds no GPU to generate on: use --device cpu")
     model, tokenizer = _load(name, base, device)
     try:
-        rows = encode(tokenizer, prompts, _context(model), sampling.max_new_tokens)
+        rows = encode(tokenizer, prompts, context_of(model.config), sampling.max_new_tokens)
         yield from too_long(rows)
         ends = _end_tokens(model, tokenizer)
         waiting = batches([row for row in rows if row.room > 0], MAX_ROWS[device], _token_budget(model))
@@ -76,11 +77,11 @@ def batches(rows: Sequence[EncodedPrompt], max_rows: int, budget: int) -> list[l
 
 def _load(name: str, base: str | None, device: str) -> tuple[Any, Any]:
     dtype = torch.bfloat16 if device == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
-    borrows_tokenizer = base is not None and not (Path(name) / "tokenizer_config.json").is_file()
-    bars = transformers.logging.is_progress_bar_enabled()
-    transformers.logging.disable_progress_bar()
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(base if base and borrows_tokenizer else name)
+    with loading(name), ExitStack() as restore:
+        if transformers.logging.is_progress_bar_enabled():
+            transformers.logging.disable_progress_bar()
+            restore.callback(transformers.logging.enable_progress_bar)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_source(name, base))
         if base is None:
             model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         else:
@@ -90,23 +91,12 @@ def _load(name: str, base: str | None, device: str) -> tuple[Any, Any]:
             # Merging into bfloat16 weights would round away updates as small as RL's.
             model = adapted.merge_and_unload() if dtype == torch.float32 else adapted.get_base_model()
         return model.to(device).eval(), tokenizer
-    except Exception as error:  # Each file format fails with errors of its own.
-        raise UserError(f"cannot load the model {name}: {str(error).strip().partition(chr(10))[0]}") from None
-    finally:
-        if bars:
-            transformers.logging.enable_progress_bar()
-
-
-def _context(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
 def _end_tokens(model: Any, tokenizer: Any) -> set[int]:
     """Both the model's and the tokenizer's: fine-tuning often changes only one of them."""
     own = model.generation_config.eos_token_id
-    return {
-        token for token in [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id] if token is not None
-    }
+    return {*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None}
 
 
 def _token_budget(model: Any) -> int:

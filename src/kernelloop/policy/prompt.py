@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from kernelloop.graph.trace import Precision, Trace
+from kernelloop.sandbox import Judge
 from kernelloop.sandbox.types import Policy
 from kernelloop.tasks import Task
 
@@ -46,6 +47,11 @@ def build_prompt(task: Task, trace: Trace, *, policy: Policy, target: str, langu
         *_capped([str(op) for op in trace.ops], MAX_OPS, "ops"),
     ]
     return [{"role": "user", "content": "\n".join(lines)}]
+
+
+def prompt_for(task: Task, trace: Trace, judge: Judge, language: Language = "triton") -> Messages:
+    """The prompt under this judge's policy, for its GPU."""
+    return build_prompt(task, trace, policy=judge.settings.policy or "library", target=judge.target, language=language)
 
 
 def fence(code: str) -> str:

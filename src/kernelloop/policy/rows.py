@@ -20,6 +20,11 @@ class EncodedPrompt:
     thinking: bool
 
 
+def context_of(config: Any) -> int | None:
+    """The most tokens that a model of this `transformers` configuration takes."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
 def encode(tokenizer: Any, prompts: Mapping[str, Messages], context: int | None, limit: int) -> list[EncodedPrompt]:
     rows, encoded = [], {}
     for key, messages in prompts.items():

@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from kernelloop.core.errors import UserError
+from kernelloop.core.errors import UserError, cannot
 from kernelloop.core.files import read_text
-from kernelloop.policy.checkpoint import LocalModel
+from kernelloop.policy.checkpoint import LocalModel, tokenizer_source
 from kernelloop.policy.generation import Completion, Sampling
 from kernelloop.policy.prompt import Messages
-from kernelloop.policy.rows import completion, encode, too_long
+from kernelloop.policy.rows import completion, context_of, encode, too_long
 from kernelloop.sandbox.runtime import gpus
 from kernelloop.sandbox.types import Device
 
@@ -53,10 +53,9 @@ class VllmModel(LocalModel):
         from transformers import AutoConfig, AutoTokenizer
         from vllm import SamplingParams
 
-        own_tokenizer = (Path(self.name) / "tokenizer_config.json").is_file()
-        tokenizer: Any = AutoTokenizer.from_pretrained(self.name if own_tokenizer else self.base or self.name)
-        config = AutoConfig.from_pretrained(self.base or self.name).get_text_config()
-        rows = encode(tokenizer, prompts, getattr(config, "max_position_embeddings", None), sampling.max_new_tokens)
+        tokenizer: Any = AutoTokenizer.from_pretrained(tokenizer_source(self.name, self.base))
+        context = context_of(AutoConfig.from_pretrained(self.base or self.name))
+        rows = encode(tokenizer, prompts, context, sampling.max_new_tokens)
         yield from too_long(rows)
         if not (rows := [row for row in rows if row.room > 0]):
             return
@@ -94,8 +93,6 @@ class VllmModel(LocalModel):
             rank = json.loads(read_text(self._config)).get("r", 0)
             most = next((size for size in LORA_RANKS if size >= rank), rank)
             options, adapter = {"enable_lora": True, "max_lora_rank": most}, LoRARequest("adapter", 1, self.name)
-        try:
+        with cannot(f"load {self.name} in vLLM", ValueError, RuntimeError):
             model = self.base or self.name
             return LLM(model, max_model_len=length, gpu_memory_utilization=MEMORY_SHARE, **options), adapter
-        except (ValueError, RuntimeError, OSError) as error:
-            raise UserError(f"vLLM cannot load {self.name}: {str(error).strip().partition(chr(10))[0]}") from None

@@ -59,17 +59,7 @@ class SampleTable(TrainerCallback):
     def _pick(self, batch: list[Rollout]) -> None:
         ranked = sorted(batch, key=lambda r: (r.reward is None, -(r.reward or 0.0)))
         picks = [ranked[i] for i in sorted({round(n * (len(ranked) - 1) / (SAMPLES - 1)) for n in range(SAMPLES)})]
-        self._rows = [
-            [
-                r.task,
-                r.verdict.status.value,
-                r.reward,
-                r.verdict.speedup,
-                r.verdict.message,
-                r.completion[-SAMPLE_CHARS:],
-            ]
-            for r in picks
-        ]
+        self._rows = [_cells(rollout) for rollout in picks]
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         rows, self._rows = self._rows, []
@@ -85,6 +75,11 @@ class SampleTable(TrainerCallback):
             )
             table = "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>"
             self.tensorboard.tb_writer.add_text("samples", table, state.global_step)
+
+
+def _cells(rollout: Rollout) -> list[Any]:
+    verdict, reply = rollout.verdict, rollout.completion[-SAMPLE_CHARS:]
+    return [rollout.task, verdict.status.value, rollout.reward, verdict.speedup, verdict.message, reply]
 
 
 class HealthWarnings(TrainerCallback):

@@ -12,7 +12,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say, track
-from kernelloop.policy import Messages, build_prompt, opens_thinking
+from kernelloop.policy import Messages, opens_thinking
+from kernelloop.policy.prompt import prompt_for
 from kernelloop.rewards import JudgeReward, Scorer
 from kernelloop.rl.callbacks import HealthWarnings, RolloutState, SampleTable
 from kernelloop.rl.config import GrpoConfig
@@ -114,12 +115,8 @@ def run(
 
 
 def _prompts(tasks: Sequence[Task], scorer: Scorer) -> list[Messages | None]:
-    judge, policy = scorer.judge, scorer.judge.settings.policy or "library"
-    traces = track(judge.trace_many(tasks), "Tracing tasks", len(tasks))
-    prompts = [
-        build_prompt(task, trace, policy=policy, target=judge.target, language=scorer.language) if trace else None
-        for task, trace in zip(tasks, traces, strict=True)
-    ]
+    traces = zip(tasks, track(scorer.judge.trace_many(tasks), "Tracing tasks", len(tasks)), strict=True)
+    prompts = [prompt_for(task, trace, scorer.judge, scorer.language) if trace else None for task, trace in traces]
     if not any(prompts):
         raise UserError("no task could be traced: `kernelloop tasks check` says why")
     if missing := [task.name for task, prompt in zip(tasks, prompts, strict=True) if not prompt]:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from kernelloop.core.errors import UserError
+from kernelloop.core.errors import UserError, cannot
 from kernelloop.core.files import write_atomic
 from kernelloop.policy import LocalModel
+from kernelloop.policy.checkpoint import loading
 from kernelloop.training.card import CARD, card_files
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
@@ -37,14 +38,14 @@ def export(
 
     logging.disable_progress_bar()
     tokenizer = models.load_tokenizer(name)
-    with models.loading(name):
+    with loading(name):
         model: Any = AutoModelForCausalLM.from_pretrained(base or name, dtype=torch.float32 if base else "auto")
         if base:  # It stays float32 unless asked: 16 bits would round away updates as small as RL's.
             from peft import PeftModel
 
             model = PeftModel.from_pretrained(model, name).merge_and_unload()
     models.end_with(model, tokenizer)
-    try:
+    with cannot(f"write {output}"):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch:
             draft = Path(scratch, "model")
@@ -56,5 +57,3 @@ def export(
             for weights in draft.glob("*.safetensors"):  # They are written for their owner's eyes only.
                 shutil.copymode(draft / CARD, weights)
             draft.replace(output)
-    except OSError as error:
-        raise UserError(f"cannot write {output}: {error.strerror or error}") from None

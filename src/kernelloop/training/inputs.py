@@ -4,12 +4,10 @@ import fcntl
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from kernelloop.core.errors import UserError
+from kernelloop.core.errors import cannot
 from kernelloop.data import CurateConfig, curate
 from kernelloop.data.stages import STAGES, check_folder
 from kernelloop.sandbox import Judge, Settings
-
-SFT_SAMPLES, RL_TASKS, TEST_TASKS = "sft.jsonl", "rl_tasks.jsonl", "test_tasks.jsonl"
 
 
 class LazyJudge(ExitStack):
@@ -29,11 +27,9 @@ class LazyJudge(ExitStack):
 def curated(config: CurateConfig, judge: LazyJudge, folder: Path, name: str) -> Path:
     """The file `name` of a curation, which runs only if that file is missing. Of several ranks, one does the work."""
     check_folder(config, folder, STAGES)
-    try:
+    with cannot(f"write {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("w")
-    except OSError as error:
-        raise UserError(f"cannot write {folder}: {error.strerror}") from None
     with lock:
         with suppress(OSError):  # Some network file systems have no locks.
             fcntl.flock(lock, fcntl.LOCK_EX)

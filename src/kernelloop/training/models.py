@@ -1,7 +1,6 @@
 """Loading any causal model, adapter or model from scratch, with a tokenizer that is fit for chat."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from kernelloop.core.errors import UserError
 from kernelloop.policy import Messages
-from kernelloop.policy.checkpoint import located
+from kernelloop.policy.checkpoint import loading, located, tokenizer_source
+from kernelloop.policy.rows import context_of
 from kernelloop.training import scratch
 from kernelloop.training.config import Lora, Scratch, base_of
 from kernelloop.training.output import last_checkpoint
@@ -39,7 +39,7 @@ def locate(model: str | Scratch, texts: Callable[[], Sequence[str]], args: Any) 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     """A tokenizer whose end token is the one that its chat template puts after a reply."""
     with loading(name):
-        source = name if (Path(name) / "tokenizer_config.json").exists() else base_of(name) or located(name)
+        source = tokenizer_source(located(name), base_of(name))
         tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
     chat = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": _REPLY}]
@@ -57,7 +57,7 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedToke
 def context_length(name: str, trust_remote_code: bool = False) -> int:
     with loading(name):
         config = AutoConfig.from_pretrained(base_of(name) or located(name), trust_remote_code=trust_remote_code)
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 20
+    return context_of(config) or 1 << 20
 
 
 def render(tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Messages], **options: Any) -> list[str]:
@@ -115,11 +115,3 @@ def end_with(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
     ends = model.generation_config.eos_token_id
     ends = [ends] if isinstance(ends, int) else ends or []
     model.generation_config.eos_token_id = list(dict.fromkeys([tokenizer.eos_token_id, *ends]))
-
-
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Each file format fails with errors of its own.
-        raise UserError(f"cannot load {name}: {str(error).strip().partition(chr(10))[0][:300]}") from None

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from kernelloop.core.errors import UserError
+from kernelloop.data.records import RL_TASKS, SFT_SAMPLES
 from kernelloop.pipeline.doctor.types import Finding, Training
-from kernelloop.policy import Messages, build_prompt, format_reply, opens_thinking
+from kernelloop.policy import Messages, format_reply, opens_thinking
+from kernelloop.rewards import Scorer
 from kernelloop.rl import GrpoConfig
 from kernelloop.rl import trainer as grpo
 from kernelloop.sandbox import Judge
@@ -19,7 +21,6 @@ from kernelloop.sft.samples import TrainingPair, read_samples
 from kernelloop.tasks.suite import load_suite
 from kernelloop.training import models, scratch
 from kernelloop.training.config import Scratch, check_model
-from kernelloop.training.inputs import RL_TASKS, SFT_SAMPLES
 
 MEASURED_SAMPLES, MEASURED_TASKS = 1000, 32
 REASONING = "One pass over x is enough."
@@ -27,7 +28,7 @@ EXAMPLE = TrainingPair([{"role": "user", "content": probe.TASK.source}], format_
 
 
 def examine(training: Training, judge: Judge | None, device: Device | None) -> Iterator[Finding]:
-    stage = _Stage(training, judge, device)
+    stage = _StageChecks(training, judge, device)
     checks: list[tuple[str, Callable[[], tuple[str, str]], str]] = [
         ("settings", stage.settings, "change the key, or install what it needs"),
         ("model", stage.model, "check the key `model`; an earlier stage may have to write it first"),
@@ -44,7 +45,7 @@ def examine(training: Training, judge: Judge | None, device: Device | None) -> I
         yield Finding.model_validate(found | {"mend": mend if status in ("warn", "fail") else ""})
 
 
-class _Stage:
+class _StageChecks:
     """The checks of one training stage. Each gives a status and its detail, and later ones use what earlier found."""
 
     def __init__(self, training: Training, judge: Judge | None, device: Device | None) -> None:
@@ -130,14 +131,7 @@ class _Stage:
     def _prompts(self) -> list[int]:
         assert self._judge and isinstance(self._config, GrpoConfig)
         tasks = load_suite(file)[:MEASURED_TASKS] if (file := self._file(RL_TASKS)) else [probe.TASK]
-        policy, language = self._judge.settings.policy or "library", self._config.language
-        prompts = [
-            build_prompt(task, trace, policy=policy, target=self._judge.target, language=language)
-            for task, trace in zip(tasks, self._judge.trace_many(tasks), strict=True)
-            if trace
-        ]
-        if not prompts:
-            raise UserError("no task could be traced: `kernelloop tasks check` says why")
+        prompts = [*filter(None, grpo._prompts(tasks, Scorer(self._judge, language=self._config.language)))]
         return list(map(len, models.encode(self.tokenizer, self._render(prompts))))
 
     def _render(self, prompts: list[Messages]) -> list[str]:
