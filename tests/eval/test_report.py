@@ -91,7 +91,7 @@ def test_the_report_keeps_the_contract(tmp_path):
 def test_text_stays_text_and_the_page_stands_alone(tmp_path):
     text = "</pre></title>\"'><script src=x></script><img onerror=x>{{ 6 * 7 }}\ud800\x1b[2J"
     verdict = Verdict(status="wrong", engine="replay", message=text.replace("\ud800", ""))
-    row = Sample(model=text, task=text, group=text, sample=0, file=text, answer=text, verdict=verdict)
+    row = Sample(model=text, task=Task(text, "").name, group=text, sample=0, file=text, answer=text, verdict=verdict)
     rows = [row, row.model_copy(update={"task": "other", "group": "other"})]
     report = write_report(tmp_path, evaluation(rows, text, text), training={text: {text: text, "k" + text: [1, 2]}})
 
