@@ -11,7 +11,7 @@ GIVEN = {"self", "torch", "nn"}
 
 
 @dataclass(frozen=True)
-class Constructor:
+class ConstructorText:
     """The parts of `ModelNew.__init__`."""
 
     parameters: str = "self, *args"
@@ -22,14 +22,14 @@ class Constructor:
     """How many arguments `forward` names."""
 
 
-def constructor(source: str, weights: Iterable[str], simple: bool) -> Constructor:
+def constructor(source: str, weights: Iterable[str], simple: bool) -> ConstructorText:
     """With `simple`, `*args` takes the place of the parameters after the last that is used."""
     tree = parse(source)
     model = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == "Model"]
     methods = {node.name: node for each in model for node in each.body if isinstance(node, ast.FunctionDef)}
     inputs = len(methods["forward"].args.args) - 1 if "forward" in methods else 0
     if not (needed := {name.partition(".")[0] for name in weights}):
-        return Constructor(inputs=inputs)
+        return ConstructorText(inputs=inputs)
     if "__init__" not in methods:
         raise NoRule("no rule for weights that the task's Model does not make in its own __init__")
     kept: list[ast.stmt] = []
@@ -48,7 +48,7 @@ def constructor(source: str, weights: Iterable[str], simple: bool) -> Constructo
         parameters = ", ".join([*names[: max(i for i, name in enumerate(names) if name in used) + 1], "*args"])
     local = {node.arg for node in ast.walk(signature) if isinstance(node, ast.arg)}
     body = tuple(line for statement in kept for line in ast.unparse(statement).split("\n"))
-    return Constructor(parameters, body, _definitions(tree, (used - local) | _names(signature)), inputs)
+    return ConstructorText(parameters, body, _definitions(tree, (used - local) | _names(signature)), inputs)
 
 
 def _matters(statement: ast.stmt, needed: set[str]) -> bool:

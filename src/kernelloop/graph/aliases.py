@@ -10,7 +10,7 @@ from kernelloop.graph.views import Geometry
 
 
 @dataclass(eq=False)
-class Memory:
+class TracedStorage:
     """One storage."""
 
     storage: StorageWeakRef
@@ -29,7 +29,7 @@ class Memory:
 class Alias:
     """One tensor of the running reference."""
 
-    memory: Memory
+    memory: TracedStorage
     geometry: Geometry
     label: str
     """What the trace calls it."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelloop.graph import ops
-from kernelloop.graph.aliases import Alias, Memory, fills_its_storage, geometry_of
+from kernelloop.graph.aliases import Alias, TracedStorage, fills_its_storage, geometry_of
 from kernelloop.graph.arguments import Argument, Ref, TorchName, map_refs
 from kernelloop.graph.listing import MAX_LISTED
 from kernelloop.graph.schemas import encode, functional_form, schema_of, tensors_in
@@ -40,7 +40,7 @@ class GraphBuilder:
         self._room = MAX_CONSTANT_VALUES
         self._defaults: dict[str, dict[str, Argument]] = {}
         self._counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
-        self._memories: dict[int, Memory] = {}
+        self._memories: dict[int, TracedStorage] = {}
         self._objects: dict[int, tuple[Tensor, Alias]] = {}
         """Tensors that a trace may name, by `id`. They are kept alive, so later ones are found by their geometry."""
         self._data_dependent = False
@@ -168,7 +168,7 @@ class GraphBuilder:
     ) -> Alias:
         storage = tensor.untyped_storage()
         if (memory := self._memories.get(storage._cdata)) is None:
-            memory = self._memories[storage._cdata] = Memory(StorageWeakRef(storage), varies)
+            memory = self._memories[storage._cdata] = TracedStorage(StorageWeakRef(storage), varies)
         bases = {key: base for key, base in (read or {}).items() if base.memory is memory}
         alias = Alias(memory, geometry_of(tensor), name, name, memory.version, bases, node if bases else None)
         if not bases:
@@ -199,7 +199,7 @@ class GraphBuilder:
             return self._unseen_view(tensor, memory)
         return self._constant(tensor)
 
-    def _unseen_view(self, tensor: Tensor, memory: Memory) -> Alias:
+    def _unseen_view(self, tensor: Tensor, memory: TracedStorage) -> Alias:
         """A view that was taken before the call."""
         root, geometry = memory.roots[0], geometry_of(tensor)
         if (relation := relate(root.geometry, geometry)) is None:
