@@ -3,7 +3,7 @@ import random
 import pytest
 
 from kernelloop import Status, Task
-from kernelloop.compiler.writer import Writer
+from kernelloop.compiler.chains.writer import Writer
 from kernelloop.data import CurateConfig
 from kernelloop.data.synthesis import NoRule, synthesise, write_samples
 from kernelloop.tasks.synthesis.ops import OPS

@@ -42,7 +42,7 @@ def with_node(**changes):
 
 def test_importing_it_leaves_torch_alone():
     modules = ", ".join(f"kernelloop.graph.{name}" for name in ("hashing", "listing", "ops", "packing", "views"))
-    code = f"import sys, {modules}, kernelloop.compiler.writer; sys.exit('torch' in sys.modules)"
+    code = f"import sys, {modules}, kernelloop.compiler.chains.writer; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kernelloop.compiler.lowering import NoRule
+from kernelloop.compiler.errors import NoRule
 from kernelloop.core.syntax import parse
 
 GIVEN = {"self", "torch", "nn"}

@@ -1,7 +1,7 @@
 """Tasks drawn at random, and a rule-based writer that answers them."""
 
-from kernelloop.compiler.lowering import NoRule
-from kernelloop.compiler.writer import Writer
+from kernelloop.compiler.chains.writer import Writer
+from kernelloop.compiler.errors import NoRule
 from kernelloop.data.synthesis.samples import synthesise, write_samples
 from kernelloop.tasks.synthesis.config import SynthesisConfig
 

@@ -4,8 +4,8 @@ import contextlib
 import random
 from collections.abc import Iterator
 
-from kernelloop.compiler.lowering import NoRule
-from kernelloop.compiler.writer import Writer
+from kernelloop.compiler.chains.writer import Writer
+from kernelloop.compiler.errors import NoRule
 from kernelloop.data.records import SampleRow, TaskRow
 from kernelloop.tasks.synthesis import decoding
 from kernelloop.tasks.synthesis.config import SynthesisConfig

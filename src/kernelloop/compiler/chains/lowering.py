@@ -11,10 +11,6 @@ Work = Literal["point", "row", "reduce", "pool"]
 Place = Literal["channel", "j", "row"]
 
 
-class NoRule(Exception):
-    """The writer cannot answer this task."""
-
-
 @dataclass(frozen=True)
 class Lowering:
     """How one form of an op is written.

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from kernelloop.compiler.lowering import ALIASES, LOWERINGS, Lowering, NoRule, Place, Work
+from kernelloop.compiler.chains.lowering import ALIASES, LOWERINGS, Lowering, Place, Work
+from kernelloop.compiler.errors import NoRule
 from kernelloop.graph import Argument, Graph, Node, Ref, TorchName, ops
 from kernelloop.graph.arguments import map_refs, refs
 from kernelloop.graph.listing import Written, as_called, call_text, shown_number, text

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from kernelloop.compiler.lowering import NoRule
-from kernelloop.compiler.operations import LoweredGraph, Operation, Shape
+from kernelloop.compiler.chains.operations import LoweredGraph, Operation, Shape
+from kernelloop.compiler.errors import NoRule
 
 PRODUCTS = ("matmul", "conv")
 FOLDS = ("reduce", "pool", "partial")

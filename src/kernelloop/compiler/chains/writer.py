@@ -8,12 +8,12 @@ import random
 import re
 from dataclasses import dataclass
 
+from kernelloop.compiler.chains.fusion import PRODUCTS, Group, fuse
+from kernelloop.compiler.chains.kernel import KernelText, indented
+from kernelloop.compiler.chains.layouts import Launch
+from kernelloop.compiler.chains.operations import CONVOLUTIONS, MATMULS, LoweredGraph, Operation
 from kernelloop.compiler.constructor import constructor
-from kernelloop.compiler.fusion import PRODUCTS, Group, fuse
-from kernelloop.compiler.kernel import KernelText, indented
-from kernelloop.compiler.layouts import Launch
-from kernelloop.compiler.lowering import NoRule
-from kernelloop.compiler.operations import CONVOLUTIONS, MATMULS, LoweredGraph, Operation
+from kernelloop.compiler.errors import NoRule
 from kernelloop.core.errors import UserError
 from kernelloop.graph import Graph, Trace, ops
 from kernelloop.graph.types import weight_path

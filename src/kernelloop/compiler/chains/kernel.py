@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Iterator
 
-from kernelloop.compiler import layouts
-from kernelloop.compiler.fusion import PRODUCTS, Group, padded
-from kernelloop.compiler.layouts import Launch, Layout
-from kernelloop.compiler.lowering import NoRule
-from kernelloop.compiler.operations import LoweredGraph, Operation, RowAxes, numbers
+from kernelloop.compiler.chains import layouts
+from kernelloop.compiler.chains.fusion import PRODUCTS, Group, padded
+from kernelloop.compiler.chains.layouts import Launch, Layout
+from kernelloop.compiler.chains.operations import LoweredGraph, Operation, RowAxes, numbers
+from kernelloop.compiler.errors import NoRule
 from kernelloop.graph import Argument, Ref
 
 MAX_PER_THREAD = 32  # beyond this, a kernel is slow to compile

@@ -1,0 +1,1 @@
+"""The writer for chains of ops, whose very regular answers the smallest models are trained on."""
