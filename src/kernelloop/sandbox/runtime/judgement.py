@@ -114,16 +114,28 @@ class Judgement:
         try:
             measured = self._stages.check(job, blob, live, self._seconds)
         except Refusal as refusal:
-            if refusal.status is not Status.WRONG or not recording or not recording.matching.note:
+            if refusal.status is not Status.WRONG:
                 raise
-            if recording.matching.ambiguous and not assignment.by_order:
+            note = recording.matching.note if recording else ""
+            if recording and note and recording.matching.ambiguous and not assignment.by_order:
                 with contextlib.suppress(Refusal):
                     return self._check(task, assignment.model_copy(update={"by_order": True}), runnable, timed)
-            raise Refusal(Status.WRONG, f"{refusal.message}\n{recording.matching.note}") from None
+            lines = [self._cause(task, assignment, recorded), refusal.message, note]
+            raise Refusal(Status.WRONG, "\n".join(filter(None, lines))) from None
         self._launches = measured.launches
         if self._settings.engine != "interpret":
             self._sanitize(task, assignment, recorded)
         return measured
+
+    def _cause(self, task: Task, assignment: Assignment, recorded: Recorded | None) -> str:
+        """The sanitizer's finding in an answer that a GPU found wrong. Values alone never show that a race is why."""
+        try:
+            if self._settings.engine != "interpret":
+                self._sanitize(task, assignment, recorded)
+        except Refusal as refusal:
+            if refusal.status is Status.WRONG:
+                return refusal.message
+        return ""
 
     def _sanitize(self, task: Task, assignment: Assignment, recorded: Recorded | None) -> None:
         """For an answer that the interpreter has not run, and so has not sanitized on the way."""
