@@ -1,16 +1,20 @@
 # Each target sets up .venv from uv.lock first. Without uv on the PATH, one is installed in .tools.
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --durations 15
 RECIPE ?= quickstart
 OUTPUT ?= runs/$(notdir $(basename $(RECIPE)))
 
-.PHONY: run test lint setup
+.PHONY: run test test-slow lint setup
 
 run: setup
 	$(BIN)/kernelloop run $(RECIPE) --output $(OUTPUT)
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(PYTEST) -m slow $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
