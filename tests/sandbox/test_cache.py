@@ -38,13 +38,14 @@ def test_what_may_be_the_machines_fault_is_not_kept_and_damage_is_mended(judge, 
         assert first.admit(RELU).admitted
     whole = {path: path.read_bytes() for path in folder.iterdir()}
     for path, content in whole.items():
-        path.write_bytes(content.replace(b"float32", b"float16"))
+        path.write_bytes(content.replace(b"float32", b"float16")[:-1])
     with judge.variant() as second:
         assert second.judge(RELU, mapped(RELU_OF_X)).correct
         reading = second.judge(RELU, mapped(RELU_OF_X, f"open({str(next(iter(whole)))!r}, 'rb')"))
         writing = second.judge(RELU, mapped(RELU_OF_X, f"open({str(folder / 'new')!r}, 'wb')"))
     assert "PermissionError" in reading.message and "PermissionError" in writing.message
-    assert all(b"float32" in path.read_bytes() for path in whole)
+    assert all(DiskCache(folder.parent, 1 << 20).get(path.name) for path in whole)
+    assert not any(b"float16" in path.read_bytes() for path in whole)
 
 
 def test_the_least_recently_used_make_room(tmp_path):

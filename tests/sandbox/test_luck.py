@@ -55,6 +55,7 @@ def test_an_answer_may_be_more_precise_than_a_large_reference(judge, monkeypatch
         verifier.verify([x * 1.31], reference.run(own))
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_the_draws_and_without_one_they_are_new(monkeypatch):
     def message(seed):
         monkeypatch.setenv("KERNELLOOP_SEED", seed)

@@ -175,6 +175,7 @@ def test_another_gpu_behind_the_same_address_is_an_outage(judge, url, monkeypatc
             remote.judge(NO_TASK, "")
 
 
+@pytest.mark.slow
 def test_a_batch_outlives_a_killed_service(start, judge, relu, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     first = start("kernelloop", "serve", "--port", 0, "--device", "cpu", "--json", stdout=subprocess.PIPE)

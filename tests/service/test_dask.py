@@ -42,6 +42,7 @@ def cluster(start, until, tmp_path):
     return scheduler
 
 
+@pytest.mark.slow
 def test_no_verdict_is_lost_or_doubled_when_a_worker_is_killed(cluster, relu, until):
     judges = cluster()
     workers = {name: judges.worker("--name", name, jobs=1) for name in ("a", "b")}
@@ -65,6 +66,7 @@ def test_no_verdict_is_lost_or_doubled_when_a_worker_is_killed(cluster, relu, un
             Judge(Settings(url=judges.url, unsafe_no_jail=True))
 
 
+@pytest.mark.slow
 def test_one_gpu_model_new_workers_and_outages(cluster, tmp_path, until):
     judges = cluster()
     (tmp_path / "other_gpu.py").write_text(PRETEND.format("NVIDIA H200"))

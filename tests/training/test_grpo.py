@@ -81,6 +81,7 @@ def sampled(double, undecided, judge, tmp_path_factory):
         yield folder, flags
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_with_the_tasks_and_weights_of_an_unbroken_one(sampled, capsys):
     folder, flags = sampled
     with subprocess.Popen([sys.executable, ROOT / "rl/grpo.py", *flags("killed")]) as process:

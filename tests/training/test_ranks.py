@@ -32,6 +32,7 @@ def two_ranks(undecided, samples, double, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["ddp", "ddp_lora", "fsdp", "fsdp_lora"])
+@pytest.mark.slow
 def test_two_ranks_share_a_judge_stop_together_at_an_outage_and_continue(two_ranks, undecided, name):
     folder, (first, second) = two_ranks
     assert first[name] == second[name]
@@ -47,6 +48,7 @@ def test_two_ranks_share_a_judge_stop_together_at_an_outage_and_continue(two_ran
     assert sum(w.double().abs().sum().item() for w in weights.values()) == pytest.approx(first[name]["sum"], rel=1e-9)
 
 
+@pytest.mark.slow
 def test_sharding_changes_nothing_that_is_learned(two_ranks, undecided):
     start, ddp, fsdp = (
         load_file(f / "model.safetensors") for f in (undecided, two_ranks[0] / "ddp", two_ranks[0] / "fsdp")
@@ -55,6 +57,7 @@ def test_sharding_changes_nothing_that_is_learned(two_ranks, undecided):
         assert (ddp[name] - fsdp[name]).norm() < 0.1 * (ddp[name] - start[name]).norm()
 
 
+@pytest.mark.slow
 def test_sharded_sft_saves_a_whole_model(two_ranks, undecided):
     start, end = (load_file(folder / "model.safetensors") for folder in (undecided, two_ranks[0] / "sft"))
     assert {name: w.shape for name, w in start.items()} == {name: w.shape for name, w in end.items()}

@@ -46,6 +46,7 @@ def test_long_samples_are_counted_and_weights_can_be_saved_in_bfloat16(undecided
         train_sft(SftConfig(max_length=20), str(undecided), data, tmp_path / "short", "cpu")
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(samples, tmp_path, capsys):
     def flags(name):
         places = [

@@ -35,6 +35,7 @@ def test_plain_transformers_gets_a_correct_kernel_from_it(judge):
     assert judge.judge(task, extract(tokenizer.decode(tokens[0, given["input_ids"].size(1) :])).code).correct
 
 
+@pytest.mark.slow
 def test_the_command_uses_it_unless_a_server_is_named(command, judge, tmp_path):
     done = command(TASK, "--output", kernel := tmp_path / "kernel.py")
     assert (done.returncode, json.loads(done.stdout)["status"]) == (0, "correct"), done.stderr

@@ -57,9 +57,13 @@ def located(name: str | Path) -> str:
     return str(Path(__file__).parent / SHIPPED if name == SHIPPED else name)
 
 
+def has_tokenizer(name: str) -> bool:
+    return (Path(name) / "tokenizer_config.json").is_file()
+
+
 def tokenizer_source(name: str, base: str | None) -> str:
     """An adapter that has no tokenizer of its own uses its base's."""
-    return name if (Path(name) / "tokenizer_config.json").is_file() else base or name
+    return name if has_tokenizer(name) else base or name
 
 
 def loading(name: str) -> AbstractContextManager[None]:

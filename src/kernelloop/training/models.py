@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from kernelloop.core.errors import UserError
 from kernelloop.policy import Messages
-from kernelloop.policy.checkpoint import loading, located, tokenizer_source
+from kernelloop.policy.checkpoint import has_tokenizer, loading, located
 from kernelloop.policy.rows import context_of
 from kernelloop.training import scratch
 from kernelloop.training.config import Lora, Scratch, base_of
@@ -39,7 +39,7 @@ def locate(model: str | Scratch, texts: Callable[[], Sequence[str]], args: Any) 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     """A tokenizer whose end token is the one that its chat template puts after a reply."""
     with loading(name):
-        source = tokenizer_source(located(name), base_of(name))
+        source = name if has_tokenizer(name) else base_of(name) or located(name)
         tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
     chat = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": _REPLY}]
