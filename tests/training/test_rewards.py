@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kernelloop import Settings, Status, Task, UserError, Verdict
 from kernelloop.cli.train import score
 from kernelloop.eval.decoder import against_baselines
-from kernelloop.policy import format_reply
+from kernelloop.policy import feedback, format_reply
 from kernelloop.rewards import PRESETS, Attempt, JudgeReward, RewardConfig, Scorer, reward
 from kernelloop.rewards.groups import Rollout, advantages, metrics, tied
 from kernelloop.rl import GrpoConfig
@@ -211,6 +211,38 @@ def test_a_batch_is_judged_logged_and_kept(judge, double, tmp_path):
         (1, 0.0, "wrong"),
     ]
     assert rows[3]["completion"][0]["content"] == wrong
+
+
+def test_a_reward_sees_each_reply_though_equal_answers_share_a_verdict(judge, double, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def pay(a): return {'chars': len(a.reply), 'tokens': a.tokens, 'turn': a.turn, 'cut': a.cut_off}"
+    )
+    scorer = Scorer(judge, RewardConfig(preset=f"{tmp_path}/mine.py:pay"))
+    function = JudgeReward(scorer, [double.task], group_size=3, end_tokens={END})
+    replies = [format_reply(words, double.right) for words in ("a", "many more words", "b")]
+
+    scored = function.score([double.task.digest] * 3, [[END], [5, 5, END], [5, 5]], replies, turn=2)
+
+    assert [rollout.parts for rollout, _ in scored] == [
+        {"chars": len(reply), "tokens": tokens, "turn": 2, "cut": cut}
+        for reply, tokens, cut in zip(replies, (1, 3, 2), (0, 0, 1), strict=True)
+    ]
+    assert "cut off at the token limit" in scored[2][0].verdict.message
+    assert "cut off at the token limit" in feedback(scored[2][0].verdict)
+
+
+def test_the_made_up_attempts_are_ones_that_could_happen(tmp_path):
+    source = (
+        "def pay(a): return (a.verdict.kernel_share / a.verdict.launches if a.verdict.correct else 0) / a.tokens"
+    )
+    (tmp_path / "mine.py").write_text(source)
+    assert GrpoConfig(reward=f"{tmp_path}/mine.py:pay").check("cpu") is None
+
+
+@pytest.mark.parametrize("columns", [{}, {"task": ["double"]}])
+def test_a_data_set_without_digests_is_told_so(judge, double, columns):
+    with pytest.raises(UserError, match="needs a column 'task' with the digest"):
+        JudgeReward(judge, [double.task], group_size=1)(completions=[""], completion_ids=[[END]], **columns)
 
 
 def test_think_tags_that_trl_strips_still_keep_code_in_reasoning_from_earning(judge, double):

@@ -3,13 +3,20 @@
 from kernelloop.policy.prompt import Messages, fence
 from kernelloop.sandbox.types import Status, StepProfile, Verdict
 
+CUT_OFF = "the reply was cut off at the token limit, before it was finished"
 _AGAIN = "Write ModelNew again in full, in one Python block."
+
+
+def noting_cut_off(verdict: Verdict, cut_off: bool) -> Verdict:
+    """`verdict`, naming the token limit if that is why it found no code. The judge sees the code, not the reply."""
+    return verdict.model_copy(update={"message": CUT_OFF}) if cut_off and verdict.status is Status.NO_CODE else verdict
 
 
 def feedback(verdict: Verdict) -> str:
     """The next user message: why the answer failed, or how fast it was. Short, since every later turn carries it."""
     if verdict.status is Status.NO_CODE:
-        return f"Your reply held no finished code block. Reason briefly. {_AGAIN}"
+        cause = "was cut off at the token limit, with" if verdict.message == CUT_OFF else "held"
+        return f"Your reply {cause} no finished code block. Reason briefly. {_AGAIN}"
     if not verdict.correct:
         message = verdict.message.strip()
         found = f"Verdict: {verdict.status.value}." + (f"\n{message}" if message else "")

@@ -57,6 +57,12 @@ def split_reply(reply: str | Messages, *, thinking: bool = False) -> Reply:
     return Reply(reasoning, code)
 
 
+def whole_text(reply: str | Sequence[Mapping[str, Any]]) -> str:
+    """All that the model wrote. Reasoning that a message holds in a field of its own goes in think tags."""
+    text, apart = (reply, "") if isinstance(reply, str) else last_message(reply)
+    return f"{OPEN}\n{apart}\n{CLOSE}\n\n{text}" if apart else text
+
+
 def opens_thinking(rendered_prompt: str) -> bool:
     """Whether a prompt, as its chat template renders it, leaves the model inside a think tag."""
     return rendered_prompt.rstrip().endswith(OPEN)

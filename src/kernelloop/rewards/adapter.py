@@ -8,12 +8,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kernelloop.core.errors import JudgeOutage
+from kernelloop.core.errors import JudgeOutage, UserError
 from kernelloop.core.files import write_atomic
 from kernelloop.policy import Reply, extract
+from kernelloop.policy.reply import whole_text
 from kernelloop.rewards.groups import Rollout, advantages, chunks, metrics
 from kernelloop.rewards.presets import DEFAULT
-from kernelloop.rewards.scoring import Scorer
+from kernelloop.rewards.scoring import ReplyFacts, Scorer
 from kernelloop.sandbox import Judge
 from kernelloop.tasks import Task
 
@@ -81,9 +82,9 @@ class JudgeReward:
         self,
         completions: Sequence[Any],
         completion_ids: Sequence[Sequence[int]],
-        task: Sequence[str],
-        trainer_state: Any,
-        log_metric: Callable[[str, float], None],
+        task: Sequence[str] = (),
+        trainer_state: Any = None,
+        log_metric: Callable[[str, float], None] = lambda name, value: None,
         rollout: Sequence[Rollout] = (),
         **_: Any,
     ) -> list[float | None]:
@@ -96,24 +97,32 @@ class JudgeReward:
         wait, self._logged_wait = self.waited - self._logged_wait, self.waited
         for name, value in (metrics(batch, self.group_size, self.turns) | {"wait_seconds": wait}).items():
             log_metric(f"judge/{name}", value)
-        self._save(batch, trainer_state.global_step)
+        self._save(batch, trainer_state.global_step if trainer_state else 0)
         self._check_unscored(batch)
         for listener in self.listeners:
             listener(batch)
         return self.ranks.own(values, len(own))
 
     def score(
-        self, digests: Sequence[str], completion_ids: Sequence[Sequence[int]], completions: Sequence[Any] = ()
+        self,
+        digests: Sequence[str],
+        completion_ids: Sequence[Sequence[int]],
+        completions: Sequence[Any] = (),
+        turn: int = 0,
     ) -> list[tuple[Rollout, str]]:
         """This rank's replies, judged, each with its code. Every rank must call it, with as many."""
+        if len(digests) != len(completion_ids) or not self.tasks.keys() >= set(digests):
+            raise UserError("the data set needs a column 'task' with the digest of one of JudgeReward's tasks a row")
         if self.decode:
             completions = [self.decode(ids[:-1] if self._ended(ids) else ids) for ids in completion_ids]
         cut = [bool(self.end_tokens) and not self._ended(ids) for ids in completion_ids]
         replies = [self._read(*pair) for pair in zip(completions, cut, strict=True)]
         self.before()
         asked = self.ranks.gather([(digest, reply.code) for digest, reply in zip(digests, replies, strict=True)])
+        written = zip(completions, completion_ids, cut, strict=True)
+        facts = self.ranks.gather([ReplyFacts(whole_text(text), len(ids), turn, off) for text, ids, off in written])
         started = time.monotonic()
-        scores = self.ranks.on_main(lambda: self.scorer([(self.tasks[digest], code) for digest, code in asked]))
+        scores = self.ranks.on_main(lambda: self.scorer([(self.tasks[digest], code) for digest, code in asked], facts))
         self.waited += time.monotonic() - started
         found = []
         for index, (verdict, parts) in enumerate(self.ranks.own(scores, len(replies))):

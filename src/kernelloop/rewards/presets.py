@@ -14,7 +14,9 @@ from pydantic import Field, model_validator
 from kernelloop.core.config import read_yaml
 from kernelloop.core.errors import UserError
 from kernelloop.core.record import Record
-from kernelloop.sandbox.types import Status, Verdict
+from kernelloop.policy.generation import estimate_tokens
+from kernelloop.policy.reply import format_reply
+from kernelloop.sandbox.types import Settings, Status, Verdict
 from kernelloop.tasks import Task
 from kernelloop.tasks.decoder import DecoderTask
 
@@ -64,6 +66,14 @@ class Attempt(NamedTuple):
     verdict: Verdict
     task: Task | None = None
     code: str = ""
+    reply: str = ""
+    """All that the model wrote, its reasoning included."""
+    tokens: int = 0
+    """The reply's length. It is estimated from the text where a trainer does not pass it on."""
+    turn: int = 0
+    """How many answers the model had already given in this conversation."""
+    cut_off: bool = False
+    """Whether the reply reached the token limit."""
 
     @property
     def speedup(self) -> float:
@@ -132,6 +142,24 @@ def parts(attempt: Attempt, config: RewardConfig = DEFAULT) -> Parts | None:
     if not all(isinstance(value, Real) and math.isfinite(value) for value in found.values()):
         raise UserError(f"{where} returned {repr(result)[:80]}: expected a finite number, or a dict of such parts")
     return {str(name): float(value) for name, value in found.items()}
+
+
+def try_out(config: RewardConfig) -> None:
+    """Reward three made-up attempts, so that a faulty function of the user's own fails before a model loads."""
+    code, timed = "class ModelNew: ...\n", {"time_ms": 1.0, "baseline_ms": 2.0, "speedup": 2.0, "kernel_share": 1.0}
+    for verdict, answer in (
+        (Verdict.model_validate({"status": Status.CORRECT, "engine": "replay", "launches": 1} | timed), code),
+        (Verdict(status=Status.WRONG, engine="replay", launches=1), code),
+        (Verdict(status=Status.NO_CODE, engine="replay"), ""),
+    ):
+        reply = format_reply("One kernel does it.", answer)
+        parts(Attempt(verdict, Task("example", ""), answer, reply, estimate_tokens(reply)), config)
+
+
+def check_judge(config: RewardConfig, settings: Settings) -> None:
+    """Refuse a judge whose verdicts lack what the reward reads."""
+    if config.preset == "cuda_agent" and (settings.baseline != "eager" or not settings.all_baselines):
+        raise UserError("the reward cuda_agent needs a judge with the eager baseline and all_baselines")
 
 
 def trusted_speedup(verdict: Verdict) -> float | None:

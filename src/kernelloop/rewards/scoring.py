@@ -5,12 +5,14 @@ import re
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import wait
+from typing import NamedTuple
 
 from kernelloop.core.errors import JudgeOutage
+from kernelloop.policy.feedback import noting_cut_off
 from kernelloop.policy.prompt import Language
 from kernelloop.rewards.groups import tied
 from kernelloop.rewards.presets import DEFAULT, Attempt, Parts, RewardConfig, parts
-from kernelloop.sandbox import Judge, Status, Verdict
+from kernelloop.sandbox import Judge, Settings, Status, Verdict
 from kernelloop.tasks import Task
 
 Pair = tuple[Task, str]
@@ -20,6 +22,15 @@ LASTING = (Status.CORRECT, Status.WRONG, Status.FALLBACK, Status.COMPILE_ERROR)
 """Any other status may be down to the machine's load at the time, so its answer is judged again."""
 
 
+class ReplyFacts(NamedTuple):
+    """The fields of an `Attempt` that follow its code."""
+
+    reply: str = ""
+    tokens: int = 0
+    turn: int = 0
+    cut_off: bool = False
+
+
 class Scorer:
     """Judges batches of answers and works out their rewards. It remembers recent verdicts."""
 
@@ -27,17 +38,24 @@ class Scorer:
         self.judge, self.config, self.language = judge, config, language
         self._earlier: OrderedDict[bytes, Verdict] = OrderedDict()
 
-    def __call__(self, pairs: Sequence[Pair]) -> list[tuple[Verdict, Parts | None]]:
-        """Each answer's verdict, and the parts of its reward. Equal answers are judged once, across batches too."""
-        cuda = self.language == "cuda"
-        verdicts = {pair: self._not_cuda() for pair in pairs if cuda and _IMPORTS_TRITON.search(pair[1])}
+    def __call__(self, pairs: Sequence[Pair], replies: Sequence[ReplyFacts] = ()) -> list[tuple[Verdict, Parts | None]]:
+        """Each answer's verdict, and the parts of its reward. Equal answers are judged once, across batches too.
+
+        `replies` says what each answer came in. Equal answers may earn differently for that.
+        """
+        settings = self.judge.settings
+        verdicts = {pair: found for pair in pairs if (found := wrong_language(pair[1], self.language, settings))}
         keys = {pair: _key(*pair) for pair in pairs}
         verdicts |= {pair: self._earlier[key] for pair, key in keys.items() if key in self._earlier}
         verdicts |= self._ask(pair for pair in keys if pair not in verdicts)
         self._remember((keys[pair], verdict) for pair, verdict in verdicts.items() if verdict.status in LASTING)
         attempts = tied([Attempt(verdict, *pair) for pair, verdict in verdicts.items()], self.config)
-        earned = {pair: parts(attempt, self.config) for pair, attempt in zip(verdicts, attempts, strict=True)}
-        return [(verdicts[pair], earned[pair]) for pair in pairs]
+        evened = {pair: attempt.verdict for pair, attempt in zip(verdicts, attempts, strict=True)}
+        scores = []
+        for pair, facts in zip(pairs, replies or [ReplyFacts()] * len(pairs), strict=True):
+            attempt = Attempt(noting_cut_off(evened[pair], facts.cut_off), *pair, *facts)
+            scores.append((noting_cut_off(verdicts[pair], facts.cut_off), parts(attempt, self.config)))
+        return scores
 
     def prepare(self, task: Task, code: str) -> None:
         if _key(task, code) not in self._earlier:
@@ -63,9 +81,13 @@ class Scorer:
             )
         return verdicts
 
-    def _not_cuda(self) -> Verdict:
-        message = "the answer imports Triton, and CUDA C++ was asked for"
-        return Verdict(status=Status.UNSUPPORTED, message=message, engine=self.judge.settings.engine or "live")
+
+def wrong_language(code: str, language: Language, settings: Settings) -> Verdict | None:
+    """The verdict on a Triton answer to a prompt for CUDA C++, which the judge itself would accept."""
+    if language != "cuda" or not _IMPORTS_TRITON.search(code):
+        return None
+    message = "the answer imports Triton, and CUDA C++ was asked for"
+    return Verdict(status=Status.UNSUPPORTED, message=message, engine=settings.engine or "live")
 
 
 def _key(task: Task, code: str) -> bytes:

@@ -8,10 +8,10 @@ from kernelloop.core.errors import UserError
 from kernelloop.core.resume import Keys
 from kernelloop.policy.prompt import Language
 from kernelloop.policy.vllm import require_vllm
-from kernelloop.rewards import Attempt, RewardConfig, reward
-from kernelloop.sandbox import Settings, Status, Verdict
+from kernelloop.rewards import RewardConfig
+from kernelloop.rewards.presets import try_out
+from kernelloop.sandbox import Settings
 from kernelloop.sandbox.types import Device
-from kernelloop.tasks import Task
 from kernelloop.training import launch
 from kernelloop.training.config import TrainConfig
 
@@ -71,10 +71,7 @@ class GrpoConfig(TrainConfig):
         super().check(device)
         if self.options.get("use_vllm"):
             require_vllm(device)
-        task = Task("example", "")
-        for status in (Status.CORRECT, Status.WRONG, Status.NO_CODE):  # A function of the user's own fails now.
-            timed = {"time_ms": 1.0, "baseline_ms": 2.0, "speedup": 2.0} if status is Status.CORRECT else {}
-            reward(Attempt(Verdict.model_validate({"status": status, "engine": "replay"} | timed), task), self.reward)
+        try_out(self.reward)
 
     def judge_settings(self, settings: Settings) -> Settings:
         """`settings` with what the language and the reward need, on GPUs that the trainer leaves free."""

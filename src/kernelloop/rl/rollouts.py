@@ -55,7 +55,8 @@ class Rollouts:
             asked = columns["prompt_ids"][turn::turns] = [ids for ids, _ in fitted]
             replies, logprobs = generate(trainer, asked, prepare if self._compile_ahead else None)
             columns["completion_ids"][turn::turns], columns["logprobs"][turn::turns] = replies, logprobs
-            for index, (rollout, code) in enumerate(self.reward.score([task.digest for task in tasks], replies)):
+            scored = self.reward.score([task.digest for task in tasks], replies, turn=turn)
+            for index, (rollout, code) in enumerate(scored):
                 columns["rollout"][index * turns + turn] = rollout._replace(history=fitted[index][1] or None)
                 histories[index] = histories[index] + follow_up(code, rollout.verdict)
         return columns if trainer.args.use_vllm else columns | {"logprobs": None}

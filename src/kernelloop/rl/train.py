@@ -6,6 +6,7 @@ from pathlib import Path
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
 from kernelloop.rewards import Scorer
+from kernelloop.rewards.presets import check_judge
 from kernelloop.rl.config import LIMITS, GrpoConfig
 from kernelloop.sandbox import Judge
 from kernelloop.sandbox.types import Device
@@ -51,6 +52,5 @@ def _scorer(config: GrpoConfig, judge: Judge) -> Scorer:
         raise UserError(f"language: cuda needs the live engine, and the judge's is {settings.engine}")
     if config.language == "cuda" and judge.gpu is None:
         say("warning: the judge has no GPU, so CUDA kernels compile, stay unchecked, and earn nothing")
-    if config.reward.preset == "cuda_agent" and (settings.baseline != "eager" or not settings.all_baselines):
-        raise UserError("the reward cuda_agent needs a judge with the eager baseline and all_baselines")
+    check_judge(config.reward, settings)
     return Scorer(judge, config.reward, config.language)
