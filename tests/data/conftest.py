@@ -69,14 +69,14 @@ class {name}(torch.nn.Module):
 
 class Scripted(ThreadingHTTPServer):
     """For the faults that a real server does not show on demand. `script(request)` gives `(status, body)`, a
-    reply's text, or None to hang up."""
+    reply's text, or None to hang up. A list as the body is a stream of events, which breaks off at a None."""
 
     daemon_threads = True
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.requests, self.script = [], None
+        self.requests, self.script, self.retry_after = [], None, "0.01"
 
     def handle_error(self, request, client_address):
         if not isinstance(sys.exception(), ConnectionError):
@@ -95,14 +95,16 @@ class _Handler(BaseHTTPRequestHandler):
         if (result := self.server.script(request)) is None:
             return
         status, body = self.server.reply(result) if isinstance(result, str) else result
-        data = (body if isinstance(body, str) else json.dumps(body)).encode()
+        streamed = isinstance(body, list)
+        if streamed:
+            data = "".join(f"data: {json.dumps(event, ensure_ascii=False)}\n\n" for event in body if event).encode()
+        else:
+            data = (body if isinstance(body, str) else json.dumps(body)).encode()
         self.send_response(status)
-        for name, value in {
-            "Content-Type": "application/json",
-            "Content-Length": len(data),
-            "Retry-After": 0.01,
-        }.items():
-            self.send_header(name, str(value))
+        self.send_header("Content-Type", "text/event-stream" if streamed else "application/json")
+        self.send_header("Content-Length", str(len(data) + (streamed and None in body)))
+        if self.server.retry_after:
+            self.send_header("Retry-After", self.server.retry_after)
         self.end_headers()
         self.wfile.write(data)
 

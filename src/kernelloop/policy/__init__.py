@@ -5,8 +5,9 @@ from kernelloop.policy.checkpoint import SHIPPED, LocalModel
 from kernelloop.policy.feedback import exchange, feedback
 from kernelloop.policy.generation import Completion, Generator, Sampling
 from kernelloop.policy.prompt import Messages, build_prompt
-from kernelloop.policy.remote import RemoteModel, Server
+from kernelloop.policy.remote import RemoteModel
 from kernelloop.policy.reply import Reply, extract, format_reply, opens_thinking
+from kernelloop.policy.server import Server
 
 __all__ = [
     "SHIPPED",

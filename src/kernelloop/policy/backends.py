@@ -7,7 +7,8 @@ from pydantic import Field, model_validator
 
 from kernelloop.policy.checkpoint import LocalModel
 from kernelloop.policy.generation import Generator
-from kernelloop.policy.remote import RemoteModel, Server, ServerOptions
+from kernelloop.policy.remote import RemoteModel
+from kernelloop.policy.server import Server, ServerOptions
 from kernelloop.policy.vllm import VllmModel
 from kernelloop.sandbox.types import Device
 

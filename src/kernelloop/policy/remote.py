@@ -4,117 +4,58 @@ import hashlib
 import json
 import os
 import queue
+import random
 import re
 import threading
-import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
-from urllib.parse import urlsplit
-
-from pydantic import BaseModel, Field, JsonValue, ValidationError, field_validator, model_validator
+from typing import Any
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import printable, say
-from kernelloop.core.record import Record
-from kernelloop.policy.generation import Completion, Sampling, estimate_tokens
+from kernelloop.policy import complaints
+from kernelloop.policy.chat import ChatReply, prompt_tokens
+from kernelloop.policy.generation import Completion, Sampling
 from kernelloop.policy.prompt import Messages
-from kernelloop.policy.reply import CLOSE, OPEN, last_message
+from kernelloop.policy.server import KEY_VARIABLE, Server
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 MIN_SECRET = 8
 """A shorter key is a placeholder such as `EMPTY`, which a reply may well hold."""
 FAILURES_IN_A_ROW = 8
+LONGEST_PAUSE = 300.0
 UNTRUNCATED = {"top_k": -1, "min_p": 0.0, "top_p": 1.0}
 """Servers cut the distribution's tail unless told not to."""
-OPTIONAL = (*UNTRUNCATED, "seed", "temperature")
-_TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length|prompt is too long", re.IGNORECASE)
-_SECRET_NAME = re.compile(r"(api[-_]?)?key|authorization|token|password", re.IGNORECASE)
-
-
-class ServerOptions(Record):
-    """How to talk to a server. Settings are saved and printed, so none of them may hold a key."""
-
-    api_key_env: str = KEY_VARIABLE
-    concurrency: int = Field(default=8, ge=1, le=1000)
-    retries: int = Field(default=6, ge=0, le=100)
-    timeout: float = Field(default=1800, gt=0, le=86_400)
-    extra: dict[str, JsonValue] = Field(default_factory=dict)
-    """Further fields of each request. Null leaves one out."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _holds_no_key(cls, values: Any) -> Any:
-        if isinstance(values, dict):
-            names = [*values, *values["extra"]] if isinstance(values.get("extra"), dict) else values
-            if any(_SECRET_NAME.fullmatch(str(name)) for name in names):
-                raise ValueError(f"a key does not belong in settings: put it in {KEY_VARIABLE}, or see api_key_env")
-        return values
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _is_a_name(cls, name: str) -> str:
-        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
-            raise ValueError("expected the name of an environment variable, in capitals, and not the key itself")
-        return name
-
-    @field_validator("url", check_fields=False)
-    @classmethod
-    def _is_plain(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        parts = urlsplit(url.strip())
-        if "@" in parts.netloc or parts.query or parts.fragment:
-            raise ValueError(f"a password or a query may hold a key: put the key in {KEY_VARIABLE}")
-        if parts.scheme not in ("http", "https") or not re.fullmatch(r"([\w.-]+|\[[\w:.]+\])(:\d{1,5})?", parts.netloc):
-            raise ValueError("expected an address such as http://localhost:8000/v1")
-        path = parts.path.rstrip("/").removesuffix("/chat/completions")
-        return parts._replace(path=path or "/v1").geturl()
-
-    @model_validator(mode="after")
-    def _leaves_the_protocol_alone(self) -> Self:
-        if fixed := {"model", "messages", "n", "stream", "max_tokens"} & set(self.extra):
-            raise ValueError(f"extra may not set {', '.join(sorted(fixed))}")
-        return self
-
-
-class Server(ServerOptions):
-    """A model's name on a server, with that server's address."""
-
-    url: str
-    model: str = Field(min_length=1)
+STREAMED = {"stream_options": {"include_usage": True}, "stream": True}
+"""Gateways hang up on a long reply that sends nothing until it is finished."""
+OPTIONAL = (*UNTRUNCATED, "seed", "temperature", *STREAMED)
+GATEWAY_TIMEOUTS = (504, 524)
 
 
 class Unanswered(UserError):
     """Some requests failed, though the server is up. The replies to all others were given first."""
 
 
-class _Choice(BaseModel):
-    """One reply within a chat completion."""
+class _Declined(Exception):
+    """A server's error in place of a reply, which costs nothing."""
 
-    message: dict[str, Any]
-    finish_reason: str | None = None
-
-
-class _Usage(BaseModel):
-    """The tokens that a server counted."""
-
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    def __init__(self, status: int, text: str, headers: Mapping[str, str]) -> None:
+        super().__init__(text)
+        self.status, self.text, self.headers = status, text, headers
 
 
-class _Response(BaseModel):
-    """The parts of a chat completion that are read."""
+class _Lost(Exception):
+    """A request that the server may have worked on, and billed, without a reply to show for it."""
 
-    choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage | None = None
+    def __init__(self, error: UserError, cost: int, passing: bool = True) -> None:
+        super().__init__(str(error))
+        self.error, self.cost, self.passing = error, cost, passing
 
 
 class RemoteModel:
     """A `Generator` that makes one request a sample, since many servers ignore or refuse `n`.
 
-    With a `budget` of tokens, prompts included, `generate` ends early once that is spent. It goes over by at most
-    one request. Reasoning that comes in a field of its own is put in think tags.
+    With a `budget` of tokens, `generate` ends early once that is spent. Prompts count, and so do requests that timed
+    out or broke off. It goes over by at most one request.
     """
 
     def __init__(self, server: Server, budget: float = float("inf")) -> None:
@@ -124,7 +65,8 @@ class RemoteModel:
             raise UserError("the environment variable that api_key_env names is not set")
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{server.api_key_env} holds a character that no key has")
-        self._refused: set[str] = set()
+        self._refused, self._said, self._replies = set[str](), set[str](), 0
+        self._cap: int | None = None
 
     @property
     def fingerprint(self) -> str:
@@ -135,27 +77,26 @@ class RemoteModel:
     def generate(self, prompts: Mapping[str, Messages], sampling: Sampling) -> Iterator[dict[str, Completion]]:
         import openai
 
-        client = openai.OpenAI(
-            base_url=self.server.url,
-            api_key=self._key or "EMPTY",
-            max_retries=self.server.retries,
-            timeout=openai.Timeout(self.server.timeout, connect=min(self.server.timeout, 10)),
-        )
+        timeout = openai.Timeout(self.server.timeout, connect=min(self.server.timeout, 10))
+        # The library's own retries would send a request that timed out again, at full price and unseen.
+        client = openai.OpenAI(base_url=self.server.url, api_key=self._key or "EMPTY", max_retries=0, timeout=timeout)
         arrived: queue.SimpleQueue[tuple[str, Completion | Exception]] = queue.SimpleQueue()
+        ending, losses = threading.Event(), Counter[str]()
 
         def ask(key: str) -> None:
             try:
-                arrived.put((key, self._ask(client, key, prompts[key], sampling)))
+                ending.wait(_backoff(losses[key]) if losses[key] else 0)
+                arrived.put((key, self._ask(client, key, prompts[key], sampling, ending)))
             except Exception as error:
                 arrived.put((key, error))
 
         waiting, reserved, failures, in_a_row = deque(prompts), dict[str, int](), list[Exception](), 0
         fatal: Exception | None = None
-        with client:
+        try:
             while True:
                 while waiting and len(reserved) < self.server.concurrency and sum(reserved.values()) < self.budget:
                     key = waiting.popleft()
-                    reserved[key] = _prompt_tokens(prompts[key]) + sampling.max_new_tokens
+                    reserved[key] = prompt_tokens(prompts[key]) + sampling.max_new_tokens
                     threading.Thread(target=ask, args=[key], daemon=True).start()  # Ctrl-C must not wait for it.
                 if not reserved:
                     break
@@ -163,90 +104,149 @@ class RemoteModel:
                 del reserved[key]
                 if isinstance(result, Completion):
                     self.budget -= result.cost
+                    self._replies += 1
                     in_a_row = 0
                     yield {key: result}
                     continue
+                if isinstance(result, _Lost):
+                    self.budget -= result.cost
+                    losses[key] += 1
+                    if result.passing and losses[key] <= self.server.retries and self.budget > 0 and not fatal:
+                        waiting.appendleft(key)
+                        continue
+                    result = result.error
                 failures.append(result)
                 in_a_row += 1
                 if not fatal and (not isinstance(result, Unanswered) or in_a_row >= FAILURES_IN_A_ROW):
                     fatal = UserError(str(result)) if isinstance(result, Unanswered) else result
                     waiting.clear()  # Those under way are paid for, so they are awaited.
+                    ending.set()
+        finally:
+            ending.set()
+            client.close()
         if fatal:
             raise fatal
         if failures:
             raise Unanswered(f"{len(failures):,} of {len(prompts):,} requests failed: {failures[-1]}")
 
-    def _ask(self, client: Any, key: str, messages: Messages, sampling: Sampling) -> Completion:
+    def _ask(
+        self, client: Any, key: str, messages: Messages, sampling: Sampling, ending: threading.Event
+    ) -> Completion:
+        """Sends one request until the server takes it. What it turns away costs nothing."""
         import openai
 
-        url, limited, garbled = self.server.url, True, 0
+        url, limited, tries, replies = self.server.url, True, 0, self._replies
         while True:
-            fields = self._fields(key, sampling, limited)
+            limit = min(sampling.max_new_tokens, self._cap or sampling.max_new_tokens)
+            fields = self._fields(key, sampling, limit if limited else None)
             try:
-                raw = client.chat.completions.with_raw_response.create(
-                    model=self.server.model, messages=messages, extra_body=fields
-                )
-            except openai.APIStatusError as error:
-                text, status = error.response.text, error.status_code
-                if status in (400, 413, 422, 500) and _TOO_LONG.search(text):
+                return self._send(client, messages, fields, limit)
+            except openai.APIConnectionError as error:
+                failure, pause = self._unreachable(error), _backoff(tries)
+            except _Declined as error:
+                text, status = error.text, error.status
+                if status in (400, 413, 422, 500) and complaints.overflows_context(text):
                     if not limited:
-                        tokens = _prompt_tokens(messages)
+                        tokens = prompt_tokens(messages)
                         return Completion(text="", finish="prompt_too_long", prompt_tokens=tokens, tokens=0)
                     limited = False  # What is left of the context is less than the limit, so it is the limit.
-                elif status not in (400, 422) or not self._adapt(fields, text):
-                    hint = f"; check {self.server.api_key_env}" if status in (401, 403) else ""
-                    kind = Unanswered if status in (400, 413, 422, 500) else UserError
-                    raise kind(f"{url} answered {status}: {self._quote(text)}{hint}") from None
-            except openai.APIConnectionError as error:
-                cause = error.__cause__
-                if type(cause).__name__ == "ReadTimeout":
-                    raise Unanswered(f"{url} sent no reply within {self.server.timeout:g} s") from None
-                raise UserError(f"cannot reach {url}: {self._quote(str(cause or error))}") from None
-            else:
-                if completion := self._read(raw.text, messages):
-                    return completion
-                if (garbled := garbled + 1) > self.server.retries:
-                    raise Unanswered(f"{url} sent something other than a chat completion: {self._quote(raw.text)}")
-                time.sleep(min(0.25 * 2**garbled, 8))
+                    continue
+                if status in (400, 422) and self._adapt(fields, text):
+                    continue
+                if status in (400, 422) and limited and complaints.caps_replies(text):
+                    limited = self._lower_cap(complaints.stated_cap(text, limit))
+                    continue
+                hint = f"; check {self.server.api_key_env}" if status in (401, 403) else ""
+                kind = Unanswered if status in (400, 413, 422, 500, *GATEWAY_TIMEOUTS) else UserError
+                failure = kind(f"{url} answered {status}: {self._quote(text)}{hint}")
+                if status in GATEWAY_TIMEOUTS:
+                    raise _Lost(failure, prompt_tokens(messages) + limit) from None
+                if (status < 500 and status not in (408, 409, 429)) or complaints.out_of_credit(text):
+                    raise failure from None
+                if status == 429 and self._replies > replies:  # Others get through, so its turn will come.
+                    tries, replies = 0, self._replies
+                usual = min(3.0**tries, LONGEST_PAUSE) if status == 429 else _backoff(tries)
+                asked = complaints.retry_after(error.headers)
+                pause = usual if asked is None else min(asked, self.server.timeout)
+                if status == 429 and pause > 5:
+                    self._say_once("limits the rate of requests, so some wait; a lower concurrency may help")
+            tries += 1
+            if tries > self.server.retries or ending.wait(pause * random.uniform(1, 1.2)):
+                raise failure
 
-    def _fields(self, key: str, sampling: Sampling, limited: bool) -> dict[str, Any]:
+    def _send(self, client: Any, messages: Messages, fields: Mapping[str, Any], limit: int) -> Completion:
+        import openai
+
+        url, reply, shown = self.server.url, ChatReply(messages), "a stream that broke off"
+        try:
+            # A server may ignore `stream`, so the body is read as its type says.
+            with client.chat.completions.with_streaming_response.create(
+                model=self.server.model, messages=messages, stream=True, extra_body=fields
+            ) as response:
+                if "text/event-stream" in response.headers.get("content-type", ""):
+                    reply.read_stream(response.parse(to=openai.Stream[object]))
+                else:
+                    reply.read_whole(json.loads(shown := response.text()))
+        except openai.APIStatusError as error:
+            raise _Declined(error.status_code, error.response.text, error.response.headers) from None
+        except Exception as error:  # Which errors the library wraps while it reads a body differs by version.
+            cause = type(error.__cause__ or error).__name__
+            if cause in ("ConnectError", "ConnectTimeout"):
+                raise
+            cost = (partial := reply.completion()).cost
+            if cause == "ReadTimeout" and not reply.finished:
+                silent = Unanswered(f"{url} sent no reply within {self.server.timeout:g} s")
+                raise _Lost(silent, partial.prompt_tokens + limit, passing=False) from None
+            if isinstance(error, openai.APIConnectionError) and not partial.text:
+                raise _Lost(self._unreachable(error), cost) from None
+            if type(error) is openai.APIError:  # The stream had begun, so the status is in the error.
+                shown = error.message
+                if not partial.text:
+                    status = int(error.code) if re.fullmatch(r"[45]\d\d", str(error.code)) else 500
+                    raise _Declined(status, shown, {}) from None
+        completion = reply.completion()
+        if not reply.finished:
+            garbled = Unanswered(f"{url} sent something other than a chat completion: {self._quote(shown)}")
+            raise _Lost(garbled, completion.cost)
+        return completion.model_copy(update={"text": self._scrub(completion.text)})
+
+    def _fields(self, key: str, sampling: Sampling, limit: int | None) -> dict[str, Any]:
         seed = int.from_bytes(hashlib.sha256(f"{sampling.seed} {key}".encode()).digest()[:4]) >> 1
-        ours = UNTRUNCATED | {"seed": seed, "temperature": sampling.effective_temperature}
+        ours = UNTRUNCATED | STREAMED | {"seed": seed, "temperature": sampling.effective_temperature}
         fields: dict[str, Any] = {name: value for name, value in ours.items() if name not in self._refused}
-        if limited:
-            fields["max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"] = sampling.max_new_tokens
-        return {name: value for name, value in (fields | self.server.extra).items() if value is not None}
+        fields["max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"] = limit
+        fields |= self.server.extra
+        if not fields.get("stream"):
+            fields |= {"stream": False, "stream_options": None}
+        return {name: value for name, value in fields.items() if value is not None}
 
     def _adapt(self, fields: Mapping[str, Any], complaint: str) -> bool:
         """Stop sending a field of ours that the server refuses. False if there is none left to blame."""
-        ours = [name for name in OPTIONAL if name in fields and name not in self.server.extra]
         if "max_tokens" in fields and "max_completion_tokens" in complaint:
             self._refused.add("max_tokens")
             return True
-        blamed = next((name for name in ours if re.search(rf"\b{name}\b", complaint)), None)
-        if blamed and blamed not in self._refused:
+        ours = (name for name in OPTIONAL if fields.get(name, False) is not False and name not in self.server.extra)
+        if blamed := next((name for name in ours if re.search(rf"\b{name}\b", complaint)), None):
             self._refused.add(blamed)
-            say(f"{self.server.url} refuses '{blamed}', so its own default holds")
+            self._say_once(f"refuses '{blamed}', so its own default holds")
         return blamed is not None
 
-    def _read(self, body: str, messages: Messages) -> Completion | None:
-        try:
-            response = _Response.model_validate(json.loads(body))
-            choice, usage = response.choices[0], response.usage or _Usage()
-            content, apart = last_message([choice.message])
-        except (ValidationError, ValueError, TypeError, AttributeError, RecursionError):
-            return None
-        if choice.finish_reason in ("abort", "error"):
-            return None
-        text = f"{OPEN}\n{apart}\n{CLOSE}\n\n{content}" if apart else content
-        cut = choice.finish_reason in ("length", "content_filter")
-        return Completion(
-            text=self._scrub(text).encode(errors="replace").decode(),
-            finish="length" if cut else "stop",
-            prompt_tokens=usage.prompt_tokens or _prompt_tokens(messages),
-            tokens=usage.completion_tokens or estimate_tokens(text),
-            thinking=cut and CLOSE not in text,  # The server's template may have opened the tag.
-        )
+    def _lower_cap(self, cap: int | None) -> bool:
+        """Keep to the server's longest reply from now on. False if it named none, and must set the limit itself."""
+        if cap is None:
+            self._say_once("refuses the limit of max_new_tokens, so its own default holds")
+            return False
+        self._cap = min(cap, self._cap or cap)
+        self._say_once(f"allows replies of at most {cap:,} tokens, so that is the limit")
+        return True
+
+    def _say_once(self, news: str) -> None:
+        if news not in self._said:
+            self._said.add(news)
+            say(f"{self.server.url} {news}")
+
+    def _unreachable(self, error: Exception) -> UserError:
+        return UserError(f"cannot reach {self.server.url}: {self._quote(str(error.__cause__ or error))}")
 
     def _scrub(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) >= MIN_SECRET else text
@@ -258,5 +258,5 @@ class RemoteModel:
         return " ".join(printable(text[:2000]).split())[:300]
 
 
-def _prompt_tokens(messages: Messages) -> int:
-    return sum(estimate_tokens(message["content"]) for message in messages)
+def _backoff(tries: int) -> float:
+    return min(0.5 * 2**tries, 8)

@@ -69,10 +69,15 @@ class ModelProposer:
         prompts = {key: self.prompts[question.task] + question.history for key, question in questions.items()}
         if isinstance(self.model, RemoteModel):  # It stops by itself, and waits for the requests that are paid for.
             self.model.budget = self.token_budget
+            try:
+                yield from self.model.generate(prompts, self.sampling)
+            finally:
+                self.token_budget = self.model.budget
+            return
         for batch in self.model.generate(prompts, self.sampling):
             self.token_budget -= sum(reply.cost for reply in batch.values())
             yield batch
-            if self.token_budget <= 0 and not isinstance(self.model, RemoteModel):
+            if self.token_budget <= 0:
                 return
 
     def _candidate(self, question: Question, round: int, reply: Completion) -> Candidate:
