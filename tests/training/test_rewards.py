@@ -232,9 +232,7 @@ def test_a_reward_sees_each_reply_though_equal_answers_share_a_verdict(judge, do
 
 
 def test_the_made_up_attempts_are_ones_that_could_happen(tmp_path):
-    source = (
-        "def pay(a): return (a.verdict.kernel_share / a.verdict.launches if a.verdict.correct else 0) / a.tokens"
-    )
+    source = "def pay(a): return (a.verdict.kernel_share / a.verdict.launches if a.verdict.correct else 0) / a.tokens"
     (tmp_path / "mine.py").write_text(source)
     assert GrpoConfig(reward=f"{tmp_path}/mine.py:pay").check("cpu") is None
 

@@ -12,7 +12,7 @@ from kernelloop.policy.feedback import noting_cut_off
 from kernelloop.policy.prompt import Language
 from kernelloop.rewards.groups import tied
 from kernelloop.rewards.presets import DEFAULT, Attempt, Parts, RewardConfig, parts
-from kernelloop.sandbox import Judge, Settings, Status, Verdict
+from kernelloop.sandbox import Judge, Status, Verdict
 from kernelloop.tasks import Task
 
 Pair = tuple[Task, str]
@@ -43,8 +43,7 @@ class Scorer:
 
         `replies` says what each answer came in. Equal answers may earn differently for that.
         """
-        settings = self.judge.settings
-        verdicts = {pair: found for pair in pairs if (found := wrong_language(pair[1], self.language, settings))}
+        verdicts = {pair: found for pair in pairs if (found := wrong_language(pair[1], self.language))}
         keys = {pair: _key(*pair) for pair in pairs}
         verdicts |= {pair: self._earlier[key] for pair, key in keys.items() if key in self._earlier}
         verdicts |= self._ask(pair for pair in keys if pair not in verdicts)
@@ -82,12 +81,12 @@ class Scorer:
         return verdicts
 
 
-def wrong_language(code: str, language: Language, settings: Settings) -> Verdict | None:
+def wrong_language(code: str, language: Language) -> Verdict | None:
     """The verdict on a Triton answer to a prompt for CUDA C++, which the judge itself would accept."""
     if language != "cuda" or not _IMPORTS_TRITON.search(code):
         return None
     message = "the answer imports Triton, and CUDA C++ was asked for"
-    return Verdict(status=Status.UNSUPPORTED, message=message, engine=settings.engine or "live")
+    return Verdict(status=Status.UNSUPPORTED, message=message, engine="live")
 
 
 def _key(task: Task, code: str) -> bytes:
