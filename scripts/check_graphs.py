@@ -25,7 +25,10 @@ from kernelloop.tasks.suite import load_suite
 
 
 def difference(task: Task, graph: Graph, device: str = "cpu", training: bool = False, autograd: bool = False) -> str:
-    """What the graph gets wrong on one draw, or nothing. It calls the reference's own ops, so no tolerance is due."""
+    """What the graph gets wrong on one draw, or nothing.
+
+    It calls the reference's own ops, so no tolerance is due, but for rounding where `autograd`'s are decomposed.
+    """
     # Loading a task may write its text to the current folder.
     with (
         TemporaryDirectory() as folder,
@@ -55,7 +58,7 @@ def difference(task: Task, graph: Graph, device: str = "cpu", training: bool = F
         return f"it misses the update of {missed[0]}"
     pairs = {f"output {place}": pair for place, pair in enumerate(zip(outputs, wanted, strict=True))}
     pairs |= {f"the update of {name}": (tensor, given[name]) for name, tensor in got.updates.items()}
-    return next((f"{what} differs" for what, pair in pairs.items() if not _same(*pair)), "")
+    return next((f"{what} differs" for what, pair in pairs.items() if not _same(*pair, 1e-5 if autograd else 0)), "")
 
 
 def _checksum(tensor: torch.Tensor) -> list[int]:
@@ -63,9 +66,11 @@ def _checksum(tensor: torch.Tensor) -> list[int]:
     return [int((part * (torch.arange(len(part), device=part.device) % 251 + 1)).sum()) for part in parts]
 
 
-def _same(got: torch.Tensor, wanted: torch.Tensor) -> bool:
+def _same(got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> bool:
     if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
         return False
+    if tolerance:
+        return torch.allclose(got, wanted, tolerance, tolerance, equal_nan=True)
     return all(bool(((a == b) | (a != a) & (b != b)).all()) for a, b in chunks(got, wanted))
 
 

@@ -1,4 +1,4 @@
-"""`kernelloop judge` and `kernelloop tasks check`."""
+"""`kernelloop judge`, `kernelloop tasks check` and `kernelloop tasks backward`."""
 
 import functools
 import os
@@ -8,12 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from kernelloop.cli import common
-from kernelloop.core.errors import UserError
-from kernelloop.core.files import read_jsonl, read_text
-from kernelloop.core.progress import printable
+from kernelloop.core.errors import JudgeOutage, UserError
+from kernelloop.core.files import read_jsonl, read_text, write_atomic
+from kernelloop.core.progress import printable, say
 from kernelloop.sandbox import Judge, Status, Verdict
+from kernelloop.sandbox.runtime.judgement import INTERPRETED_ELEMENTS
 from kernelloop.sandbox.types import Admission
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task
+from kernelloop.tasks.backward import backward_task
 
 tasks = typer.Typer(help="Work with task files.", no_args_is_help=True)
 
@@ -105,6 +107,40 @@ def check(
             print(admission.model_dump_json() if as_json else ": ".join(filter(None, words)), flush=True)
     if refused:
         raise typer.Exit(2 if failed else 1)
+
+
+@tasks.command()
+@common.judging("outage_seconds")
+def backward(
+    judge_options: dict[str, Any],
+    task: Annotated[Path, typer.Argument(help="A file that defines Model.")],
+    output: Annotated[Path, typer.Option(help="The task file to write.")],
+    wrt: Annotated[
+        list[str] | None,
+        typer.Option(help="Return only this gradient: of an input, as x0, or of a weight, by its path. Repeat it."),
+    ] = None,
+) -> None:
+    """Write the task that takes TASK's inputs and its outputs' gradients, and gives those of inputs and weights."""
+    forward = Task.load(task)
+    if output.is_dir():
+        raise UserError(f"{output} is a folder: --output takes a file")
+    if output.exists() and output.samefile(task):
+        raise UserError(f"{output} is the task itself: choose another output")
+    with Judge(common.settings(**judge_options)) as judging:
+        made = backward_task(forward, next(judging.graph_many([forward])) or judging.trace(forward), wrt=wrt)
+        try:
+            trace = judging.trace(made)
+        except JudgeOutage:
+            raise
+        except UserError as error:
+            reason = str(error).removeprefix(f"{made.name}: ")
+            raise UserError(f"PyTorch cannot differentiate {forward.name}: {reason}") from None
+        write_atomic(output, made.source)
+        say(f"Wrote {output}, with {len(trace.inputs)} inputs and {len(trace.outputs)} gradients")
+        if judging.gpu is None and trace.largest() > INTERPRETED_ELEMENTS:
+            return
+        if not (admission := judging.admit(made)).admitted and not admission.judge_failed:
+            say(f"warning: the judge refuses it: {admission.reason}. --wrt can leave out a gradient that is at fault")
 
 
 def _outcome(admission: Admission) -> str:

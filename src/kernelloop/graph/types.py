@@ -1,5 +1,6 @@
 """The graph. It comes out of the jail, so every size is bounded and every reference is checked."""
 
+import keyword
 import math
 import re
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ Target = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]+\.[A-Za-z0-9_]+\.[A-Za-z0-
 Arguments = Annotated[
     dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,100}$")], StoredArgument], Field(max_length=MAX_ARGUMENTS)
 ]
+Returns = Literal["tensor", "sequence", "nested"]
 _DTYPE = re.compile(r"bool|(b?float|u?int|complex)\d{1,3}(_[a-z0-9_]{1,20})?")
 _GENERATED_NAME = re.compile(r"(self\.)*[xtuc]\d+")
 
@@ -71,6 +73,21 @@ class Constant(Record):
         return self
 
 
+class Signature(Record):
+    """How `forward` is called, and how it hands back its outputs."""
+
+    arguments: dict[Name, StoredArgument] = Field(max_length=MAX_LIST)
+    """By the names of its parameters, in order: a `Ref`, a tuple of those nested in it, or None if it holds none."""
+    returns: Returns
+    """`sequence` is a list or a tuple of nothing but tensors."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not all(name.isidentifier() and not keyword.iskeyword(name) for name in self.arguments):
+            raise ValueError("a parameter's name is no identifier")
+        return self
+
+
 class Graph(Record):
     """One call of a reference, as a function from inputs and weights to outputs and updates."""
 
@@ -92,6 +109,8 @@ class Graph(Record):
     precision: Precision
     data_dependent: bool = False
     """The reference looked at values, so these nodes and shapes may hold only for the data that it was traced on."""
+    signature: Signature | None = None
+    """None in graphs that were stored without one."""
 
     def specs(self) -> dict[str, TensorSpec]:
         """Every tensor, by name."""
@@ -126,6 +145,10 @@ class Graph(Record):
             if not reads >= node.writes.keys() or len(set(node.writes.values())) < len(node.writes):
                 raise ValueError(f"{node.target} must write to its own arguments, and give each copy its own name")
             made.update(node.makes())
+        if self.signature:
+            passed = [ref.name for value in self.signature.arguments.values() for ref in refs(value)]
+            if passed != list(self.inputs):
+                raise ValueError("its signature does not pass its inputs in their order")
         specs = self.specs()
         for name, spec in specs.items():
             _check_spec(repr(name), spec)

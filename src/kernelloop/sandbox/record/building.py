@@ -43,4 +43,6 @@ def move(weight: Weight, device: torch.device) -> None:
             move_in_place(weight.tensor, weight.tensor.to(META))
         except RuntimeError:  # Something else holds on to it, such as a view.
             moved = weight.tensor.detach().to(META)
-            setattr(weight.owner, weight.attribute, nn.Parameter(moved, False) if weight.kind == "parameter" else moved)
+            if weight.kind == "parameter":
+                moved = nn.Parameter(moved, weight.tensor.requires_grad)
+            setattr(weight.owner, weight.attribute, moved)

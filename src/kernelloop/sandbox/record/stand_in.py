@@ -101,7 +101,7 @@ def move_in_place(tensor: Tensor, values: Tensor) -> None:
     """`tensor.data = values`, which PyTorch refuses between the CPU and meta."""
     values = values.detach()
     torch.utils.swap_tensors(
-        tensor, torch.nn.Parameter(values, False) if type(tensor) is torch.nn.Parameter else values
+        tensor, torch.nn.Parameter(values, tensor.requires_grad) if type(tensor) is torch.nn.Parameter else values
     )
 
 

@@ -1,6 +1,7 @@
 """Tracing the reference: its graph, and its library calls for the policy."""
 
 import contextlib
+import inspect
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -9,15 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from kernelloop.graph.arguments import Argument, Ref
 from kernelloop.graph.builder import GraphBuilder
+from kernelloop.graph.derivatives import decomposition
 from kernelloop.graph.listing import trace_of
 from kernelloop.graph.packing import pack
 from kernelloop.graph.schemas import depends_on_values, tensors_in
 from kernelloop.graph.trace import Precision
+from kernelloop.graph.types import Returns, Signature
 from kernelloop.sandbox.protocol import ops
 from kernelloop.sandbox.protocol.jobs import TaskInfo
 from kernelloop.sandbox.record.tape import FILLS, Mode, does_work, is_composite, op_name
-from kernelloop.sandbox.record.tensors import Weight, named_inputs, output_leaves
+from kernelloop.sandbox.record.tensors import Weight, leaves, named_inputs, output_leaves
 
 
 class TracedTask(NamedTuple):
@@ -30,8 +34,9 @@ class TracedTask(NamedTuple):
 class Tracer(Mode):
     """Hands the builder each op as it was called, and counts the kinds of work that it decomposes to."""
 
-    def __init__(self, builder: GraphBuilder) -> None:
+    def __init__(self, builder: GraphBuilder, differentiates: bool = False) -> None:
         super().__init__()
+        self._differentiates = differentiates
         self.kinds: Counter[str] = Counter()
         self.dtypes: set[torch.dtype] = set()
         self._builder = builder
@@ -42,6 +47,10 @@ class Tracer(Mode):
         kwargs = kwargs or {}
         if self._outer is not None:
             return self._run(func, args, kwargs)
+        if self._differentiates and (rule := decomposition(func)):
+            with self:
+                if (result := rule(*args, **kwargs)) is not NotImplemented:
+                    return result
         self._outer = tensors_in([*args, *kwargs.values()])
         try:
             return self._builder.call(func, args, kwargs, lambda: self._run(func, args, kwargs))
@@ -88,8 +97,8 @@ def trace_call(model: nn.Module, weights: dict[str, Weight], inputs: list[Any], 
     given = named_inputs(inputs)
     builder = GraphBuilder(given, {name: weight.tensor for name, weight in weights.items()})
     autograd = torch.enable_grad() if differentiates else torch.inference_mode()
-    with autograd, HostValues(builder), Tracer(builder) as tracer:
-        outputs = output_leaves(model(*inputs))
+    with autograd, HostValues(builder), Tracer(builder, differentiates) as tracer:
+        outputs = output_leaves(returned := model(*inputs))
     if not outputs:
         raise TypeError("forward returned no tensor")
     library = {kind: tracer.kinds[kind] for kind in ops.LIBRARY if tracer.kinds[kind]}
@@ -97,6 +106,27 @@ def trace_call(model: nn.Module, weights: dict[str, Weight], inputs: list[Any], 
     precision: Precision = "tf32" if library and torch.float32 in dtypes else "float32"
     precision = "bfloat16" if torch.bfloat16 in dtypes else "float16" if torch.float16 in dtypes else precision
     graph = builder.finish(outputs, library if tracer.kinds["other"] else {}, precision)
+    graph = graph.model_copy(update={"signature": _signature(model, inputs, returned)})
     kinds = {name: weight.kind for name, weight in weights.items()}
     info = TaskInfo(trace=trace_of(graph), kinds=kinds, differentiates=differentiates)
     return TracedTask(info, pack(builder.problem or graph))
+
+
+def _signature(model: nn.Module, inputs: list[Any], returned: Any) -> Signature:
+    """Arguments that `forward` does not name, as under `*args`, are numbered."""
+    try:
+        parameters = list(inspect.signature(model.forward).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    arguments, count = dict[str, Argument](), 0
+    for place, value in enumerate(inputs):
+        held = tuple(Ref(f"x{count + offset}") for offset in range(len(leaves(value))))
+        count += len(held)
+        name = names[place] if place < len(names) else f"arg{place}"
+        while name in arguments:
+            name += "_"
+        arguments[name] = held[0] if isinstance(value, Tensor) else held or None
+    flat = isinstance(returned, list | tuple) and all(isinstance(part, Tensor) for part in returned)
+    returns: Returns = "tensor" if isinstance(returned, Tensor) else "sequence" if flat else "nested"
+    return Signature.model_construct(arguments=arguments, returns=returns)

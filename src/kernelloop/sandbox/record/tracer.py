@@ -79,9 +79,6 @@ def trace_with_graph(text: str, training: bool) -> TracedTask:
                 return trace_call(model, weights, inputs, differentiates=False)
         for tensor, original in zip(leaves(inputs), leaves(list(drawn)), strict=True):
             tensor.requires_grad_(original.requires_grad)
-        for weight in weights.values():
-            if weight.kind == "parameter" and weight.tensor.is_floating_point():
-                weight.tensor.requires_grad_()
         return trace_call(model, weights, inputs, differentiates=True)
 
     def attempt(device: torch.device) -> TracedTask:
