@@ -149,3 +149,9 @@ def test_bad_input_gets_one_line_before_torch_is_imported(command, message, tmp_
     assert message in line
     assert "kernelloop" in imported and "torch" not in imported
     assert {path.name for path in tmp_path.iterdir()} == {"empty.jsonl", "modelless.py"}
+
+
+def test_a_recipe_with_unknown_and_missing_keys_names_both(tmp_path):
+    (tmp_path / "a.yaml").write_text("modle: x\nstf: {}\n")
+    with pytest.raises(UserError, match="unknown key 'modle'; unknown key 'stf'; model: Field required"):
+        load_recipe(str(tmp_path / "a.yaml"))

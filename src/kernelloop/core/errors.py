@@ -6,6 +6,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+SHOWN = 3
+
 
 class UserError(Exception):
     """Bad input or an unfit machine. Commands print it as one line, with no traceback, and exit 2."""
@@ -30,8 +32,16 @@ def first_line(error: Exception) -> str:
 
 
 def explain(error: ValidationError) -> str:
-    """Pydantic's first few complaints on one line, each with its key."""
-    return explain_all(error.errors(include_url=False)[:3])
+    """Pydantic's first few complaints on one line, each with its key.
+
+    Unknown keys come first, since a misspelt key is often why another is missing.
+    """
+    problems = error.errors(include_url=False)
+    unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
+    others = [problem for problem in problems if problem["type"] != "extra_forbidden"]
+    shown = [*unknown[:SHOWN], *others[:SHOWN]]
+    more = f"; and {len(problems) - len(shown):,} more" if len(shown) < len(problems) else ""
+    return explain_all(shown) + more
 
 
 def explain_all(problems: Iterable[Mapping[str, Any]]) -> str:

@@ -2,8 +2,10 @@
 
 import codecs
 import io
+import itertools
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -53,18 +55,34 @@ def _decoded(line: str) -> str:
     return line
 
 
+def json_lines(path: str | Path) -> Iterator[tuple[int, str]]:
+    """As `read_lines`, but a file that is one JSON array or one object over many lines is refused as such."""
+    lines = read_lines(path)
+    head = list(itertools.islice(lines, 2))
+    first = head[0][1].strip() if head else ""
+    # A whole array that other lines follow is only a malformed row, and so is a title in brackets.
+    opens_array = re.fullmatch(r"\[\s*(\{.*|\])?", first, re.DOTALL) and (len(head) == 1 or not first.endswith("]"))
+    if opens_array or first == "{":
+        kind, remedy = ("a JSON array", ".[]") if opens_array else ("JSON with an object over several lines", ".")
+        raise UserError(f"{path} is {kind}, not JSON Lines: put one object on each line, as `jq -c '{remedy}'` does")
+    yield from head
+    yield from lines
+
+
 def parse_row(line: str | bytes) -> dict[str, Any] | str:
     """The JSON object on a line, or why there is none."""
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:
         return f"not JSON ({getattr(error, 'msg', error)})"
-    return row if isinstance(row, dict) else "expected one JSON object a line"
+    if isinstance(row, dict):
+        return row
+    return "expected one JSON object a line" + (", not a JSON array" if isinstance(row, list) else "")
 
 
 def read_jsonl(path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row of a JSON Lines file with its line number. Blank lines are passed over."""
-    for number, line in read_lines(path):
+    for number, line in json_lines(path):
         if isinstance(row := parse_row(line), str):
             raise UserError(f"{path}, line {number}: {row}")
         yield number, row

@@ -9,7 +9,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from kernelloop.core.errors import explain
-from kernelloop.core.files import UTF16_MARKS, read_lines, write_atomic
+from kernelloop.core.files import UTF16_MARKS, json_lines, read_lines, write_atomic
 from kernelloop.core.journal import Journal
 from kernelloop.data import records
 from kernelloop.data.records import StageRow, TaskRow
@@ -88,7 +88,8 @@ def _unpacked(folder: Folder, packed: Path) -> Iterator[Values]:
 
 
 def _make_appendable(path: Path) -> None:
-    """PowerShell saves UTF-16, to which a journal cannot add."""
+    """PowerShell saves UTF-16, to which a journal cannot add. And a journal would take a JSON array for a torn row."""
+    next(json_lines(path), None)
     with path.open("rb") as file:
         if file.read(2) in UTF16_MARKS:
             write_atomic(path, (line for _, line in read_lines(path)))

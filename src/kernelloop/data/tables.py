@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from kernelloop.core.errors import UserError
-from kernelloop.core.files import parse_row, read_lines, replacing, write_atomic
+from kernelloop.core.files import json_lines, parse_row, read_lines, replacing, write_atomic
 from kernelloop.core.progress import say
 
 Values = dict[str, Any]
@@ -103,7 +103,7 @@ def missing_columns(path: Path, wanted: str, found: Iterable[str]) -> UserError:
 
 
 def _numbered(path: Path) -> Iterator[tuple[int, Values | str]]:
-    return enumerate(_columnar(path), 1) if _kind(path) else read_lines(path)
+    return enumerate(_columnar(path), 1) if _kind(path) else json_lines(path)
 
 
 def _kind(path: Path) -> str | None:
