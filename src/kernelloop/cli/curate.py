@@ -33,13 +33,15 @@ def curate(
     ] = None,
     overrides: Annotated[list[str] | None, typer.Option("--set", help="KEY=VALUE, over the file.")] = None,
     imports: Annotated[
-        list[str] | None, typer.Option("--import", help="Modules or a data set: a file, a folder or a name on the hub.")
+        list[str] | None,
+        typer.Option("--import", help="Modules, a data set, or a GRPO or evaluation folder: a path or a hub name."),
     ] = None,
+    run_tasks: Annotated[str | None, typer.Option(help="The suite of an imported run that lacks its tasks.")] = None,
     licence: Annotated[str | None, typer.Option("--licence", "--license", help="That of each --import.")] = None,
     exclude: Annotated[list[str] | None, typer.Option(help="A suite whose tasks must not be trained on.")] = None,
     teacher: Annotated[str | None, typer.Option(help="The model that answers.", show_default="rule-based")] = None,
     teacher_url: Annotated[str | None, typer.Option(help="Its OpenAI-compatible server.", show_default="local")] = None,
-    rule: Annotated[Rule | None, typer.Option(help="Which samples to keep.", show_default="concur")] = None,
+    rule: Annotated[Rule | None, typer.Option(help="What to keep.", show_default="concur; for runs, fastest")] = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Gather tasks, answer and judge them, and export the pairs worth training on. Run again, it continues."""
@@ -48,10 +50,10 @@ def curate(
     if config is None and (output / stages.CONFIG).is_file():
         config = output / stages.CONFIG
     paths = [*(imports or ()), *(files if files and stage == "tasks" else ())]
-    if licence and not paths:
-        raise UserError("--licence is for --import")
+    if (licence or run_tasks) and not paths:
+        raise UserError(f"{'--licence' if licence else '--run-tasks'} is for --import")
     values = STANDALONE | (read_yaml(config) if config else {})
-    entries = [{"path": path, "licence": licence} for path in paths]
+    entries = [{"path": path, "licence": licence, "tasks": run_tasks} for path in paths]
     values |= common.given(imports=entries or None, exclude=exclude or None, select=rule)
     if teacher or teacher_url:
         before = values.get("teacher")

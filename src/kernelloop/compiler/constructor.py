@@ -27,7 +27,8 @@ def constructor(source: str, weights: Iterable[str], simple: bool) -> Constructo
     tree = parse(source)
     model = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == "Model"]
     methods = {node.name: node for each in model for node in each.body if isinstance(node, ast.FunctionDef)}
-    inputs = len(methods["forward"].args.args) - 1 if "forward" in methods else 0
+    given = methods["forward"].args if "forward" in methods else None
+    inputs = len(given.args) - 1 + bool(given.vararg) if given else 0
     if not (needed := {name.partition(".")[0] for name in weights}):
         return ConstructorText(inputs=inputs)
     if "__init__" not in methods:

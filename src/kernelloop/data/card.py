@@ -27,7 +27,7 @@ _TASK_COLUMNS |= {"samples": "int64", "pass_rate": "float64", "reasoning_tokens"
 _SPLITS = {"pairs": {"train": "sft", "validation": "validation"}, "tasks": {"train": "rl_tasks", "test": "test_tasks"}}
 _WRITERS = {
     "rule-generated": "templates; this reasoning is no model's and no person's",
-    "model-written": "a teacher model",
+    "model-written": "a teacher, or the model of an imported run",
     "imported": "as published, judged again",
 }
 
@@ -92,6 +92,8 @@ def _steps(funnel: Mapping[str, Any]) -> Iterable[tuple[str, int]]:
     yield "judged", funnel["judged"]
     yield "correct", funnel["statuses"].get("correct", 0)
     yield "pairs kept", funnel["pairs"]
+    if funnel["repair_pairs"]:
+        yield "of those, repairs of a model's mistakes", funnel["repair_pairs"]
     yield "of those, for validation", funnel["validation_pairs"]
     yield "RL tasks", funnel["rl_tasks"]
     yield "test tasks", funnel["test_tasks"]

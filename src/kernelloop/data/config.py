@@ -8,10 +8,12 @@ from kernelloop.core.record import Record
 from kernelloop.data.synthesis import SynthesisConfig
 from kernelloop.policy import ModelSpec
 from kernelloop.policy.generation import SampleCount, Sampling, TokenLimit
+from kernelloop.policy.prompt import Language
 
 Rule = Literal["concur", "shortest", "fastest", "random", "all"]
 
 MAX_TASKS = 100_000
+MAX_REPAIRS = 8
 NOISE = 0.02
 STANDALONE = {"dedupe": "all", "validation_share": 0.05, "plots": True}
 """The defaults of `kernelloop curate`, which makes a data set for others. A recipe only trains on its own."""
@@ -22,7 +24,7 @@ def _listed(value: Any) -> Any:
 
 
 class Import(Record):
-    """One file, folder or data set to import."""
+    """One file, folder, run or data set to import."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -31,6 +33,8 @@ class Import(Record):
     licence: str | None = None
     limit: int | None = Field(default=None, ge=1)
     answers: bool = True
+    tasks: str | None = None
+    """For a run that does not hold its tasks: the suite that it ran on."""
 
     @model_validator(mode="before")
     @classmethod
@@ -49,6 +53,9 @@ class Teacher(ModelSpec, Sampling):
     token_budget: int | None = Field(default=None, ge=1)
     overlap: bool | None = None
     licence: str | None = None
+    language: Language = "triton"
+    name: str | None = Field(default=None, min_length=1)
+    """What its rows are credited to. By default, `model`."""
 
 
 class CurateConfig(SynthesisConfig):
@@ -66,6 +73,7 @@ class CurateConfig(SynthesisConfig):
 
     select: Rule = "concur"
     noise: float = Field(default=NOISE, ge=0, le=1)
+    repairs: int = Field(default=0, ge=0, le=MAX_REPAIRS)
     rl_pass_rate: tuple[float, float] | None = None
     rl_reasoning_tokens: tuple[float, float] | None = None
 

@@ -26,17 +26,20 @@ class SampleFacts(NamedTuple):
     speedup: float | None
     finish: str
     shared_gpu: bool
+    picked: bool = False
+    """It was taken from a run for its verdict."""
 
     @classmethod
     def of(cls, row: Judged) -> "SampleFacts":
         tokens = estimate_tokens(row.reasoning) if row.reasoning_tokens is None else row.reasoning_tokens
-        return cls(row.task_id, row.origin, row.turn, tokens, row.status, row.speedup, row.finish, row.shared_gpu)
+        facts = row.task_id, row.origin, row.turn, tokens, row.status, row.speedup, row.finish, row.shared_gpu
+        return cls(*facts, picked=row.earlier_status is not None)
 
     @property
     def telling(self) -> bool:
         """A first attempt whose verdict says something about it."""
         judged = self.status is Status.CORRECT or self.status.answers_fault
-        return judged and self.turn == 0 and self.finish != "prompt_too_long"
+        return judged and self.turn == 0 and self.finish != "prompt_too_long" and not self.picked
 
 
 class Rating(NamedTuple):

@@ -16,8 +16,11 @@ from kernelloop.data.difficulty import Rating, SampleFacts, rate
 from kernelloop.data.folder import Folder
 from kernelloop.data.judging import admitted
 from kernelloop.data.records import AdmissionRow, Dropped, Evaluated, Judged, SampleRow, TaskRow, TaskText
+from kernelloop.data.repairs import repair_pairs
 from kernelloop.data.tables import Values, write_table
-from kernelloop.policy import build_prompt, format_reply
+from kernelloop.graph.canonical import PromptStyle
+from kernelloop.policy import format_reply
+from kernelloop.policy.prompt import language_of
 from kernelloop.sandbox import Status
 
 
@@ -26,6 +29,8 @@ def export(config: CurateConfig, folder: Folder) -> None:
     outcomes = [SampleFacts.of(row) for row in folder.rows(records.JUDGED, Judged)]
     ratings, sound = rate(outcomes), admitted(folder)
     pairs = _pairs(folder, tasks)
+    repairs = repair_pairs(folder.rows(records.JUDGED, Judged), pairs, config.repairs) if config.repairs else []
+    pairs += repairs
     aside = _validation_tasks({pair.task_id for pair in pairs}, config)
     test = [row for row in tasks.values() if row.split == "test" and row.name in sound]
     candidates = [row for row in tasks.values() if _for_rl(row, config) and row.name in sound - aside]
@@ -33,6 +38,7 @@ def export(config: CurateConfig, folder: Folder) -> None:
 
     funnel: dict[str, Any] = _funnel(config, folder, tasks, sound, outcomes, pairs) | {
         "validation_pairs": sum(pair.task_id in aside for pair in pairs),
+        "repair_pairs": len(repairs),
         "difficulty": dict(Counter(rating.difficulty for rating in ratings.values())),
         "rl_filtered": len(candidates) - len(rl),
         "rl_tasks": len(rl),
@@ -48,11 +54,12 @@ def export(config: CurateConfig, folder: Folder) -> None:
         say(
             f"The filters leave {len(rl):,} of {len(candidates):,} RL tasks; {unrated:,} had no answers to rate them by"
         )
+    described = tasks, ratings, config.prompt_style
     tables = {
         records.RL_TASKS: partial(_task_rows, rl, ratings),
         records.TEST_TASKS: partial(_task_rows, test, ratings),
-        records.VALIDATION: partial(_pair_rows, [pair for pair in pairs if pair.task_id in aside], tasks, ratings),
-        records.SFT_SAMPLES: partial(_pair_rows, [pair for pair in pairs if pair.task_id not in aside], tasks, ratings),
+        records.VALIDATION: partial(_pair_rows, [pair for pair in pairs if pair.task_id in aside], *described),
+        records.SFT_SAMPLES: partial(_pair_rows, [pair for pair in pairs if pair.task_id not in aside], *described),
     }
     counts = ", ".join(f"{count:,} {status}" for status, count in funnel["statuses"].items()) or "none"
     if outcomes and not pairs:
@@ -73,7 +80,8 @@ def export(config: CurateConfig, folder: Folder) -> None:
             if config.format == "parquet":
                 write_table(packed, rows)
     card.write(folder.path, config, funnel, files, outcomes)
-    say(f"Kept {len(pairs):,} pairs (verdicts: {counts}), {len(rl):,} RL tasks and {len(test):,} test tasks")
+    kept = f"{len(pairs):,} pairs" + (f", {len(repairs):,} of them repairs" if repairs else "")
+    say(f"Kept {kept} (verdicts: {counts}), {len(rl):,} RL tasks and {len(test):,} test tasks")
 
 
 _HINTS = {
@@ -108,13 +116,14 @@ def _task_rows(rows: list[TaskRow], ratings: Mapping[str, Rating]) -> Iterator[V
         yield row.model_dump(include=set(TaskText.model_fields)) | ratings.get(row.name, Rating())._asdict()
 
 
-def _pair_rows(pairs: list[Judged], tasks: Mapping[str, TaskRow], ratings: Mapping[str, Rating]) -> Iterator[Values]:
+def _pair_rows(
+    pairs: list[Judged], tasks: Mapping[str, TaskRow], ratings: Mapping[str, Rating], style: PromptStyle
+) -> Iterator[Values]:
     for pair in pairs:
         task = tasks[pair.task_id]
-        assert task.trace
         yield {
             "version": 1,
-            "prompt": build_prompt(task.task, task.trace, policy=pair.policy, target=pair.target) + pair.history,
+            "prompt": task.prompt(style, pair.policy, pair.target, language_of(pair.answer)) + pair.history,
             "completion": [{"role": "assistant", "content": format_reply(pair.reasoning, pair.answer)}],
             "group": task.group,
             "difficulty": ratings.get(task.name, Rating()).difficulty,

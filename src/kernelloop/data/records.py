@@ -1,6 +1,8 @@
 """The rows of each stage's file."""
 
 import base64
+import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, Self
 
@@ -8,10 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from kernelloop.core.config import validate
 from kernelloop.core.errors import UserError
-from kernelloop.core.files import read_jsonl
+from kernelloop.core.files import read_jsonl, write_atomic
 from kernelloop.graph import Graph, Trace
+from kernelloop.graph.canonical import PromptStyle
 from kernelloop.graph.packing import pack, unpack
-from kernelloop.policy import Messages
+from kernelloop.policy.prompt import Language, Messages, build_prompt, graph_prompt
 from kernelloop.sandbox import Status
 from kernelloop.sandbox.types import Engine, Policy
 from kernelloop.tasks import Task
@@ -21,6 +24,7 @@ TASKS, DROPPED, ADMISSIONS = "tasks.jsonl", "dropped.jsonl", "admissions.jsonl"
 SAMPLES, JUDGED, SELECTED = "samples.jsonl", "judged.jsonl", "selected.jsonl"
 EVALUATION, SINGLE_OPERATORS = "evaluation.jsonl", "single_operators.jsonl"
 SFT_SAMPLES, VALIDATION, RL_TASKS, TEST_TASKS = "sft.jsonl", "validation.jsonl", "rl_tasks.jsonl", "test_tasks.jsonl"
+RUN_TASKS = "run_tasks.jsonl"
 
 Origin = Literal["rule-generated", "model-written", "imported"]
 Why = Literal["not a task", "refused", "judge failed", "matches evaluation", "duplicate"]
@@ -65,6 +69,8 @@ class TaskRow(TaskText):
     """Packed, in Base64. Empty if the task has none, and in rows of the first release."""
     matches: str = ""
     """The evaluation task that this single operator equals."""
+    from_run: bool = False
+    """A model has tried it, so it is never held out, and its sizes make it another task than its graph's."""
 
     def with_graph(self, graph: Graph) -> Self:
         return self.model_copy(update={"graph": base64.b64encode(pack(graph)).decode()})
@@ -76,6 +82,13 @@ class TaskRow(TaskText):
         except ValueError:
             return None
         return found if isinstance(found, Graph) else None
+
+    def prompt(self, style: PromptStyle, policy: Policy, target: str, language: Language) -> Messages:
+        """As `prompt_for` makes it, with no judge."""
+        if style == "graph" and (graph := self.stored_graph()):
+            return graph_prompt(graph, policy=policy, target=target, language=language)
+        assert self.trace
+        return build_prompt(self.task, self.trace, policy=policy, target=target, language=language)
 
 
 class Dropped(Credited):
@@ -121,6 +134,9 @@ class SampleRow(Credited):
     """A reply that held no answer, as it came."""
     reasoning_tokens: int | None = None
     cost: int = 0
+    earlier_status: Status | None = None
+    earlier_speedup: float | None = None
+    """Both are from the run that it was imported from. The speedup only ranks answers that are not timed again."""
 
     @property
     def key(self) -> SampleKey:
@@ -159,3 +175,9 @@ def read_tasks(path: str | Path) -> list[Task]:
     if not tasks:
         raise UserError(f"{path} holds no tasks")
     return tasks
+
+
+def write_run_tasks(folder: Path, tasks: Iterable[Task]) -> None:
+    """Keep a run's tasks beside its answers, which only name them, so that curation can import the folder."""
+    rows = ({"version": 1, "name": task.name, "source": task.source, "group": task.group} for task in tasks)
+    write_atomic(folder / RUN_TASKS, (json.dumps(row) + "\n" for row in rows))

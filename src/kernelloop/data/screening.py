@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -14,7 +14,8 @@ from kernelloop.core.progress import say, track
 from kernelloop.data import records
 from kernelloop.data.config import MAX_TASKS, CurateConfig
 from kernelloop.data.folder import Folder
-from kernelloop.data.importers import read_import
+from kernelloop.data.importers import imported_run, read_import
+from kernelloop.data.importers.runs import is_evaluation
 from kernelloop.data.importers.sources import UNKNOWN
 from kernelloop.data.records import AdmissionRow, Dropped, Evaluated, TaskRow, Why
 from kernelloop.data.synthesis import synthesise
@@ -41,12 +42,12 @@ class KeyedTask(NamedTuple):
 def gather_tasks(config: CurateConfig, judge: Judge, folder: Folder) -> None:
     kept, dropped = list(folder.rows(records.TASKS, TaskRow)), list(folder.rows(records.DROPPED, Dropped))
     done = {row.name for row in kept} | {row.name for row in dropped}
-    imported = _imported(config, folder)
+    imported, answered = _imported(config, folder)
     total = config.tasks + config.test_tasks + (config.rl_tasks or 0) if config.tasks else 0
     drawn = list(track(synthesise(config), "Synthesising", total)) if len(done - set(imported)) < total else []
     if todo := [row for row in [*drawn, *imported.values()] if row.name not in done]:
         earlier = _keyed_again(kept if config.compares_graphs else [], judge)
-        screen = Screen(config, _evaluation(config, judge, folder, begun=bool(done)), earlier)
+        screen = Screen(config, _evaluation(config, judge, folder, begun=bool(done)), earlier, answered)
         total += len(imported)
         with (
             Journal(folder / records.TASKS) as keep,
@@ -71,11 +72,19 @@ def gather_tasks(config: CurateConfig, judge: Judge, folder: Folder) -> None:
 class Screen:
     """Decides on tasks one by one, from those before them, so that a run that continues decides alike."""
 
-    def __init__(self, config: CurateConfig, evaluation: Mapping[str, str], kept: Iterable[KeyedTask]) -> None:
-        self._config, self._evaluation = config, evaluation
+    def __init__(
+        self,
+        config: CurateConfig,
+        evaluation: Mapping[str, str],
+        kept: Iterable[KeyedTask],
+        answered: Collection[str] = (),
+    ) -> None:
+        self._config, self._evaluation, self._answered = config, evaluation, answered
         self._first: dict[str, str] = {}
         self._tests: dict[str, str] = {}
         self._sides: dict[str, Split] = {}
+        self._first_answered: dict[str, str] = {}
+        self._texts: dict[str, str] = {}
         for row, keys in kept:
             self._note(row, keys)
 
@@ -89,17 +98,26 @@ class Screen:
         if not self._config.compares_graphs:
             return row
         if not row.program:
-            row = row.model_copy(update={"operators": keys.operators, "split": self._side(keys)})
+            split = "train" if row.from_run else self._side(keys)
+            row = row.model_copy(update={"operators": keys.operators, "split": split})
         if not row.program or self._config.dedupe != "imported":
             test = self._tests.get(keys.matching[0]) if row.split != "test" else None
             if test and keys.operators > 1:
                 return _drop(row, "matches evaluation", test)
             may_repeat = row.program and self._config.dedupe == "tests"
-            if not may_repeat and (first := self._first.get(self._key(row, keys))) is not None:
+            if not may_repeat and (first := self._original(row, keys)) is not None:
                 return _drop(row, "duplicate", first)
             row = row.model_copy(update={"matches": row.matches or test or ""})
         self._note(row, keys)
         return row
+
+    def _original(self, row: TaskRow, keys: GraphKeys) -> str | None:
+        """The task that it repeats. Answers pass only to a task of the same text, so no other displaces theirs."""
+        if row.from_run:
+            return self._texts.get(row.task.digest)
+        if row.name in self._answered:
+            return self._texts.get(row.task.digest) or self._first_answered.get(self._key(row, keys))
+        return self._first.get(self._key(row, keys))
 
     def _side(self, keys: GraphKeys) -> Split:
         """Every so many imported graphs, one is held out with all that match it."""
@@ -113,6 +131,9 @@ class Screen:
 
     def _note(self, row: TaskRow, keys: GraphKeys) -> None:
         self._first.setdefault(self._key(row, keys), row.name)
+        if row.name in self._answered:
+            self._first_answered.setdefault(self._key(row, keys), row.name)
+        self._texts.setdefault(row.task.digest, row.name)
         if row.split == "test":
             self._tests.setdefault(keys.matching[0], row.name)
         if not row.program:
@@ -183,18 +204,24 @@ def _examine(row: TaskRow, judge: Judge, screen: Screen) -> KeyedTask | Dropped:
     return KeyedTask(found, keys)
 
 
-def _imported(config: CurateConfig, folder: Folder) -> dict[str, TaskRow]:
+def _imported(config: CurateConfig, folder: Folder) -> tuple[dict[str, TaskRow], set[str]]:
+    """By name, and the names of those that come with answers."""
     rows: dict[str, TaskRow] = {}
+    answered = set[str]()
     for spec in config.imports:
         unknown = False
         for found in read_import(spec, folder.rejects):
             rows.setdefault(found.task.name, found.task)
+            if found.answers:
+                answered.add(found.task.name)
             unknown |= found.task.licence == UNKNOWN
             if len(rows) > MAX_TASKS:
                 raise UserError(f"the imports hold more than the limit of {MAX_TASKS:,} tasks: give each a limit")
         if unknown:
             say(f"{spec.path} states no licence for some rows, which will say '{UNKNOWN}'")
-    return rows
+        if (run := imported_run(spec)) and is_evaluation(run):
+            say(f"warning: {spec.path} is an evaluation, whose tasks no longer test a model that learns from this data")
+    return rows, answered
 
 
 def _evaluation(config: CurateConfig, judge: Judge, folder: Folder, begun: bool) -> dict[str, str]:

@@ -29,6 +29,7 @@ class Contender(NamedTuple):
     line: int
     spread: float = 0.0
     correct: bool = True
+    earlier_speedup: float | None = None
 
     @property
     def preference(self) -> tuple[int, int, float, int, int]:
@@ -46,6 +47,7 @@ def select(
     if rule == "random":
         return {random.Random(seed).choice(sorted(correct, key=lambda s: (s.sample, s.turn, s.line))): rule}
     timed = {sample: sample.speedup for sample in correct if sample.speedup}
+    timed = timed or {sample: sample.earlier_speedup for sample in correct if sample.earlier_speedup}
     if rule == "shortest" or not timed:
         return {correct[0]: "shortest" if rule == "shortest" else "shortest, for want of times"}
 
@@ -85,6 +87,7 @@ class _JudgedColumns(BaseModel):
     answer: Any
     status: Annotated[Status, BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)]
     speedup: Real = None
+    earlier_speedup: Real = None
     spread: Real = None
     sample: Whole = None
     turn: Whole = None
@@ -148,7 +151,8 @@ def _contenders(source: Path, rejects: Rejects) -> tuple[dict[str, list[Contende
         if correct or row.status.answers_fault:
             speedup = row.speedup if (row.speedup or 0) > 0 else None  # KernelBench writes -1 for no time.
             length = len((row.reasoning or "").strip().replace("\r\n", "\n"))
-            samples.append(Contender(row.turn or 0, length, speedup, row.sample or 0, line, row.spread or 0, correct))
+            place = row.turn or 0, length, speedup, row.sample or 0, line
+            samples.append(Contender(*place, row.spread or 0, correct, row.earlier_speedup))
         if row.operators == 1:
             single.add(row.task_id)
     if columns and (missing := [name for name in COLUMNS if name not in columns]):

@@ -15,17 +15,19 @@ from kernelloop.data.card import CARD
 from kernelloop.data.config import CurateConfig
 from kernelloop.data.export import export
 from kernelloop.data.folder import Folder, has, opened
+from kernelloop.data.imported import with_run_defaults
 from kernelloop.data.judging import judge_samples
 from kernelloop.data.screening import gather_tasks
 from kernelloop.data.select import select_file
 from kernelloop.policy import open_model
+from kernelloop.policy.prompt import style_of
 from kernelloop.sandbox import Judge
 
 CurationStage = Literal["tasks", "generate", "judge", "select", "export"]
 STAGES: tuple[CurationStage, ...] = get_args(CurationStage)
 
 CONFIG = "curate.yaml"
-MAY_CHANGE = dict.fromkeys(["teacher", "judge_seconds", "retime", "select", "noise"], True)
+MAY_CHANGE = dict.fromkeys(["teacher", "judge_seconds", "retime", "select", "noise", "repairs"], True)
 MAY_CHANGE |= dict.fromkeys(["rl_pass_rate", "rl_reasoning_tokens", "format", "validation_share", "plots"], True)
 _WRITES = {"tasks": records.TASKS, "generate": records.SAMPLES, "judge": records.JUDGED, "select": records.SELECTED}
 
@@ -34,12 +36,14 @@ def curate(
     config: CurateConfig, judge: Judge | None, output_dir: str | Path, stages: Sequence[CurationStage] = STAGES
 ) -> None:
     """Write `sft.jsonl`, `rl_tasks.jsonl`, `test_tasks.jsonl`, `funnel.json` and a card. See `needs_a_judge`."""
-    path = Path(output_dir)
+    path, config = Path(output_dir), with_run_defaults(config)
     check_folder(config, path, stages)
     if judge is None and needs_a_judge(config, stages):
         raise ValueError("these stages need a judge")
     if config.teacher and "generate" in stages:
-        open_model(config.teacher)
+        style = style_of(open_model(config.teacher))
+        if style not in ("source", config.prompt_style):
+            raise UserError(f"the teacher was trained on prompts of the style '{style}': set prompt_style={style}")
     with opened(path, config.format == "parquet") as folder:
         values = config.model_dump(mode="json").items()
         write_atomic(path / CONFIG, (f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in values))
@@ -68,7 +72,7 @@ def check_folder(config: CurateConfig, folder: Path, stages: Sequence[CurationSt
     elif has(folder, records.TASKS):
         guard(
             load_config(CurateConfig, folder / CONFIG).model_dump(mode="json"),
-            config,
+            with_run_defaults(config),
             lambda change: f"{folder} was curated with {change.key}: {change.was}; keep that, or choose another output",
             MAY_CHANGE,
         )

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from urllib.parse import urlsplit
 
+from kernelloop.core.errors import UserError
 from kernelloop.core.journal import Journal
 from kernelloop.core.progress import say
 from kernelloop.data import records
@@ -15,7 +16,6 @@ from kernelloop.data.folder import Folder
 from kernelloop.data.judging import JudgingQueue, admit, admitted
 from kernelloop.data.records import Judged, SampleRow
 from kernelloop.policy import open_model
-from kernelloop.policy.prompt import prompt_for
 from kernelloop.sandbox import Judge, Verdict
 from kernelloop.search import Candidate, ModelProposer, mend_each, search
 from kernelloop.search.types import Scored
@@ -23,15 +23,21 @@ from kernelloop.search.types import Scored
 
 def teach(config: CurateConfig, teacher: Teacher, judge: Judge, folder: Folder, journal: Journal) -> None:
     """One round a turn. Answers to RL tasks only rate those tasks, so they get no second turn."""
+    if teacher.language == "cuda" and judge.settings.engine != "live":
+        raise UserError("teacher.language: cuda needs --engine live")
     tasks = folder.tasks()
     rows = [row for row in tasks.values() if row.split == "train" or (row.split == "rl" and config.filters_rl)]
     admit(rows, judge, folder)
     sound = admitted(folder)
-    prompts = {row.task: prompt_for(row.task, row.trace, judge) for row in rows if row.name in sound and row.trace}
+    prompts = {
+        row.task: row.prompt(config.prompt_style, judge.settings.policy or "library", judge.target, teacher.language)
+        for row in rows
+        if row.name in sound and row.trace
+    }
     with closing(FolderArchive(config, teacher, judge, folder, journal)) as archive:
         proposer = ModelProposer(
             model=open_model(teacher, judge.model_device),
-            author=teacher.model,
+            author=teacher.name or teacher.model,
             prompts=prompts,
             sampling=teacher.model_copy(update={"seed": config.seed + teacher.seed}),
             refine=mend_each({task for task in prompts if tasks[task.name].split == "train"}),

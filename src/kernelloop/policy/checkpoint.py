@@ -3,13 +3,15 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, get_args
 
 from kernelloop.core.errors import UserError, cannot
 from kernelloop.core.files import read_text
+from kernelloop.graph.canonical import PromptStyle
 from kernelloop.policy.generation import Completion, Sampling
 from kernelloop.policy.prompt import Messages
 from kernelloop.sandbox.types import Device
@@ -17,6 +19,8 @@ from kernelloop.sandbox.types import Device
 SHIPPED = "shipped"
 """The name of the model that comes with the package. A folder of that name is `./shipped`."""
 ADAPTER, CONFIG = "adapter_config.json", "config.json"
+TOKENIZER, STYLE_KEY = "tokenizer_config.json", "kernelloop_prompt_style"
+"""The prompt's style is a setting of the tokenizer, as its chat template is, so it goes wherever that is saved."""
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 _SETTINGS = ("*config.json", "*token*", "chat_template.*", "vocab.*", "merges.txt")
 
@@ -45,6 +49,19 @@ class LocalModel:
             digest.update(_identify(self.base, self._base_config))
         return digest.hexdigest()
 
+    @cached_property
+    def prompt_style(self) -> PromptStyle:
+        source = tokenizer_source(self.name, self.base)
+        if Path(source).is_dir():
+            return saved_style(Path(source))
+
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+
+        with loading(source), suppress(EntryNotFoundError):
+            return saved_style(Path(hf_hub_download(source, TOKENIZER)).parent)
+        return "source"
+
     def generate(self, prompts: Mapping[str, Messages], sampling: Sampling) -> Iterator[dict[str, Completion]]:
         if prompts:
             from kernelloop.policy.decoding import generate
@@ -58,12 +75,30 @@ def located(name: str | Path) -> str:
 
 
 def has_tokenizer(name: str) -> bool:
-    return (Path(name) / "tokenizer_config.json").is_file()
+    return (Path(name) / TOKENIZER).is_file()
 
 
 def tokenizer_source(name: str, base: str | None) -> str:
     """An adapter that has no tokenizer of its own uses its base's."""
     return name if has_tokenizer(name) else base or name
+
+
+def saved_style(folder: Path) -> PromptStyle:
+    """The style of prompt that the model in `folder` was trained on."""
+    if not (file := folder / TOKENIZER).is_file():
+        return "source"
+    with cannot(f"read {file}", ValueError, AttributeError):
+        style: PromptStyle = json.loads(read_text(file)).get(STYLE_KEY, "source")
+    if style not in get_args(PromptStyle):
+        raise UserError(f"{file}: this version of kernelloop has no prompt style {str(style)[:40]!r}")
+    return style
+
+
+def set_style(tokenizer: Any, style: PromptStyle) -> None:
+    """Have `tokenizer` save the style. The default is not written."""
+    tokenizer.init_kwargs.pop(STYLE_KEY, None)
+    if style != "source":
+        tokenizer.init_kwargs[STYLE_KEY] = style
 
 
 def loading(name: str) -> AbstractContextManager[None]:

@@ -1,9 +1,12 @@
-"""The one prompt, for curation, SFT, GRPO, evaluation and inference."""
+"""The prompt, in each of its styles, for curation, SFT, GRPO, evaluation and inference."""
 
 import re
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
+from kernelloop.graph import Graph
+from kernelloop.graph.canonical import PromptStyle, canonical
+from kernelloop.graph.outline import outline
 from kernelloop.graph.trace import Precision, Trace
 from kernelloop.sandbox import Judge
 from kernelloop.sandbox.types import Policy
@@ -15,6 +18,7 @@ Language = Literal["triton", "cuda"]
 MAX_OPS = 48
 MAX_TENSORS = 24
 MAX_LINE = 240
+_GRAPH_OPENING = "Write ModelNew for this graph"
 
 _PRECISIONS: dict[Precision, str] = {
     "float32": "float32",
@@ -38,7 +42,7 @@ def build_prompt(task: Task, trace: Trace, *, policy: Policy, target: str, langu
     weights = [f"{name}: {spec}" for name, spec in trace.weights.items()]
     lines = [
         f"Write ModelNew: Model with fast {_KERNELS[language]}, in one Python block.",
-        _rule(policy, trace),
+        _rule(policy, trace.library),
         f"Precision: {_PRECISIONS[trace.precision]}. GPU: {target}.",
         fence("\n".join(map(str.rstrip, task.source.split("\n")))),  # Trailing blanks put a small model off.
         "Trace:",
@@ -49,9 +53,42 @@ def build_prompt(task: Task, trace: Trace, *, policy: Policy, target: str, langu
     return [{"role": "user", "content": "\n".join(lines)}]
 
 
-def prompt_for(task: Task, trace: Trace, judge: Judge, language: Language = "triton") -> Messages:
-    """The prompt under this judge's policy, for its GPU."""
-    return build_prompt(task, trace, policy=judge.settings.policy or "library", target=judge.target, language=language)
+def graph_prompt(graph: Graph, *, policy: Policy, target: str, language: Language = "triton") -> Messages:
+    """The style `graph`: nothing of the task's text, so there are no names to copy, and far fewer tokens."""
+    lines = [
+        f"{_GRAPH_OPENING} with fast {_KERNELS[language]}, in one Python block.",
+        "It takes and ignores any constructor arguments, and holds each weight under the name that it has here.",
+        _rule(policy, graph.library),
+        f"Precision: {_PRECISIONS[graph.precision]}. GPU: {target}.",
+        *outline(canonical(graph)),
+    ]
+    return [{"role": "user", "content": "\n".join(lines)}]
+
+
+def prompt_for(
+    task: Task, trace: Trace, judge: Judge, language: Language = "triton", style: PromptStyle = "source"
+) -> Messages:
+    """The prompt under this judge's policy, for its GPU. A task that has no graph is shown by its source."""
+    policy = judge.settings.policy or "library"
+    if style == "graph" and (graph := next(judge.graph_many([task]))):
+        return graph_prompt(graph, policy=policy, target=judge.target, language=language)
+    return build_prompt(task, trace, policy=policy, target=judge.target, language=language)
+
+
+def style_of(model: object) -> PromptStyle:
+    """The style that a `Generator` was trained on: its attribute `prompt_style`, if it has one."""
+    return getattr(model, "prompt_style", None) or "source"
+
+
+def style_of_prompt(prompt: Messages) -> PromptStyle:
+    """Any prompt that is not ours counts as `source`."""
+    asked = next((message["content"] for message in prompt if message["role"] == "user"), "")
+    return "graph" if asked.startswith(_GRAPH_OPENING) else "source"
+
+
+def language_of(answer: str) -> Language:
+    """The language that a prompt must ask for, if this is to be its answer."""
+    return "cuda" if re.search(r"^[^#\n]*\bload_inline\(", answer, re.MULTILINE) else "triton"
 
 
 def fence(code: str) -> str:
@@ -61,10 +98,10 @@ def fence(code: str) -> str:
     return f"{ticks}python\n{body}\n{ticks}"
 
 
-def _rule(policy: Policy, trace: Trace) -> str:
+def _rule(policy: Policy, library: Mapping[Any, int]) -> str:
     if policy == "mixed":
         return "PyTorch may do any part, if your kernels feed the output."
-    calls = ", ".join(f"{count} {kind}" for kind, count in sorted(trace.library.items()) if count)
+    calls = ", ".join(f"{count} {kind}" for kind, count in sorted(library.items()) if count)
     if policy == "library" and calls:
         return f"PyTorch may only allocate, view, copy and call: {calls}."
     return "PyTorch may only allocate, view and copy."

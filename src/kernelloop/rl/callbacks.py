@@ -11,7 +11,7 @@ from kernelloop.core.files import read_text, write_atomic
 from kernelloop.core.progress import say
 from kernelloop.rewards import JudgeReward
 from kernelloop.rewards.groups import Rollout
-from kernelloop.rl.sampler import PassRateSampler
+from kernelloop.rl.sampler import TaskSampler
 from kernelloop.training.output import last_checkpoint
 
 STATE = "rollouts.json"
@@ -25,7 +25,7 @@ BARREN_LOGS = 10
 class RolloutState(TrainerCallback):
     """Puts the sampler and the time waited into each checkpoint. It must run before the checkpoint is sealed."""
 
-    def __init__(self, reward: JudgeReward, sampler: PassRateSampler | None) -> None:
+    def __init__(self, reward: JudgeReward, sampler: TaskSampler | None) -> None:
         self.reward, self.sampler, self._earlier = reward, sampler, 0.0
 
     @property

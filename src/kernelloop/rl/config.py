@@ -10,6 +10,7 @@ from kernelloop.policy.prompt import Language
 from kernelloop.policy.vllm import require_vllm
 from kernelloop.rewards import RewardConfig
 from kernelloop.rewards.presets import try_out
+from kernelloop.rl.curriculum import Curriculum
 from kernelloop.sandbox import Settings
 from kernelloop.sandbox.types import Device
 from kernelloop.training import launch
@@ -40,7 +41,8 @@ class GrpoConfig(TrainConfig):
     turns: int = Field(default=1, ge=1, le=16)
     discount: float = Field(default=0.4, ge=0, le=1)
     """What a turn's return counts for in the turn before it."""
-    sampler: Literal["uniform", "pass_rate"] = "uniform"
+    sampler: Literal["uniform", "pass_rate", "curriculum"] = "uniform"
+    curriculum: Curriculum = Curriculum()
     language: Language = "triton"
     compile_ahead: bool = False
     """The judge compiles each reply as it ends, while the rest of the batch is generated."""
@@ -52,6 +54,8 @@ class GrpoConfig(TrainConfig):
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
         options = self.options
+        if self.curriculum != Curriculum() and self.sampler != "curriculum":
+            raise ValueError("the section curriculum needs sampler: curriculum")
         if options.get("max_completion_length", 1) is None:
             raise ValueError("max_completion_length must be a number")
         if self.turns > 1 and options.get("scale_rewards", "none") not in ("none", False):

@@ -17,7 +17,7 @@ from kernelloop.policy import Messages
 from kernelloop.policy.feedback import follow_up
 from kernelloop.rewards import JudgeReward
 from kernelloop.rewards.groups import Rollout, chunks
-from kernelloop.rl.sampler import PassRateSampler
+from kernelloop.rl.sampler import TaskSampler
 from kernelloop.tasks import Task
 from kernelloop.training import models
 
@@ -30,7 +30,7 @@ class Rollouts:
         prompts: Mapping[Task, Messages],
         reward: JudgeReward,
         limit: int,
-        sampler: PassRateSampler | None,
+        sampler: TaskSampler | None,
         compile_ahead: bool = False,
     ) -> None:
         self.prompts, self.reward, self.limit, self.sampler = prompts, reward, limit, sampler

@@ -5,6 +5,7 @@ import math
 import random
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Any, Protocol
 
 from kernelloop.rewards.groups import Rollout, teaches
 
@@ -12,6 +13,16 @@ FLOOR = 0.05
 """No task is dropped: one that is too hard now may not stay so."""
 MEMORY = 0.5
 """What remains of a running mean when a new group comes."""
+
+
+class TaskSampler(Protocol):
+    """Chooses each batch's tasks from how the earlier ones went. `state` is JSON, and goes into each checkpoint."""
+
+    state: Any
+
+    def draw(self, count: int, step: int) -> list[int]: ...
+
+    def update(self, task: int, group: Sequence[Rollout]) -> None: ...
 
 
 class PassRateSampler:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
+from kernelloop.data.records import write_run_tasks
 from kernelloop.rewards import Scorer
 from kernelloop.rewards.presets import check_judge
 from kernelloop.rl.config import LIMITS, GrpoConfig
@@ -35,6 +36,8 @@ def train_grpo(
     with output.claim(folder, config, model, "".join(task.digest for task in tasks), LIMITS):
         if finished := output.read_summary(folder):
             return finished
+        if launch.is_main_rank():
+            write_run_tasks(folder, tasks)
         scorer = judge and _scorer(config, judge)
         from kernelloop.rl.trainer import run
 

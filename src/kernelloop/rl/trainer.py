@@ -12,13 +12,15 @@ from trl import GRPOConfig, GRPOTrainer
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say, track
-from kernelloop.policy import Messages, opens_thinking
+from kernelloop.graph.canonical import PromptStyle
+from kernelloop.policy import LocalModel, Messages, opens_thinking
 from kernelloop.policy.prompt import prompt_for
 from kernelloop.rewards import JudgeReward, Scorer
 from kernelloop.rl.callbacks import HealthWarnings, RolloutState, SampleTable
 from kernelloop.rl.config import GrpoConfig
+from kernelloop.rl.curriculum import CurriculumSampler
 from kernelloop.rl.rollouts import Rollouts
-from kernelloop.rl.sampler import PassRateSampler
+from kernelloop.rl.sampler import PassRateSampler, TaskSampler
 from kernelloop.tasks import Task
 from kernelloop.training import loop, models
 from kernelloop.training.config import Scratch
@@ -57,7 +59,8 @@ def run(
     init, args.model_init_kwargs = args.model_init_kwargs, None
     if args.use_vllm and args.vllm_mode == "server":
         args.vllm_max_model_length = ranks.on_main(lambda: server_context(args))
-    asked = ranks.on_main(lambda: _prompts(tasks, scorer))
+    style: PromptStyle = LocalModel(model).prompt_style if isinstance(model, str) else "source"
+    asked = ranks.on_main(lambda: _prompts(tasks, scorer, style))
     prompts = {task: prompt for task, prompt in zip(tasks, asked, strict=True) if prompt}
     name = models.locate(model, lambda: [prompt[-1]["content"] for prompt in prompts.values()], args)
     tokenizer = models.load_tokenizer(name, args.trust_remote_code)
@@ -91,7 +94,7 @@ def run(
         ranks=ranks,
         before=loop.release_gpu,
     )
-    sampler = PassRateSampler(len(kept), group_size, args.seed) if config.sampler == "pass_rate" else None
+    sampler = ranks.on_main(lambda: _sampler(config, list(kept), group_size, scorer))
     saved = RolloutState(reward, sampler)
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")  # Its notice about rollout_func is ours to heed.
     rollouts: Any = Rollouts(kept, reward, limit, sampler, config.compile_ahead) if config.own_rollouts else None
@@ -114,9 +117,18 @@ def run(
     return loop.fit(trainer, config, "GRPO", SHOWN, too_long=too_long, stride=stride, waited=lambda: saved.waited)
 
 
-def _prompts(tasks: Sequence[Task], scorer: Scorer) -> list[Messages | None]:
+def _sampler(config: GrpoConfig, tasks: Sequence[Task], group_size: int, scorer: Scorer) -> TaskSampler | None:
+    if config.sampler == "curriculum":
+        operators = [len(trace.ops) if trace else 0 for trace in scorer.judge.trace_many(tasks)]
+        return CurriculumSampler(config.curriculum, config.curriculum.levels_of(tasks, operators), config.seed)
+    return PassRateSampler(len(tasks), group_size, config.seed) if config.sampler == "pass_rate" else None
+
+
+def _prompts(tasks: Sequence[Task], scorer: Scorer, style: PromptStyle = "source") -> list[Messages | None]:
     traces = zip(tasks, track(scorer.judge.trace_many(tasks), "Tracing tasks", len(tasks)), strict=True)
-    prompts = [prompt_for(task, trace, scorer.judge, scorer.language) if trace else None for task, trace in traces]
+    prompts = [
+        prompt_for(task, trace, scorer.judge, scorer.language, style) if trace else None for task, trace in traces
+    ]
     if not any(prompts):
         raise UserError("no task could be traced: `kernelloop tasks check` says why")
     if missing := [task.name for task, prompt in zip(tasks, prompts, strict=True) if not prompt]:

@@ -1,11 +1,15 @@
 """Training pairs: from rows of chat messages to tokens and labels."""
 
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_jsonl
+from kernelloop.graph.canonical import PromptStyle
 from kernelloop.policy import Messages, extract
+from kernelloop.policy.prompt import style_of_prompt
 from kernelloop.policy.reply import CLOSE, OPEN
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -29,6 +33,11 @@ def read_samples(path: Path) -> list[TrainingPair]:
     if not samples:
         raise UserError(f"{path} holds no samples")
     return samples
+
+
+def prompt_style(samples: Sequence[TrainingPair]) -> PromptStyle:
+    """The style that a model trained on these is asked in: that of most of them."""
+    return statistics.mode(style_of_prompt(sample.prompt) for sample in samples)
 
 
 def _sample(row: dict[str, Any]) -> TrainingPair:

@@ -14,10 +14,11 @@ from trl import SFTConfig, SFTTrainer
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
 from kernelloop.policy import opens_thinking
+from kernelloop.policy.checkpoint import set_style
 from kernelloop.policy.reply import OPEN
 from kernelloop.sft.config import SftConfig
 from kernelloop.sft.renaming import renamed
-from kernelloop.sft.samples import TrainingPair
+from kernelloop.sft.samples import TrainingPair, prompt_style
 from kernelloop.training import loop, models
 from kernelloop.training.config import Scratch
 from kernelloop.training.output import Summary
@@ -37,6 +38,7 @@ def run(
     init, args.model_init_kwargs = args.model_init_kwargs, None
     name = models.locate(model, lambda: [f"{s.prompt[-1]['content']}\n{s.reply}" for s in samples], args)
     tokenizer = models.load_tokenizer(name, args.trust_remote_code)
+    set_style(tokenizer, prompt_style(samples))
     context = models.context_length(name, args.trust_remote_code)
     args.max_length = min(args.max_length or context, context)
 

@@ -35,11 +35,33 @@ def reinterpret_tensor(x, size, stride, offset=0):
     r"from torch\._C import _cuda_getCurrentRawStream as get_raw_stream\n": "",
     r" +get_raw_stream\(\d+\)\n": "",
 }
+# KernelBook's modules were scraped with a harness that stood in for their configurations and their unknown layers.
+_HARNESS = "_paritybench_helpers"
+_STAND_INS = {
+    "_mock_config": """\
+class _mock_config(dict):
+    def __getattr__(self, name):
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+""",
+    "_mock_layer": """\
+def _mock_layer(in_features=None, out_features=None, *_, **options):
+    from torch import nn
+
+    layer = nn.Linear(in_features, out_features, **options) if in_features and out_features else nn.ReLU()
+    layer.expansion = 1
+    return layer
+""",
+}
 
 
 def convert(task: str, entry: str | None, answers: Sequence[str] = ()) -> tuple[str, list[str]]:
     """The task whose class is `entry`, and its answers. What cannot be converted stays, for the judge to refuse."""
-    task, answers = _unix(task), [_from_inductor(_unix(answer)) for answer in answers]
+    task, answers = (
+        _without_harness(_unix(task)),
+        [_without_harness(_from_inductor(_unix(answer))) for answer in answers],
+    )
     if (tree := _parse(task)) is None:
         return task, answers
     classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
@@ -70,6 +92,20 @@ def _from_inductor(answer: str) -> str:
         answer = re.sub(f"^{private}", public, answer, flags=re.MULTILINE)
     answer = answer.replace("torch.cuda._DeviceGuard(", "torch.cuda.device(")
     return re.sub(r"\n{4,}", "\n\n\n", answer)
+
+
+def _without_harness(text: str) -> str:
+    """`text` with a definition for each name that it takes from the harness and uses. An unknown one stays imported."""
+    if _HARNESS not in text or (tree := _parse(text)) is None:
+        return text
+    used, lines = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}, text.split("\n")
+    for node in reversed(tree.body):
+        if isinstance(node, ast.ImportFrom) and (node.module or "").rpartition(".")[2] == _HARNESS:
+            names = [name for alias in node.names for name in (_STAND_INS if alias.name == "*" else [alias.name])]
+            needed = [name for name in names if name in used]
+            if set(needed) <= set(_STAND_INS) and not any(alias.asname for alias in node.names):
+                lines[node.lineno - 1 : node.end_lineno] = [_STAND_INS[name] for name in needed]
+    return "\n".join(lines)
 
 
 def _outermost(classes: dict[str, ast.ClassDef]) -> str | None:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from kernelloop.core.progress import printable
 from kernelloop.data.config import Import
 from kernelloop.data.importers.convert import convert
 from kernelloop.data.importers.formats import TASK_COLUMNS, Answer, Fields, format_of, read_row
+from kernelloop.data.importers.runs import RunAnswer, read_run, run_folder
 from kernelloop.data.records import TaskRow
 from kernelloop.data.tables import Rejects, missing_columns, read_table
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task
@@ -30,6 +31,8 @@ class Imported(NamedTuple):
     task: TaskRow
     answers: list[Answer]
     dataset: str
+    attempts: Sequence[RunAnswer] = ()
+    """A run's answers, each of which stands alone."""
 
 
 class _Source(NamedTuple):
@@ -43,6 +46,9 @@ class _Source(NamedTuple):
 
 def read_import(spec: Import, rejects: Rejects) -> Iterator[Imported]:
     """A task's name ends in a hash of its text, so the rows that answer one task name it alike."""
+    if run := imported_run(spec):
+        yield from _read_run(spec, run, rejects)
+        return
     source = _find(spec)
     stated = spec.licence or _card_licence(source.root)
     rows = (fields for file in source.files for fields in _read(file, source.root, rejects))
@@ -69,6 +75,32 @@ def read_import(spec: Import, rejects: Rejects) -> Iterator[Imported]:
     rejects.save()
     if not count:
         raise UserError(f"{spec.path} holds no tasks")
+
+
+def imported_run(spec: Import) -> Path | None:
+    """The folder of the GRPO run or evaluation that `spec` names, if it names one."""
+    path = Path(spec.path).expanduser()
+    return run_folder(path) if path.is_dir() and not spec.files else None
+
+
+def _read_run(spec: Import, run: Path, rejects: Rejects) -> Iterator[Imported]:
+    label, found = run.resolve().name, [*itertools.islice(read_run(run, spec.tasks, rejects), spec.limit)]
+    rejects.save()
+    if not found:
+        raise UserError(f"{run} holds no answers")
+    for task, attempts in found:
+        row = TaskRow(
+            name=printable(f"{label}/{task.name[:80]}-{task.task.digest[:10]}"),
+            source=task.source,
+            group=task.group or label,
+            provenance=_clean(f"the run {label}"),
+            licence=spec.licence or task.licence or UNKNOWN,
+            split="train",
+            program="",
+            operators=0,
+            from_run=True,
+        )
+        yield Imported(row, [], label, attempts if spec.answers else ())
 
 
 def _clean(text: str) -> str:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from kernelloop.compiler.chains.writer import Writer
 from kernelloop.compiler.errors import NoRule
 from kernelloop.data.records import SampleRow, TaskRow
+from kernelloop.graph import Graph
+from kernelloop.graph.canonical import as_shown
 from kernelloop.tasks.synthesis import decoding
 from kernelloop.tasks.synthesis.config import SynthesisConfig
 from kernelloop.tasks.synthesis.splits import draw_tasks
@@ -38,10 +40,13 @@ def write_samples(config: SynthesisConfig, task: TaskRow) -> list[SampleRow]:
     if (graph := task.stored_graph() or task.trace) is None:
         raise NoRule("it could not be traced")
     simple, rng = config.surface != "varied", random.Random(f"{config.seed} {task.name}")
-    writer = Writer(graph, task.source, simple=simple)
+    source = task.source
+    if isinstance(graph, Graph):
+        graph, source = as_shown(config.prompt_style, graph, source)
+    writer = Writer(graph, source, simple=simple)
     if config.library_share < 1 and rng.random() >= config.library_share:
         with contextlib.suppress(NoRule):
-            writer = Writer(graph, task.source, simple=simple, library=False)
+            writer = Writer(graph, source, simple=simple, library=False)
     return [
         SampleRow(
             task_id=task.name,

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
+from kernelloop.graph.canonical import numbered
 from kernelloop.graph.trace import TensorSpec
 from kernelloop.sandbox.protocol.jobs import Matching, TaskInfo
 from kernelloop.sandbox.record.tensors import Weight, spec_of
 
 
 def match(info: TaskInfo, own: dict[str, Weight], by_order: bool) -> tuple[dict[str, str], Matching]:
-    """Map the answer's names to the reference's: by name, then the rest by order and size."""
+    """Map the answer's names to the reference's: by name or number, then the rest by order and size."""
     named, ordered = (pair(info.trace.weights, info.kinds, own, use_names) for use_names in (True, False))
     pairs = ordered if by_order else named
     theirs = [name for name, kind in info.kinds.items() if kind != "attribute"]
@@ -37,6 +38,13 @@ def pair(
 
     def same_size(ours: str, theirs: str) -> bool:
         return saved(ours, theirs) and own[ours].tensor.numel() == math.prod(specs[theirs].shape)
+
+    # An answer that saw only the graph knows a weight by its place: w0, w1, ...
+    places = {numbered(place): name for place, name in enumerate(specs)}
+    by_place = all(name in places and same_shape(name, places[name]) for name in own)
+    by_name = all(name in specs and same_shape(name, name) for name in own)
+    if use_names and by_place and not by_name:
+        return {name: places[name] for name in own}
 
     rules: list[Callable[[str, str], bool]] = [
         lambda ours, theirs: same_size(ours, theirs) and own[ours].kind == kinds[theirs],

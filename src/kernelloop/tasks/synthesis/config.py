@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import Field, model_validator
 
 from kernelloop.core.record import Record
+from kernelloop.graph.canonical import PromptStyle
 from kernelloop.tasks.synthesis.op import Kind
 from kernelloop.tasks.synthesis.ops import OPS
 from kernelloop.tasks.synthesis.types import Size, Surface
@@ -39,6 +40,7 @@ class SynthesisConfig(Record):
     schedules: tuple[Count, Count] = (1, 2)
     split_share: float = Field(default=0.05, ge=0, le=1)
     library_share: float = Field(default=1, ge=0, le=1)
+    prompt_style: PromptStyle = "source"
 
     @model_validator(mode="after")
     def _check(self) -> Self:
