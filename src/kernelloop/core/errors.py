@@ -20,7 +20,7 @@ class JudgeOutage(UserError):
 @contextmanager
 def cannot(action: str, *kinds: type[Exception]) -> Iterator[None]:
     """Turn the block's `OSError`, or its error of one of `kinds`, into one line: "cannot ACTION: the reason"."""
-    caught = (OSError, *kinds)
+    caught: tuple[type[Exception], ...] = (OSError, *kinds)
     try:
         yield
     except caught as error:

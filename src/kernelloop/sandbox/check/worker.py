@@ -32,9 +32,9 @@ from kernelloop.sandbox.protocol.jobs import (
     CheckAnswer,
     Failure,
     Job,
+    JobReply,
     Measurement,
     OutOfMemory,
-    Reply,
     TimeBaseline,
     TimeBaselines,
     WorkerConfig,
@@ -96,7 +96,7 @@ class Worker:
         self.seed, self.gpu = config.seed, self.settings.device == "cuda"
         self.device = torch.device("cuda", 0) if self.gpu else torch.device("cpu")
         self.as_kernelbench = self.settings.protocol == "kernelbench"
-        self.watchdog = Watchdog(lambda refusal: self._reply(Reply(result=Failure.of(refusal), spent=True)))
+        self.watchdog = Watchdog(lambda refusal: self._reply(JobReply(result=Failure.of(refusal), spent=True)))
         self.gpu_lock = GpuLock(locks, self.watchdog)
         self.stages: dict[str, float] = {}
         self._compiled = b""
@@ -114,7 +114,7 @@ class Worker:
             gc.collect()
             gc.freeze()  # Later collections then have little to look through.
 
-    def _reply(self, reply: Reply, blob: bytes = b"") -> None:
+    def _reply(self, reply: JobReply, blob: bytes = b"") -> None:
         with self._replying:
             self.channel.send(reply, blob)
             if reply.spent:
@@ -130,8 +130,8 @@ class Worker:
             spent = isinstance(result, OutOfMemory) or not self._tidy(crowds, isinstance(result, Failure))
             self.stages["wait for the GPU"] = self.watchdog.waited - waited
             if spent:
-                self._reply(Reply(result=result, spent=True, stages=self.stages))
-        self._reply(Reply(result=result, stages=self.stages), self._compiled)
+                self._reply(JobReply(result=result, spent=True, stages=self.stages))
+        self._reply(JobReply(result=result, stages=self.stages), self._compiled)
 
     def _attempt(self, job: Job, message: Message) -> Result | OutOfMemory | Failure:
         torch.set_default_dtype(torch.float32)

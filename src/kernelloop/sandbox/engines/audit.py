@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernelloop.sandbox.engines.execute import Execution, operator
 from kernelloop.sandbox.protocol.ops import kind_of
-from kernelloop.sandbox.protocol.plan import Call, Launch, Plan, Ref
+from kernelloop.sandbox.protocol.plan import Call, Launch, Plan, TensorArg
 
 WIDTH = 1021
 WATCHED_REPEATS = 64
@@ -83,7 +83,7 @@ class Audit:
         written = [ref for ref in step.results if ref]
         for place, argument in enumerate(operator(step)._schema.arguments):
             value = step.args[place] if place < len(step.args) else step.kwargs.get(argument.name)
-            if argument.alias_info and argument.alias_info.is_write and isinstance(value, Ref):
+            if argument.alias_info and argument.alias_info.is_write and isinstance(value, TensorArg):
                 written.append(value)
         for view in (step.tensors[ref.tensor] for ref in written):
             replaced = (

@@ -8,7 +8,7 @@ __all__ = ["DriverError", "checked", "cuda"]
 
 
 class DriverError(RuntimeError):
-    pass
+    """A call of the CUDA driver failed."""
 
 
 def checked(returned: tuple[Any, ...]) -> Any:

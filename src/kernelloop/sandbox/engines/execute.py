@@ -11,7 +11,7 @@ from torch import Tensor
 from kernelloop.sandbox.engines.arena import Arena, typed
 from kernelloop.sandbox.engines.launchers import Launcher, Storages
 from kernelloop.sandbox.protocol.ops import kind_of
-from kernelloop.sandbox.protocol.plan import Call, Config, Launch, Plan, Ref, Symbol, View
+from kernelloop.sandbox.protocol.plan import Call, Launch, LaunchConfig, Plan, Symbol, TensorArg, View
 from kernelloop.sandbox.record.tensors import leaves
 
 
@@ -64,12 +64,12 @@ class Execution:
     def tensor(self, view: View) -> Tensor:
         return typed(self.storages[view.storage], view.dtype, view.shape, view.stride, view.offset)
 
-    def launch(self, step: Launch, config: Config) -> None:
+    def launch(self, step: Launch, config: LaunchConfig) -> None:
         self.zero(step, config.zeroed)
         if 0 not in config.grid:
             self.launcher.launch(config, step.tensors, Storages(self.plan, self.storages))
 
-    def zero(self, step: Launch, refs: Sequence[Ref]) -> None:
+    def zero(self, step: Launch, refs: Sequence[TensorArg]) -> None:
         for ref in refs:
             self.tensor(step.tensors[ref.tensor]).zero_()
 
@@ -79,7 +79,7 @@ class Execution:
                 return [*map(decode, value)]
             if isinstance(value, Symbol):
                 return self.device if value.symbol == "device" else getattr(torch, value.symbol)
-            return self.tensor(step.tensors[value.tensor]) if isinstance(value, Ref) else value
+            return self.tensor(step.tensors[value.tensor]) if isinstance(value, TensorArg) else value
 
         returned = operator(step)(*decode(step.args), **{name: decode(value) for name, value in step.kwargs.items()})
         for ref, result in zip(step.results, leaves(returned), strict=False):

@@ -22,7 +22,7 @@ from kernelloop.sandbox.interpreter.ordering import FIELD
 from kernelloop.sandbox.interpreter.parse import Beyond, Module, Op, parse
 from kernelloop.sandbox.interpreter.pointers import ANYWHERE, origins
 from kernelloop.sandbox.interpreter.races import RaceDetector
-from kernelloop.sandbox.protocol.plan import ITEM_SIZE, Config, Kernel, Plan, Ref, Scalar, TensorMap, View
+from kernelloop.sandbox.protocol.plan import ITEM_SIZE, Kernel, LaunchConfig, Plan, Scalar, TensorArg, TensorMap, View
 from kernelloop.sandbox.protocol.sanitizing import Suspect
 from kernelloop.sandbox.types import Refusal, Status
 
@@ -52,7 +52,7 @@ class Storages:
 class Launcher(Protocol):
     """Runs the kernels of one plan."""
 
-    def launch(self, config: Config, tensors: Sequence[View], storages: Storages) -> None:
+    def launch(self, config: LaunchConfig, tensors: Sequence[View], storages: Storages) -> None:
         """`tensors` are those of the configuration's step."""
 
     def resources(self, kernel: int) -> tuple[int | None, int | None]:
@@ -74,13 +74,13 @@ def _bytes(scalar: Scalar) -> bytes:
 class Parameters:
     """A configuration's parameters, with the scalars filled in once. The driver copies them at each launch."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: LaunchConfig) -> None:
         self._config = config  # Keeps its id from being reused.
         words = [int.from_bytes(_bytes(param), "little") if isinstance(param, Scalar) else 0 for param in config.params]
         self._words = (ctypes.c_uint64 * len(words))(*words)
         start = ctypes.addressof(self._words)
         self._table = (ctypes.c_void_p * len(words))(*(start + 8 * place for place in range(len(words))))
-        self._refs = [(place, param) for place, param in enumerate(config.params) if isinstance(param, Ref)]
+        self._refs = [(place, param) for place, param in enumerate(config.params) if isinstance(param, TensorArg)]
         self._maps: dict[int, Any] = {}
 
     def fill(self, addresses: Sequence[int]) -> int:
@@ -122,7 +122,7 @@ class CudaLauncher:
             self._functions[number] = function
         return self._functions[number]
 
-    def launch(self, config: Config, tensors: Sequence[View], storages: Storages) -> None:
+    def launch(self, config: LaunchConfig, tensors: Sequence[View], storages: Storages) -> None:
         key = id(config), torch._C._cuda_getCurrentRawStream(0)
         if key not in self._prepared:
             self._prepared[key] = Parameters(config), launch_settings(self._kernels[config.kernel], config.grid, key[1])
@@ -221,7 +221,7 @@ class Interpreter:
         self._modules: dict[int, tuple[Module, dict[Op, set[str]]]] = {}
         self._launches: Counter[tuple[int, tuple[int, ...]]] = Counter()
 
-    def launch(self, config: Config, tensors: Sequence[View], storages: Storages) -> None:
+    def launch(self, config: LaunchConfig, tensors: Sequence[View], storages: Storages) -> None:
         kernel = self._kernels[config.kernel]
         try:
             addresses = [address_of(view.storage) + _offset(view) for view in tensors]
@@ -238,7 +238,7 @@ class Interpreter:
             lack = error if isinstance(error, Beyond) else f"what the interpreter fails on ({error!r})"
             raise Uninterpretable(f"{kernel.name} needs {lack}") from None
 
-    def _machine(self, config: Config, tensors: Sequence[View], memory: Memory) -> Machine:
+    def _machine(self, config: LaunchConfig, tensors: Sequence[View], memory: Memory) -> Machine:
         kernel = self._kernels[config.kernel]
         if config.kernel not in self._modules:
             module = parse(kernel.ir.of(self._blob).decode())
@@ -248,7 +248,7 @@ class Interpreter:
         self._launches[key] += 1
         if self._launches[key] <= self._watched_calls and math.prod(config.grid) <= FIELD + 1:
             given = zip(module.entry.operands, config.params, strict=False)
-            buffers = {name: tensors[param.tensor].storage for name, param in given if isinstance(param, Ref)}
+            buffers = {name: tensors[param.tensor].storage for name, param in given if isinstance(param, TensorArg)}
             reach: dict[Op, set[int | str]] = {
                 op: {buffers.get(name, ANYWHERE) for name in names} for op, names in pointers.items()
             }
@@ -277,7 +277,7 @@ def _offset(view: View) -> int:
     return view.offset * ITEM_SIZE[view.dtype]
 
 
-def _argument(param: Ref | Scalar | None, addresses: Sequence[int]) -> Array:
+def _argument(param: TensorArg | Scalar | None, addresses: Sequence[int]) -> Array:
     if isinstance(param, TensorMap):
         parts = (addresses[param.tensor], *param.shape, *param.strides)
         return descriptor([np.array([part]) for part in parts], param.pad_with_nan)

@@ -16,7 +16,7 @@ from kernelloop.sandbox.engines.execute import Execution, scratch_slots
 from kernelloop.sandbox.engines.launchers import Launcher
 from kernelloop.sandbox.protocol import policy
 from kernelloop.sandbox.protocol.ops import base_name
-from kernelloop.sandbox.protocol.plan import Call, Config, Launch, Plan, View
+from kernelloop.sandbox.protocol.plan import Call, Launch, LaunchConfig, Plan, View
 from kernelloop.sandbox.protocol.products import Product, products_of
 from kernelloop.sandbox.record.tensors import copy_strided, span_bytes, spec_of
 from kernelloop.sandbox.types import Refusal, Status, StepProfile
@@ -141,7 +141,7 @@ class Replay:
             return f"aten.{base_name(step.op)}"
         return self.plan.kernels[step.configs[0].kernel].name
 
-    def _config(self, step: Launch) -> Config:
+    def _config(self, step: Launch) -> LaunchConfig:
         return step.configs[(self._fastest.get(step.tuning, 0) + self._shift) % len(step.configs)]
 
     def _launch(self, execution: Execution, step: Launch) -> None:

@@ -13,6 +13,8 @@ GRANULE = 2 << 20
 
 
 class SharedMemory:
+    """Bytes on a device that two processes map, through a file descriptor."""
+
     def __init__(self, size: int, device: torch.device, fd: int | None = None) -> None:
         """Make it, or with `fd`, attach to it."""
         self._size, self._address = -(-size // GRANULE) * GRANULE, None

@@ -222,7 +222,7 @@ class Measurement(Record):
     profile: tuple[StepProfile, ...] = ()
 
 
-class Reply(Record):
+class JobReply(Record):
     """How a jailed process answers its job."""
 
     result: TaskInfo | Recording | Calibration | Measurement | BaselineTime | Baselines | OutOfMemory | Failure

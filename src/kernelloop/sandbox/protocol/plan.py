@@ -75,7 +75,7 @@ class View(Record):
         return 0 if 0 in self.shape else (last + 1) * ITEM_SIZE[self.dtype]
 
 
-class Ref(Record):
+class TensorArg(Record):
     """An argument that is a tensor."""
 
     tensor: Index
@@ -88,7 +88,7 @@ class Symbol(Record):
     symbol: Name
 
 
-Atom = StrictBool | Integer | StrictFloat | Name | Ref | Symbol | None
+Atom = StrictBool | Integer | StrictFloat | Name | TensorArg | Symbol | None
 Argument = Atom | Annotated[tuple[Atom, ...], Field(max_length=4096)]
 
 
@@ -99,7 +99,7 @@ class Scalar(Record):
     value: Integer | StrictFloat
 
 
-class TensorMap(Ref):
+class TensorMap(TensorArg):
     """A TMA descriptor made on the host; `element` and `swizzle` are CUDA's own codes."""
 
     shape: Sizes
@@ -124,15 +124,15 @@ class Kernel(Record):
     """Programmatic dependent launch."""
 
 
-class Config(Record):
+class LaunchConfig(Record):
     """One way to make a launch: an autotuned one has several."""
 
     kernel: Index
     grid: tuple[
         Annotated[int, Field(ge=0, lt=1 << 31)], Annotated[Index, Field(le=65535)], Annotated[Index, Field(le=65535)]
     ]
-    params: Annotated[tuple[Ref | Scalar | TensorMap | None, ...], Field(max_length=512)]
-    zeroed: tuple[Ref, ...] = ()
+    params: Annotated[tuple[TensorArg | Scalar | TensorMap | None, ...], Field(max_length=512)]
+    zeroed: tuple[TensorArg, ...] = ()
     """What its `pre_hook` clears."""
     label: Name = ""
 
@@ -158,7 +158,7 @@ class Call(Step):
     op: Annotated[str, Field(pattern=r"^\w{1,80}\.\w{1,80}$")]
     args: Annotated[tuple[Argument, ...], Field(max_length=32)]
     kwargs: Annotated[dict[Name, Argument], Field(max_length=32)]
-    results: Annotated[tuple[Ref | None, ...], Field(max_length=4096)]
+    results: Annotated[tuple[TensorArg | None, ...], Field(max_length=4096)]
     """Those in new storage."""
 
     def refs(self) -> Iterator[object]:
@@ -170,11 +170,11 @@ class Launch(Step):
     """A launch of one of the answer's kernels."""
 
     kind: Literal["launch"] = "launch"
-    configs: Annotated[tuple[Config, ...], Field(min_length=1, max_length=MAX_CONFIGS)]
+    configs: Annotated[tuple[LaunchConfig, ...], Field(min_length=1, max_length=MAX_CONFIGS)]
     tuning: Index = 0
     """Launches with the same number share one choice of configuration."""
-    reset_to_zero: tuple[Ref, ...] = ()
-    restore_value: tuple[Ref, ...] = ()
+    reset_to_zero: tuple[TensorArg, ...] = ()
+    restore_value: tuple[TensorArg, ...] = ()
 
     def refs(self) -> Iterator[object]:
         yield from (*self.reset_to_zero, *self.restore_value)
@@ -264,7 +264,9 @@ class Plan(Record):
             _require(view.end() <= self.storages[view.storage].nbytes, "a view reaches beyond its storage")
         for step in {step.form(): step for step in steps}.values():
             for ref in step.refs():
-                _require(not isinstance(ref, Ref) or ref.tensor < len(step.tensors), "an argument names no tensor")
+                _require(
+                    not isinstance(ref, TensorArg) or ref.tensor < len(step.tensors), "an argument names no tensor"
+                )
                 _require(not isinstance(ref, Symbol) or ref.symbol in SYMBOLS, "an argument is an unknown symbol")
             if isinstance(step, Launch):
                 _require(all(config.kernel < len(self.kernels) for config in step.configs), "a launch names no kernel")

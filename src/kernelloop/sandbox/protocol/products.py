@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from kernelloop.core.record import Record
 from kernelloop.graph.trace import Trace
 from kernelloop.sandbox.protocol.ops import LIBRARY, RECURRENT, base_name, kind_of
-from kernelloop.sandbox.protocol.plan import ITEM_SIZE, Call, Index, Name, Plan, Ref
+from kernelloop.sandbox.protocol.plan import ITEM_SIZE, Call, Index, Name, Plan, TensorArg
 
 DOT = re.compile(r"= tt\.dot(?:_scaled)? [^:\n]*: tensor<(?:\d+x)+(\w+)>")
 IR_TYPES = {"f16": "float16", "bf16": "bfloat16", "f8E4M3FN": "float8_e4m3fn", "f8E5M2": "float8_e5m2", "i8": "int8"}
@@ -40,7 +40,7 @@ def products_of(plan: Plan, blob: bytes) -> Iterator[Product]:
                 yield from (
                     Product(name=plan.kernels[number].name, line=step.line, dtype=kind) for kind in dots[number]
                 )
-        elif is_product(step.op) and step.args and isinstance(first := step.args[0], Ref):
+        elif is_product(step.op) and step.args and isinstance(first := step.args[0], TensorArg):
             yield Product(name=f"aten.{base_name(step.op)}", line=step.line, dtype=step.tensors[first.tensor].dtype)
 
 

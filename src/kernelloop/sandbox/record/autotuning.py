@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelloop.sandbox.protocol.plan import MAX_CONFIGS, Call, Config, Launch, Ref
+from kernelloop.sandbox.protocol.plan import MAX_CONFIGS, Call, Launch, LaunchConfig, TensorArg
 from kernelloop.sandbox.record.launch_errors import SKIPPED_BY_AUTOTUNE, launch_failure
 from kernelloop.sandbox.record.source import at_line, current_line
 from kernelloop.sandbox.record.steps import NotedStep
@@ -115,13 +115,13 @@ class Autotuning:
         self.tape.add(self._forms[key], operands)
 
 
-def _renumbered(config: Config, label: str, indices: tuple[int, ...], zeroed: tuple[int, ...]) -> Config:
+def _renumbered(config: LaunchConfig, label: str, indices: tuple[int, ...], zeroed: tuple[int, ...]) -> LaunchConfig:
     params = tuple(
-        param.model_copy(update={"tensor": indices[param.tensor]}) if isinstance(param, Ref) else param
+        param.model_copy(update={"tensor": indices[param.tensor]}) if isinstance(param, TensorArg) else param
         for param in config.params
     )
     return config.model_copy(update={"params": params, "zeroed": _refs(zeroed), "label": label[:300]})
 
 
-def _refs(indices: tuple[int, ...]) -> tuple[Ref, ...]:
-    return tuple(Ref(tensor=index) for index in indices)
+def _refs(indices: tuple[int, ...]) -> tuple[TensorArg, ...]:
+    return tuple(TensorArg(tensor=index) for index in indices)

@@ -13,7 +13,16 @@ from torch import Tensor, nn
 
 from kernelloop.core.errors import explain
 from kernelloop.sandbox.process.wire import MAX_BLOB, Channel
-from kernelloop.sandbox.protocol.jobs import Assignment, Failure, Matching, Recording, Reply, Target, TaskInfo, too_slow
+from kernelloop.sandbox.protocol.jobs import (
+    Assignment,
+    Failure,
+    JobReply,
+    Matching,
+    Recording,
+    Target,
+    TaskInfo,
+    too_slow,
+)
 from kernelloop.sandbox.record import inductor, loading, source, warm
 from kernelloop.sandbox.record.assemble import assemble
 from kernelloop.sandbox.record.building import build, move, on_tape
@@ -52,7 +61,7 @@ def serve(channel: Channel) -> None:
     def expire(*_: object) -> None:
         """Only to name the line. The judge keeps the time too, and needs no help to end this process."""
         message = source.at_line(source.current_line()) + too_slow(job.settings)
-        channel.send(Reply(result=Failure(status=Status.TIMEOUT, message=message)))
+        channel.send(JobReply(result=Failure(status=Status.TIMEOUT, message=message)))
         os._exit(0)
 
     def started() -> None:
@@ -61,9 +70,9 @@ def serve(channel: Channel) -> None:
         signal.setitimer(signal.ITIMER_REAL, job.settings.timeout)
 
     try:
-        reply, blob = Reply(result=record(job, tape, started)), bytes(tape.blob)
+        reply, blob = JobReply(result=record(job, tape, started)), bytes(tape.blob)
     except Refusal as refusal:
-        reply, blob = Reply(result=Failure.of(tape.failure or refusal)), b""
+        reply, blob = JobReply(result=Failure.of(tape.failure or refusal)), b""
     signal.setitimer(signal.ITIMER_REAL, 0)
     channel.send(reply, blob)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from kernelloop.sandbox.protocol.plan import Call, Launch, Ref, Symbol
+from kernelloop.sandbox.protocol.plan import Call, Launch, Symbol, TensorArg
 from kernelloop.sandbox.record.tensors import torch_name
 
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]
@@ -53,7 +53,7 @@ class Operands:
 def plan_argument(encoded: Any) -> Any:
     """What `Operands.encode` gave, as a plan holds it."""
     if isinstance(encoded, list):
-        return Ref(tensor=encoded[0])
+        return TensorArg(tensor=encoded[0])
     if isinstance(encoded, tuple):
         return tuple(map(plan_argument, encoded))
     if isinstance(encoded, torch.device):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator
 
 import torch
 
-from kernelloop.sandbox.protocol.plan import Call, Ref
+from kernelloop.sandbox.protocol.plan import Call, TensorArg
 from kernelloop.sandbox.record.assemble import RecordedCall, storages_of
 from kernelloop.sandbox.record.steps import NotedStep
 from kernelloop.sandbox.types import Refusal, Status
@@ -42,11 +42,11 @@ def _written(step: NotedStep, ir_of: Callable[[int], str]) -> Iterator[int]:
         declared = getattr(getattr(torch.ops.aten, name), overload)._schema.arguments
         given = dict(zip((argument.name for argument in declared), step.form.args, strict=False)) | step.form.kwargs
         written = [given.get(part.name) for part in declared if part.alias_info and part.alias_info.is_write]
-        yield from (value.tensor for value in written if isinstance(value, Ref))
+        yield from (value.tensor for value in written if isinstance(value, TensorArg))
         return
     for config in step.form.configs:
         params = [config.params[place] for place in written_parameters(ir_of(config.kernel))]
-        yield from (value.tensor for value in (*params, *config.zeroed) if isinstance(value, Ref))
+        yield from (value.tensor for value in (*params, *config.zeroed) if isinstance(value, TensorArg))
 
 
 def written_parameters(ir: str) -> set[int]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelloop.sandbox.protocol import ops
-from kernelloop.sandbox.protocol.plan import ITEM_SIZE, MAX_STEPS, Call, Launch, Ref, Span
+from kernelloop.sandbox.protocol.plan import ITEM_SIZE, MAX_STEPS, Call, Launch, Span, TensorArg
 from kernelloop.sandbox.record import library, meta
 from kernelloop.sandbox.record.meta import META as META
 from kernelloop.sandbox.record.source import at_line, current_line
@@ -279,7 +279,7 @@ class Tape(Mode):
                 op=op,
                 args=plan_argument(args),
                 kwargs={name: plan_argument(value) for name, value in kwargs.items()},
-                results=tuple(None if index is None else Ref(tensor=index) for index in results),
+                results=tuple(None if index is None else TensorArg(tensor=index) for index in results),
                 tensors=(),
             )
         return self._forms[key]

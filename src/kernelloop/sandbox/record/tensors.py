@@ -98,6 +98,8 @@ def chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 class Weight(NamedTuple):
+    """A tensor that a model holds, and where."""
+
     tensor: Tensor
     kind: Literal["parameter", "buffer", "attribute"]
     owner: nn.Module

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kernelloop.sandbox.process.wire import Channel
-from kernelloop.sandbox.protocol.jobs import Failure, Reply, Target, TaskInfo
+from kernelloop.sandbox.protocol.jobs import Failure, JobReply, Target, TaskInfo
 from kernelloop.sandbox.record import source
 from kernelloop.sandbox.record.building import build, on_tape
 from kernelloop.sandbox.record.source import blamed
@@ -37,9 +37,9 @@ def serve(channel: Channel) -> None:
     pretend(Target.model_validate(job["target"]), lambda what: sys.exit(f"the task {what}"))
     try:
         traced = trace_with_graph(job["task"], job["training"])
-        channel.send(Reply(result=traced.info), traced.packed_graph)
+        channel.send(JobReply(result=traced.info), traced.packed_graph)
     except Refusal as refusal:
-        channel.send(Reply(result=Failure.of(refusal)))
+        channel.send(JobReply(result=Failure.of(refusal)))
 
 
 class Differentiation(TorchFunctionMode):

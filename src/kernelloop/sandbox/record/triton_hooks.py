@@ -17,11 +17,11 @@ from triton.runtime.jit import JITFunction, TensorWrapper
 from kernelloop.sandbox.protocol.jobs import Target
 from kernelloop.sandbox.protocol.plan import (
     MAX_KERNELS,
-    Config,
     Kernel,
     Launch,
-    Ref,
+    LaunchConfig,
     Scalar,
+    TensorArg,
     TensorMap,
 )
 from kernelloop.sandbox.record import compiling
@@ -124,7 +124,7 @@ class Driver:
         params += scratch, None  # After a kernel's own arguments come its scratch memory and the profiler's.
         key = (metadata.hash, grid, repr(params))
         if key not in self._forms:
-            config = Config(kernel=self._number(metadata), grid=grid, params=tuple(map(_plan_param, params)))
+            config = LaunchConfig(kernel=self._number(metadata), grid=grid, params=tuple(map(_plan_param, params)))
             self._forms[key] = Launch(configs=(config,), tensors=())
         self.tape.add(self._forms[key], operands)
 
@@ -191,10 +191,10 @@ class Driver:
         return self.kernels[kernel].ir.of(bytes(self.tape.blob)).decode()
 
 
-def _plan_param(param: Param) -> Ref | Scalar | None:
+def _plan_param(param: Param) -> TensorArg | Scalar | None:
     if isinstance(param, tuple):
         return Scalar.model_validate({"type": param[0], "value": param[1]})
-    return Ref(tensor=param) if isinstance(param, int) else param
+    return TensorArg(tensor=param) if isinstance(param, int) else param
 
 
 def _on_gpu(value: Any) -> torch.Tensor:

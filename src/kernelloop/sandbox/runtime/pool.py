@@ -13,7 +13,7 @@ from kernelloop.sandbox.process import cgroup
 from kernelloop.sandbox.process.fork_server import START_SECONDS, Child, ForkServer
 from kernelloop.sandbox.process.jail import Limits
 from kernelloop.sandbox.process.wire import Broken
-from kernelloop.sandbox.protocol.jobs import MIN_TASK_SECONDS, Job, OutOfMemory, Reply, WorkerConfig
+from kernelloop.sandbox.protocol.jobs import MIN_TASK_SECONDS, Job, JobReply, OutOfMemory, WorkerConfig
 
 T = TypeVar("T")
 BACKSTOP_TIMEOUTS = 10
@@ -84,12 +84,12 @@ class Pool:
             else:
                 self._free.put(slot)
 
-    def run(self, slot: WorkerSlot, job: Job, blob: bytes = b"", fds: Sequence[int] = ()) -> tuple[Reply, bytes]:
+    def run(self, slot: WorkerSlot, job: Job, blob: bytes = b"", fds: Sequence[int] = ()) -> tuple[JobReply, bytes]:
         child = self._hand_over(slot, job, blob, fds)
         try:
             patience = BACKSTOP_TIMEOUTS * max(self._config.settings.timeout, MIN_TASK_SECONDS) * self.size
             message = child.channel.receive(timeout=patience)
-            reply = Reply.model_validate_json(message.text)
+            reply = JobReply.model_validate_json(message.text)
         except (Broken, TimeoutError, ValueError):
             slot.child, ending = None, child.stop(dying=True)
             raise WorkerLost(f"the worker {ending.reason or 'stopped answering'}. {ending.output[-1200:]}") from None

@@ -24,10 +24,10 @@ from kernelloop.sandbox.protocol.jobs import (
     Failure,
     Inadmissible,
     Job,
+    JobReply,
     Measurement,
     OutOfMemory,
     Recording,
-    Reply,
     Target,
     TaskInfo,
     TimeBaseline,
@@ -100,7 +100,7 @@ class StageRunner:
                     training = self.settings.protocol == "kernelbench"
                     child.channel.send({"task": task.source, "training": training, "target": self.target.model_dump()})
                     message = child.channel.receive(timeout=seconds)
-                    result = Reply.model_validate_json(message.text).result
+                    result = JobReply.model_validate_json(message.text).result
                 except TimeoutError:
                     raise Refusal(Status.BAD_TASK, f"the reference did not finish within {seconds:g} s") from None
                 except Broken:
@@ -241,7 +241,7 @@ class StageRunner:
 def read_recording(message: Message) -> tuple[Recording, bytes]:
     """The plan reader: whatever the bytes, a sound plan or a refusal that is the answer's fault."""
     try:
-        result = Reply.model_validate_json(message.text).result
+        result = JobReply.model_validate_json(message.text).result
     except ValidationError:
         result = Failure(status=Status.JUDGE_ERROR, message="")
     if isinstance(result, Recording) and all(
