@@ -1,3 +1,5 @@
+import hashlib
+import inspect
 import itertools
 
 import pytest
@@ -14,6 +16,8 @@ from kernelloop.tasks.synthesis.screen import sound
 from kernelloop.tasks.synthesis.types import Program, ProgramStep
 
 NARROW = {"families": ["pointwise"], "ops": ["relu", "sigmoid", "abs", "add"], "surface": "plain", "constants": 2}
+BLOCKS = ("branches", "transformer", "conv_block")
+CHAINS = tuple(family for family in CurateConfig().families if family != "decoder")
 
 
 def load(source):
@@ -29,7 +33,7 @@ def test_the_seed_decides_the_tasks():
 
 
 @settings(max_examples=10, derandomize=True, deadline=None)
-@given(seed=st.integers(0, 10_000), options=st.sampled_from([{}, NARROW]))
+@given(seed=st.integers(0, 10_000), options=st.sampled_from([{}, NARROW, {"families": BLOCKS}]))
 def test_test_tasks_share_no_program_with_the_others(seed, options):
     rows = list(synthesise(CurateConfig(seed=seed, tasks=100, test_tasks=20, rl_tasks=10, **options)))
     assert len({row.source for row in rows}) == len({row.name for row in rows}) == 130
@@ -67,6 +71,61 @@ def test_tasks_run_and_few_are_left_for_admission_to_refuse():
         assert y.isfinite().all(), row.source
         degenerate += [row.source] * (torch.equal(inputs[0], y) or torch.equal(y, other))
     assert len(degenerate) <= 3, degenerate  # Such as a learned limit that falls below every value.
+
+
+@pytest.mark.parametrize(
+    ("options", "digest"),
+    [
+        ({}, "3f3ff5df71b2"),
+        ({"surface": "tidy"}, "42399e943ea8"),
+        ({"surface": "plain"}, "b97e08602985"),
+        ({"size": "gpu"}, "86782e4e64c3"),
+    ],
+)
+def test_the_first_releases_settings_draw_the_same_tasks(options, digest):
+    rows = synthesise(CurateConfig(tasks=60, test_tasks=10, families=CHAINS, **options))
+    drawn = [(row.split, row.task, row.program) for row in rows]
+    assert hashlib.sha256(repr(drawn).encode()).hexdigest()[:12] == digest
+
+
+@pytest.mark.parametrize("families", [BLOCKS, CHAINS], ids=["blocks", "chains"])
+def test_tasks_run_in_16_bits_and_backward(families):
+    torch.manual_seed(0)
+    config, seen = CurateConfig(tasks=150, test_tasks=1, families=families, half_share=0.4, backward_share=0.5), set()
+    for row in synthesise(config):
+        model, draw = load(row.source)
+        inputs, backward = draw(), row.program.endswith(" backward")
+        with torch.no_grad():
+            outputs = model.eval()(*inputs)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        assert all(y.isfinite().all() for y in outputs), row.source
+        assert backward == row.group.endswith("_backward")
+        for dtype in {"float16", "bfloat16"} & set(row.program.split()):
+            assert {y.dtype for y in outputs if y.is_floating_point()} <= {getattr(torch, dtype)}, row.source
+            seen.add((dtype, backward))
+        if backward:
+            floats = [x for x in inputs if isinstance(x, torch.Tensor) and x.is_floating_point()]
+            given = sum("grad_output" in name for name in inspect.signature(model.forward).parameters)
+            assert [y.shape for y in outputs] == [x.shape for x in (*floats[:-given], *model.parameters())], row.source
+    assert len(seen) == 4
+
+
+def test_a_share_leaves_the_other_tasks_as_they_were():
+    plain, mixed = (synthesise(CurateConfig(tasks=40, test_tasks=1, backward_share=share)) for share in (0, 0.5))
+    same = [a == b for a, b in zip(plain, mixed, strict=True) if not b.program.endswith(" backward")]
+    assert 10 < len(same) < 35 and all(same)
+
+
+def test_large_tasks_have_short_and_long_rows_and_few_and_many_channels():
+    def first_inputs(*families):
+        rows = synthesise(CurateConfig(size="large", tasks=60, test_tasks=1, families=families))
+        with torch.device("meta"):
+            return [load(row.source)[1]()[0] for row in rows]
+
+    rows, images = first_inputs("softmax"), first_inputs("conv", "conv_block")
+    assert min(x.shape[-1] for x in rows) <= 16 and max(x.shape[-1] for x in rows) >= 1 << 16
+    assert min(x.shape[1] for x in images) <= 3 and max(x.shape[1] for x in images) >= 256
+    assert 1 << 25 < max(x.numel() for x in rows + images) <= 1 << 27
 
 
 def test_gpu_tasks_hold_one_to_eight_million_elements():

@@ -36,6 +36,7 @@ def canonical(graph: Graph) -> Graph:
         "nodes": tuple(map(renamed_node, graph.nodes)),
         "outputs": tuple(map(renamed, graph.outputs)),
         "updates": {names.get(name, name): renamed(ref) for name, ref in graph.updates.items()},
+        "signature": None,
     }
     return graph.model_copy(update=changes)
 

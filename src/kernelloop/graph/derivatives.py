@@ -98,7 +98,7 @@ class _Windows:
         self._holds = holds
 
     def of(self, pooled: Tensor) -> Tensor:
-        return pooled[(..., *self.windows)]
+        return aten.index(pooled, [None] * (pooled.dim() - self._rank) + self.windows)
 
     def total(self, shares: Tensor) -> Tensor:
         for holds in self._holds:

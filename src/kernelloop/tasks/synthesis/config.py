@@ -1,23 +1,25 @@
 """What a user sets for the synthesiser and the writer. `docs/synthesis.md` explains each key."""
 
 import functools
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Literal, Self, cast, get_args
 
 from pydantic import Field, model_validator
 
 from kernelloop.core.record import Record
 from kernelloop.graph.canonical import PromptStyle
+from kernelloop.tasks.synthesis.blocks import BlockFamily
 from kernelloop.tasks.synthesis.op import Kind
 from kernelloop.tasks.synthesis.ops import OPS
 from kernelloop.tasks.synthesis.types import Size, Surface
 
 MAX_TASKS = 100_000
 
-Family = Literal[Kind, "decoder"]
+Family = Literal[Kind, BlockFamily, "decoder"]
 Length = Annotated[int, Field(ge=1, le=8)]
 Count = Annotated[int, Field(ge=1, le=16)]
 # Layers with tails are most of what people write, and have the most ways to differ.
-FAMILIES: tuple[Family, ...] = (*get_args(Family), "pointwise", "reduction", "norm", *("linear",) * 3, *("conv",) * 6)
+FAMILIES: tuple[Family, ...] = (*get_args(Kind), "decoder", "pointwise", "reduction", "norm")
+FAMILIES += ("linear",) * 3 + ("conv",) * 6
 
 
 class SynthesisConfig(Record):
@@ -36,6 +38,8 @@ class SynthesisConfig(Record):
     constants: int | None = Field(default=None, ge=1)
     surface: Surface = "varied"
     held_out_pairs: float = Field(default=0, ge=0, le=0.5)
+    half_share: float = Field(default=0, ge=0, le=1)
+    backward_share: float = Field(default=0, ge=0, le=1)
 
     schedules: tuple[Count, Count] = (1, 2)
     split_share: float = Field(default=0.05, ge=0, le=1)
@@ -49,15 +53,16 @@ class SynthesisConfig(Record):
         for key, (least, most) in {"length": self.length, "schedules": self.schedules}.items():
             if least > most:
                 raise ValueError(f"{key}: expected [least, most], got [{least}, {most}]")
-        for family in self.families:
-            if family != "decoder" and not self.of_kind(family):
+        chains = [family for family in self.families if family in get_args(Kind)]
+        for family in chains:
+            if not self.of_kind(cast(Kind, family)):
                 raise ValueError(f"ops has no operator for the family '{family}': add one, or narrow families")
-        if not self.of_kind("pointwise") and self.length[1] > 1 and set(self.families) != {"decoder"}:
+        if not self.of_kind("pointwise") and ("branches" in self.families or (chains and self.length[1] > 1)):
             raise ValueError("ops has no pointwise operator to make chains and tails from")
         if "linear" in self.families and self.length[1] < 2 and self.surface != "varied":
             raise ValueError(f"length: on a {self.surface} surface, the family 'linear' needs at least 2 steps")
-        if self.held_out_pairs and (self.length[1] < 2 or set(self.families) == {"decoder"}):
-            raise ValueError("held_out_pairs needs tasks of at least 2 steps, in a family other than 'decoder'")
+        if self.held_out_pairs and (self.length[1] < 2 or not chains):
+            raise ValueError("held_out_pairs needs tasks of at least 2 steps, in a family of chains")
         return self
 
     def of_kind(self, kind: Kind) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """What the synthesiser knows of one operator."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -40,3 +41,8 @@ class Operator:
 
 def each(*values: float) -> Constants:
     return tuple((value,) for value in values)
+
+
+def applied_to(call: str, value: str) -> str:
+    """A filled call, with `value` in the place of `x`."""
+    return re.sub(r"(?<![\w.'])x\b", value, call)

@@ -11,7 +11,7 @@ from kernelloop.tasks.synthesis.config import SynthesisConfig
 from kernelloop.tasks.synthesis.op import Kind
 from kernelloop.tasks.synthesis.ops import OPS
 from kernelloop.tasks.synthesis.shape_rules import Draft, Misfit, need, trailing
-from kernelloop.tasks.synthesis.types import Program, ProgramStep
+from kernelloop.tasks.synthesis.types import Program, ProgramStep, TaskForm
 
 LAYERS = ("linear", "matmul", "conv")
 # A varied task's further stages, and how often each takes the place of a pointwise step.
@@ -44,6 +44,15 @@ RESERVED_TAILS = {
 def reserved(program: Program) -> bool:
     tail = " ".join(step.op for step in program.steps[1:]).replace("hardtanh", "clamp")
     return program.family == "linear" and tail in RESERVED_TAILS
+
+
+def allows(program: Program, form: TaskForm) -> bool:
+    """Whether PyTorch can run it that way on any device, in a graph that holds for all values."""
+    names = {step.op for step in program.steps}
+    if form.dtype != "float32" and "avg_pool3d" in names:
+        return False
+    unreduced = program.steps[-1].slots.get("args") == "reduction='none'"
+    return not form.backward or not (unreduced or names & {"argmax", "argmin", "cumprod"})
 
 
 def pairs(program: Program) -> set[tuple[str, str]]:
@@ -95,7 +104,8 @@ def _draw(rng: random.Random, config: SynthesisConfig, family: Kind) -> Program:
         steps.append(ProgramStep(name, given, placed.slots, placed.axes, placed.width, placed.geometry))
     fewest, limit = shapes.ELEMENTS[config.size]
     need(fewest <= max(map(math.prod, draft.shapes)) <= limit and draft.largest_weight <= 2 * limit)
-    return Program(family, tuple(steps), draft.shapes[0], signed=not (varied or tidy) or rng.random() < 0.5)
+    signed = not (varied or tidy) or rng.random() < 0.5
+    return Program(family, tuple(steps), draft.shapes[0], signed, draft.shape)
 
 
 def _names(rng: random.Random, config: SynthesisConfig, family: Kind, core: str, length: int, rank: int) -> list[str]:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from string import Formatter
 
 from kernelloop.graph.ops import without_rank
+from kernelloop.tasks.backward import ForwardCall, backward_source
 from kernelloop.tasks.synthesis import words
+from kernelloop.tasks.synthesis.op import applied_to
 from kernelloop.tasks.synthesis.ops import OPS
 from kernelloop.tasks.synthesis.style import Style
 from kernelloop.tasks.synthesis.types import (
@@ -18,27 +20,30 @@ from kernelloop.tasks.synthesis.types import (
     Setting,
     Slot,
     Surface,
+    TaskForm,
     WeightSlot,
 )
 
 SIZES = ("in_features", "out_features", "in_channels", "out_channels", "width", "normalized_shape", "num_groups")
 DRAWN = {
     "mask": "torch.rand({0}) > 0.5",
-    "probabilities": "torch.rand({0}).softmax(dim=-1)",
-    "signs": "torch.randint(0, 2, ({0},)).float() * 2 - 1",
+    "probabilities": "torch.rand({0}{dtype}).softmax(dim=-1)",
+    "signs": "torch.randint(0, 2, ({0},)).{cast}() * 2 - 1",
     "classes": "torch.randint(0, {1}, ({0},))",
 }
 
 
-def render(program: Program, rng: random.Random, surface: Surface) -> str:
-    return _Task(program, Style(rng, surface)).text()
+def render(program: Program, rng: random.Random, surface: Surface, form: TaskForm) -> str:
+    task = _Task(program, Style(rng, surface), form.dtype)
+    source = task.text()
+    return backward_source(source, task.call()) if form.backward else source
 
 
 class _Task:
     """The parts of one task's text, gathered step by step."""
 
-    def __init__(self, program: Program, style: Style) -> None:
-        self.program, self.style = program, style
+    def __init__(self, program: Program, style: Style, dtype: str) -> None:
+        self.program, self.style, self.dtype = program, style, dtype
         self.modules, self.passed = style.chance(0.3), style.chance(0.5)
         self.literal = style.varied and self.modules and not self.passed
         """The constructor takes nothing, as in a module that was written for one use."""
@@ -168,7 +173,8 @@ class _Task:
             else {}
         )
         steps = [without_rank(step.op) if style.varied else step.op for step in self.program.steps]
-        model = style.model(steps, self.arguments, defaults, self.init, self.inputs, self._forward())
+        narrowed = [f"self.to(torch.{self.dtype})"] if self.dtype != "float32" and self._weighted() else []
+        model = style.model(steps, self.arguments, defaults, self.init + narrowed, self.inputs, self._forward())
         return style.file(model, self._tail(names[:given]))
 
     def _forward(self) -> list[str]:
@@ -182,7 +188,7 @@ class _Task:
                 lines.append(
                     f"{self.saved[index]} = {now}{style.rare_pick(('', '', '.clone()', '.clone().detach()'), '')}"
                 )
-            call = re.sub(r"(?<![\w.'])x\b", now, call)
+            call = applied_to(call, now)
             following = self.calls[index + 1 : index + 2]
             if nested and following and index + 1 not in self.saved and len(re.findall(r"\bx\b", following[0])) == 1:
                 now = call if re.fullmatch(r"[\w.]+\([^()]*\)", call) else f"({call})"
@@ -195,12 +201,22 @@ class _Task:
             return [*lines[:-1], f"return {call}"]
         return [*lines, f"return {value}"]
 
-    def _dtype(self) -> str:
+    def call(self) -> ForwardCall:
+        """Of the task that `text` gave."""
+        tensors = [name for name, given in self.inputs.items() if given.values != "number"]
+        arguments = {name: f"x{tensors.index(name)}" if name in tensors else None for name in self.inputs}
+        floating = [f"x{n}" for n, name in enumerate(tensors) if self.inputs[name].values not in ("mask", "classes")]
+        weights: list[str] | None = None if self._weighted() else []
+        return ForwardCall(arguments, floating, weights, [(self.dtype, self.program.result)], "tensor")
+
+    def _weighted(self) -> bool:
+        return any("nn." in line or "register_buffer" in line for line in self.init)
+
+    def _narrow_rarely(self) -> None:
         """Now and then a task without weights, which would be float32, takes narrow inputs."""
-        weighted = any("nn." in line or "register_buffer" in line for line in self.init)
         plain = all(given.values == "float" and given.shape for given in self.inputs.values())
-        narrow = plain and not weighted and self.style.rarely(0.08)
-        return f", dtype=torch.{self.style.pick(('float16', 'bfloat16'))}" if narrow else ""
+        if self.dtype == "float32" and plain and not self._weighted() and self.style.rarely(0.08):
+            self.dtype = self.style.pick(("float16", "bfloat16"))
 
     def _tail(self, passed: list[str]) -> list[str]:
         """The sizes, `get_inputs` and `get_init_inputs`."""
@@ -222,13 +238,17 @@ class _Task:
             known = (name for name in sizes if settings[name] == value)
             return str(value) if literal or value == 1 else next(known, str(value))
 
-        tensors, dtype = {}, self._dtype()
+        self._narrow_rarely()
+        tensors, dtype = {}, "" if self.dtype == "float32" else f", dtype=torch.{self.dtype}"
+        cast = {"float32": "float", "float16": "half"}.get(self.dtype, self.dtype)
         for name, given in self.inputs.items():
-            template = DRAWN.get(given.values, f"torch.{'randn' if self.program.signed else 'rand'}({{0}}{dtype})")
+            template = DRAWN.get(given.values, f"torch.{'randn' if self.program.signed else 'rand'}({{0}}{{dtype}})")
             named = first if given.shape == shape and not literal else map(written, given.shape)
             if given.values == "number":
                 tensors[name] = str(round(style.rng.uniform(1.1, 4), 2))
             else:
-                tensors[name] = template.format(", ".join(named) or "()", written(given.classes))
+                tensors[name] = template.format(
+                    ", ".join(named) or "()", written(given.classes), dtype=dtype, cast=cast
+                )
         values = [style.number(self.arguments[name]) if literal else name for name in passed]
         return style.functions({} if literal else settings, tensors, values)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelloop.tasks.synthesis.shapes import FAN_IN, IN_CHANNELS
+from kernelloop.tasks.synthesis.shapes import FAN_IN, IN_CHANNELS, MAX_WORK
 from kernelloop.tasks.synthesis.types import Earlier, Input, Options, Setting, Shape, Size, Slot, WeightSlot
 
 
@@ -309,6 +309,8 @@ def conv(transposed: bool, depthwise: bool = False) -> Placer:
             need(out[-1] >= 2 and extra < stride and padding < reach and (not transposed or stride <= reach))
         draft.shapes[-1] = (shape[0], before, *sides)
         count = before if depthwise else rng.choice([g for g in (1, 2, 4, 8) if math.gcd(before, after) % g == 0])
+        taps = before // count * math.prod(values["kernel_size"])
+        need(draft.size != "large" or shape[0] * after * math.prod(out) * taps <= MAX_WORK)
         options = {"in_channels": Setting("in_channels" if draft.first else "width", before)}
         options["out_channels"] = Setting("width" if depthwise else "out_channels", after)
         options |= written

@@ -6,14 +6,32 @@ import random
 from kernelloop.tasks.synthesis.types import Shape, Size
 
 # The least and most elements of a task's largest activation.
-ELEMENTS = {"tiny": (256, 1 << 14), "gpu": (1 << 20, 1 << 23)}
-IN_FEATURES = {"tiny": (16, 32, 64), "gpu": (64, 128, 256)}
-FAN_IN = {"tiny": (8, 16, 24, 33, 48, 64, 100), "gpu": (32, 64, 100, 128, 256, 384, 511, 512, 768, 1024, 2048, 4096)}
-IN_CHANNELS = {"tiny": (1, 2, 3, 4, 6, 8), "gpu": (1, 3, 3, 4, 8, 12, 16, 24, 32, 48, 64, 128)}
+ELEMENTS = {"tiny": (256, 1 << 14), "gpu": (1 << 20, 1 << 23), "large": (1 << 18, 1 << 27)}
+MAX_WORK = 1 << 39
+"""Multiplications in a block, or in a `large` chain's convolution."""
+IN_FEATURES = {"tiny": (16, 32, 64), "gpu": (64, 128, 256), "large": (64, 256, 1024, 4096, 16384)}
+FAN_IN = {
+    "tiny": (8, 16, 24, 33, 48, 64, 100),
+    "gpu": (32, 64, 100, 128, 256, 384, 511, 512, 768, 1024, 2048, 4096),
+    "large": (16, 32, 64, 100, 256, 511, 768, 1024, 2048, 4096, 8192, 14336, 32768, 131072),
+}
+IN_CHANNELS = {
+    "tiny": (1, 2, 3, 4, 6, 8),
+    "gpu": (1, 3, 3, 4, 8, 12, 16, 24, 32, 48, 64, 128),
+    "large": (1, 3, 3, 4, 8, 8, 16, 24, 32, 64, 128, 256, 512),
+}
 
 # Round shapes take the length of the axis that a task works along, and those of the others, from these.
-WIDTHS = {"tiny": (48, 64, 100, 128, 200, 256), "gpu": (128, 256, 384, 500, 512, 768, 1000, 1024, 2048, 4096)}
-OTHERS = {"tiny": (2, 3, 4, 8, 16), "gpu": (8, 16, 24, 32, 64, 100, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)}
+WIDTHS = {
+    "tiny": (48, 64, 100, 128, 200, 256),
+    "gpu": (128, 256, 384, 500, 512, 768, 1000, 1024, 2048, 4096),
+    "large": (16, 64, 256, 768, 1000, 4096, 16384, 50257, 262144, 1048576, 4194304),
+}
+OTHERS = {
+    "tiny": (2, 3, 4, 8, 16),
+    "gpu": (8, 16, 24, 32, 64, 100, 128, 256, 512, 1024, 2048, 4096, 8192, 16384),
+    "large": (2, 4, 8, 16, 32, 64, 100, 256, 1024, 4096, 16384, 65536, 262144),
+}
 MAX_TINY_ROWS, MAX_TINY_ELEMENTS = 24, 4096
 
 

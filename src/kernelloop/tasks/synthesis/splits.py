@@ -4,16 +4,17 @@ import hashlib
 import random
 from collections import Counter
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from kernelloop.core.errors import UserError
 from kernelloop.tasks import Task
-from kernelloop.tasks.synthesis import decoding
+from kernelloop.tasks.synthesis import blocks, decoding
 from kernelloop.tasks.synthesis.config import SynthesisConfig
-from kernelloop.tasks.synthesis.program import draw, pairs, reserved
+from kernelloop.tasks.synthesis.op import Kind
+from kernelloop.tasks.synthesis.program import allows, draw, pairs, reserved
 from kernelloop.tasks.synthesis.render import render
 from kernelloop.tasks.synthesis.screen import sound
-from kernelloop.tasks.synthesis.types import Program
+from kernelloop.tasks.synthesis.types import Program, TaskForm
 
 Split = Literal["train", "rl", "test"]
 
@@ -40,14 +41,11 @@ def draw_tasks(config: SynthesisConfig) -> Iterator[tuple[Split, Task, Drawn]]:
     """Test tasks, then tasks for RL, then training tasks. No two have the same text."""
     counts: dict[Split, int] = {"test": config.test_tasks, "rl": config.rl_tasks or 0, "train": config.tasks}
     sources: set[str] = set()
-    tiny = config.model_copy(update={"size": "tiny"})
     for split, count in counts.items():
         uses: Counter[str] = Counter()
         for index in range(count):
-            rng = random.Random(f"{config.seed} {split} {index}")
             new_pair = bool(config.held_out_pairs) and split == "test" and index % 2 == 1
-            small = split == "train" and _chosen(config, f"tiny {index}", config.tiny_share)
-            candidates = _candidates(rng, tiny if small else config, split, uses, new_pair)
+            candidates = _candidates(config, f"{split} {index}", split, _tiny(config, split, index), uses, new_pair)
             if (drawn := next((each for each in candidates if each.source not in sources), None)) is None:
                 keys = "ops, length, held_out_pairs" if new_pair else "ops, length"
                 raise UserError(
@@ -56,13 +54,37 @@ def draw_tasks(config: SynthesisConfig) -> Iterator[tuple[Split, Task, Drawn]]:
                 )
             sources.add(drawn.source)
             uses[drawn.program] += 1
-            task = Task(f"{split}_{index:05d}_{drawn.family}", drawn.source, NEW_PAIR if new_pair else drawn.family)
-            yield split, task, drawn
+            yield split, _task(f"{split}_{index:05d}", drawn, new_pair), drawn
+
+
+def draw_fresh(config: SynthesisConfig, index: int) -> tuple[Task, Drawn]:
+    """One of an endless supply of training tasks. Each is drawn by itself, so a few may be equal."""
+    candidates = _candidates(config, f"fresh {index}", "train", _tiny(config, "train", index), Counter(), False)
+    if (drawn := next(candidates, None)) is None:
+        raise UserError("these settings give no training task: widen ops, length or constants")
+    return _task(f"fresh_{index}", drawn, False), drawn
+
+
+def _task(stem: str, drawn: Drawn, new_pair: bool) -> Task:
+    return Task(f"{stem}_{drawn.family}", drawn.source, NEW_PAIR if new_pair else drawn.family)
+
+
+def _tiny(config: SynthesisConfig, split: Split, index: int) -> bool:
+    return split == "train" and _chosen(config, f"tiny {index}", config.tiny_share)
+
+
+def _form(config: SynthesisConfig, place: str) -> TaskForm:
+    """From a generator of its own, so that the tasks that stay as they are do not depend on the shares."""
+    rng = random.Random(f"{config.seed} form {place}")
+    backward, half = rng.random() < config.backward_share, rng.random() < config.half_share
+    return TaskForm(("bfloat16" if rng.random() < 0.65 else "float16") if half else "float32", backward)
 
 
 def _candidates(
-    rng: random.Random, config: SynthesisConfig, split: Split, uses: Counter[str], new_pair: bool
+    config: SynthesisConfig, place: str, split: Split, tiny: bool, uses: Counter[str], new_pair: bool
 ) -> Iterator[Drawn]:
+    rng, form = random.Random(f"{config.seed} {place}"), _form(config, place)
+    config = config.model_copy(update={"size": "tiny"}) if tiny else config
     # The decoder has a suite of its own, and every kind of its tasks is trained on.
     families = [family for family in config.families if family != "decoder" or split != "test"] or ["decoder"]
     repeats = REPEATS[split]
@@ -76,10 +98,19 @@ def _candidates(
         if family == "decoder":
             spec = decoding.draw(rng, config.size)
             yield Drawn(family, decoding.PREFIX + spec.kind, 1 if spec.rung == "operator" else 8, spec.task.source)
-        elif (program := draw(rng, config, family)) and _belongs(program, config, split, new_pair):
-            worn = patient and uses[program.key] >= repeats
-            if not worn and not reserved(program) and sound(program):
-                yield Drawn(family, program.key, len(program.steps), render(program, rng, config.surface))
+            continue
+        name = f"{family}_backward" if form.backward else family
+        if family in blocks.BUILDERS:
+            block = None if new_pair else blocks.draw(rng, family, config.size, config.ops, form)
+            if block and _chosen(config, key := f"{family} {block.key}", HELD_OUT_SHARE) == (split == "test"):
+                worn = patient and uses[key + form.suffix] >= repeats
+                if not worn:
+                    yield Drawn(name, key + form.suffix, block.operators, block.text(config.surface))
+        elif (program := draw(rng, config, cast(Kind, family))) and _belongs(program, config, split, new_pair):
+            worn = patient and uses[program.key + form.suffix] >= repeats
+            if not worn and not reserved(program) and allows(program, form) and sound(program):
+                source = render(program, rng, config.surface, form)
+                yield Drawn(name, program.key + form.suffix, len(program.steps), source)
 
 
 def _belongs(program: Program, config: SynthesisConfig, split: Split, new_pair: bool) -> bool:

@@ -51,6 +51,7 @@ class Style:
         init: list[str],
         inputs: dict[str, Input],
         forward: list[str],
+        one_output: bool = True,
     ) -> str:
         lines = ["class Model(nn.Module):"]
         if self.chance(0.6) or self.rarely(0.4):
@@ -70,7 +71,7 @@ class Style:
             lines += [*_indent([*body, *self._remarked(init)], 2), self.rare_pick(("", "", "", "    ", "        "), "")]
         kinds = {name: "float" if given.values == "number" else "torch.Tensor" for name, given in inputs.items()}
         signature = ", ".join(f"{name}: {kind}" if self._typed else name for name, kind in kinds.items())
-        lines.append(f"    def forward(self, {signature}){' -> torch.Tensor' if self._typed else ''}:")
+        lines.append(f"    def forward(self, {signature}){' -> torch.Tensor' if self._typed and one_output else ''}:")
         if self.chance(0.2) or self.rarely(0.15):
             lines += _indent(['"""', *(self._described(kinds) if self.varied else FORWARD_DOC), '"""'], 2)
         return "\n".join([*lines, *_indent(self._remarked(forward), 2)])

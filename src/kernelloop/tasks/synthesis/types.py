@@ -4,8 +4,21 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Shape = tuple[int, ...]
-Size = Literal["tiny", "gpu"]
+Size = Literal["tiny", "gpu", "large"]
 Surface = Literal["plain", "tidy", "varied"]
+
+
+@dataclass(frozen=True)
+class TaskForm:
+    """What may be changed about a task of any family: the dtype of its inputs and weights, and its direction."""
+
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    backward: bool = False
+
+    @property
+    def suffix(self) -> str:
+        """For its program."""
+        return ("" if self.dtype == "float32" else f" {self.dtype}") + (" backward" if self.backward else "")
 
 
 @dataclass(frozen=True)
@@ -78,6 +91,8 @@ class Program:
     shape: Shape
     """The first input's."""
     signed: bool
+    result: Shape = ()
+    """The output's shape, unless it ends in a loss that is not reduced."""
 
     @property
     def key(self) -> str:

@@ -1,0 +1,24 @@
+"""The families whose graphs are no chains: branches, and the blocks of transformers and convolutional networks."""
+
+import random
+from typing import Literal
+
+from kernelloop.tasks.synthesis.blocks.block import Block
+from kernelloop.tasks.synthesis.blocks.branches import branches
+from kernelloop.tasks.synthesis.blocks.convolutional import conv_block
+from kernelloop.tasks.synthesis.blocks.transformer import transformer
+from kernelloop.tasks.synthesis.shape_rules import Misfit
+from kernelloop.tasks.synthesis.types import Size, TaskForm
+
+BlockFamily = Literal["branches", "transformer", "conv_block"]
+BUILDERS = {"branches": branches, "transformer": transformer, "conv_block": conv_block}
+
+
+def draw(rng: random.Random, family: str, size: Size, ops: tuple[str, ...], form: TaskForm) -> Block | None:
+    """None if what was drawn does not fit together, or is of another size."""
+    block = Block(rng, size, ops, form)
+    try:
+        BUILDERS[family](block)
+    except Misfit:
+        return None
+    return block if block.fits() else None
