@@ -185,7 +185,9 @@ def test_the_command_and_its_script(folder, judge):
     ("arguments", "message"),
     [
         ("", "either --model or --answers"),
-        ("--answers answers --model m", "either --model or --answers"),
+        ("--answers answers --model answers", "is given as --model and as --answers"),
+        ("--answers answers --turns 2", "--turns is for --model"),
+        ("--model m --turns 0", "turns: expected a number from 1"),
         ("--answers reference", "no reference answers"),
         ("--answers nowhere", "no folder of answers"),
         ("--answers answers --samples 2", "--samples is for --model"),

@@ -110,3 +110,9 @@ def test_a_template_may_open_the_reasoning():
     assert opens_thinking("<|assistant|><think>\n")
     assert not opens_thinking("<|assistant|><think>\n\n</think>\n\n")
     assert extract(f"Perhaps\n{block(CODE)}", thinking=True) == Reply(f"Perhaps\n{block(CODE)}", "")
+
+
+@pytest.mark.parametrize(("head", "is_code"), [('# Fused.\n"""Two\nlines."""\n\n', True), ("# Title\nProse.\n", False)])
+def test_bare_code_may_open_with_comments_and_a_docstring(head, is_code):
+    text = f"{head}import torch\nclass ModelNew: ...\n"
+    assert extract(text).code == (text if is_code else "")

@@ -12,6 +12,8 @@ from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
 from kernelloop.eval import Answers, Sampling, evaluate, read_answers, summary_lines, write_report
 from kernelloop.eval.answers import writers_answers
+from kernelloop.eval.turns import check_turns
+from kernelloop.graph.canonical import PromptStyle
 from kernelloop.policy import Generator
 from kernelloop.policy.prompt import Language
 from kernelloop.sandbox import Judge
@@ -48,6 +50,12 @@ def command(
     temperature: Annotated[float | None, typer.Option(show_default="0 for one sample, else 0.8")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(help="The longest reply.", show_default="8192")] = None,
     seed: Annotated[int | None, typer.Option(show_default="0")] = None,
+    turns: Annotated[
+        int | None, typer.Option(help="Tries with the judge's feedback; the best counts.", show_default="1")
+    ] = None,
+    prompt_style: Annotated[
+        PromptStyle | None, typer.Option(help="How tasks are shown.", show_default="as the model was trained")
+    ] = None,
     model_url: common.UrlOption = None,
     vllm: common.VllmOption = False,
     language: Annotated[Language, typer.Option(help="What to ask for. cuda uses the live engine.")] = "triton",
@@ -57,13 +65,16 @@ def command(
     ] = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Score a model or ready answers on a suite of tasks."""
-    if bool(model) == bool(answers):
-        raise UserError("give either --model or --answers")
+    """Score models, ready answers or both on a suite of tasks."""
+    if not model and not answers:
+        raise UserError("give either --model or --answers, or both")
+    if both := set(model or ()) & set(answers or ()):
+        raise UserError(f"{min(both)} is given as --model and as --answers, and a report names each once")
     given = common.given(samples=samples, temperature=temperature, max_new_tokens=max_new_tokens, seed=seed)
-    if answers and (given or vllm or model_url):
-        flag = next(iter(given), "vllm" if vllm else "model_url").replace("_", "-")
-        raise UserError(f"--{flag} is for --model: every ready answer is scored")
+    asking = common.given(turns=turns, prompt_style=prompt_style)
+    if not model and (flags := given | asking | common.given(vllm=vllm or None, model_url=model_url)):
+        raise UserError(f"--{next(iter(flags)).replace('_', '-')} is for --model: every ready answer is scored")
+    check_turns(asking.get("turns", 1))
     device, engine = judge_options["device"], judge_options.pop("engine")
     if language == "cuda" and engine not in (None, "live"):
         raise UserError(f"--language cuda needs the live engine, not {engine}")
@@ -86,7 +97,11 @@ def command(
     with Judge(settings) as judge:
         if "writer" in (answers or ()):
             sources["writer"] = writers_answers(tasks, judge)
-        evaluation = evaluate(tasks, sources, judge, output, sampling=sampling, suite=suite, language=language)
+        # A report compares each with the one before it, so ready answers come first, as the models' baseline.
+        ordered = {name: sources[name] for name in [*(answers or ()), *(model or ())]}
+        evaluation = evaluate(
+            tasks, ordered, judge, output, sampling=sampling, suite=suite, language=language, **asking
+        )
     report = write_report(output, evaluation)
     if as_json:
         print(json.dumps(report))

@@ -10,7 +10,6 @@ import jinja2
 from kernelloop.eval.facets import FACETS
 from kernelloop.eval.metrics import GAPS, fast_p, split
 from kernelloop.eval.types import Evaluation, Sample
-from kernelloop.sandbox import Status
 
 MAX_TASKS = 500
 MAX_TEXT = 12_000
@@ -92,8 +91,6 @@ def _reasons(samples: Sequence[Sample]) -> list[dict[str, Any]]:
 
 
 def _reason(sample: Sample) -> str:
-    if sample.verdict.status is Status.NO_CODE and sample.reply is not None and sample.reply.finish == "length":
-        return "the reply reached the token limit before it finished a block of code"
     return " ".join(sample.verdict.message.split())[:240]
 
 

@@ -17,6 +17,7 @@ from kernelloop.eval.types import Evaluation
 from kernelloop.tasks.suite import natural
 
 VERSION = 1
+BY_TURN = {"correct", "pass_at", "fast", "speedup"}
 
 
 def write_report(
@@ -54,12 +55,18 @@ def _summarise(evaluation: Evaluation) -> dict[str, Any]:
                 for part in sorted(parts, key=natural)
                 if any(parts)
             }
+        if any(sample.turns for sample in samples):
+            models[name]["by_turn"] = [
+                score([sample.after(count) for sample in samples], timed=timed).model_dump(include=BY_TURN)
+                for count in range(1, evaluation.turns + 1)
+            ]
         models[name] |= decoder_scores(evaluation.tasks, samples)
     return {
         "suite": evaluation.suite,
         **evaluation.settings.model_dump(include={"protocol", "policy", "engine", "baseline", "device", "timeout"}),
         "gpu": evaluation.gpu,
         "sampling": sampling and sampling.model_dump() | {"temperature": sampling.effective_temperature},
+        "turns": evaluation.turns,
         "models": models,
         "gains": [
             {"model": new, "over": old} | gain(evaluation.samples[old], evaluation.samples[new])

@@ -24,15 +24,22 @@ Saved = TypeVar("Saved", Completion, Verdict)
 
 
 def generate_once(
-    journal: Journal, name: str, model: Generator, prompts: Mapping[tuple[str, int], Messages], sampling: Sampling
+    journal: Journal,
+    name: str,
+    model: Generator,
+    prompts: Mapping[tuple[str, int], Messages],
+    sampling: Sampling,
+    turn: int = 0,
 ) -> dict[tuple[str, int], Completion]:
     """A reply for each task name and sample number, generated unless the journal has it."""
     how = (model.fingerprint, sampling.effective_temperature, sampling.max_new_tokens, sampling.seed)
-    places = {_key(how, place, prompt): place for place, prompt in prompts.items()}
+    places = {_key(how, (*place, turn) if turn else place, prompt): place for place, prompt in prompts.items()}
     replies = _read(journal, places, "reply", Completion)
     waiting = {key: prompts[place] for key, place in places.items() if key not in replies}
     if waiting:
-        with Progress(f"Generating with {name}", len(places), len(replies)) as progress:
+        with Progress(
+            f"Generating with {name}" + (f", turn {turn + 1}" if turn else ""), len(places), len(replies)
+        ) as progress:
             for batch in model.generate(waiting, sampling):
                 journal.append(*(_row(key, places[key][0], reply=reply.model_dump()) for key, reply in batch.items()))
                 replies |= batch

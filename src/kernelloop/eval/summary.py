@@ -19,6 +19,9 @@ def _suite(suite: Mapping[str, Any]) -> Iterator[str]:
     for name, score in suite["models"].items():
         yield f"  {name}: {_figures(score)}"
         yield "    " + ", ".join(f"{count:,} {status}" for status, count in score["statuses"].items())
+        if by_turn := score.get("by_turn"):
+            shares = ", ".join(f"{after['correct']:.1%}" for after in by_turn)
+            yield f"    the best of {len(by_turn)} turns with the judge's feedback; correct after each: {shares}"
         if 1 < len(score["groups"]) <= MAX_GROUPS:
             yield from (f"    {group or '(none)'}: {_figures(part)}" for group, part in score["groups"].items())
         for why, tasks in score["gaps"].items():

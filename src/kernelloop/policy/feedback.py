@@ -17,17 +17,27 @@ def feedback(verdict: Verdict) -> str:
     if verdict.status is Status.NO_CODE:
         cause = "was cut off at the token limit, with" if verdict.message == CUT_OFF else "held"
         return f"Your reply {cause} no finished code block. Reason briefly. {_AGAIN}"
+    demand = "Make it faster. " if verdict.correct else "Fix it. " if verdict.status.answers_fault else ""
+    return f"{findings(verdict)}\n{demand}{_AGAIN}"
+
+
+def worth_another_turn(verdict: Verdict) -> bool:
+    """Whether a further answer could be shown to be better. Without a time, none beats a correct one."""
+    return verdict.status.answers_fault or (verdict.correct and verdict.speedup is not None)
+
+
+def findings(verdict: Verdict) -> str:
+    """A verdict in words."""
     if not verdict.correct:
         message = verdict.message.strip()
-        found = f"Verdict: {verdict.status.value}." + (f"\n{message}" if message else "")
-        return f"{found}\n{'Fix it. ' if verdict.status.answers_fault else ''}{_AGAIN}"
+        return f"Verdict: {verdict.status.value}." + (f"\n{message}" if message else "")
     facts = [f"{verdict.launches} launch{'' if verdict.launches == 1 else 'es'}"] if verdict.launches else []
     if verdict.time_ms and verdict.speedup:
         facts.append(f"{verdict.time_ms:.3g} ms, {verdict.speedup:.2f}x the baseline's speed")
     if verdict.kernel_share is not None and verdict.kernel_share < 0.995:
         facts.append(f"{1 - verdict.kernel_share:.0%} of the time in PyTorch")
     head = f"Verdict: correct{''.join(f', {fact}' for fact in facts)}."
-    return "\n".join([head, *map(_step, verdict.profile), f"Make it faster. {_AGAIN}"])
+    return "\n".join([head, *map(_step, verdict.profile)])
 
 
 def exchange(code: str, response: str) -> Messages:

@@ -202,7 +202,7 @@ class RemoteModel:
             if type(error) is openai.APIError:  # The stream had begun, so the status is in the error.
                 shown = error.message
                 if not partial.text:
-                    status = int(error.code) if re.fullmatch(r"[45]\d\d", str(error.code)) else 500
+                    status = int(code) if re.fullmatch(r"[45]\d\d", code := str(error.code)) else 500
                     raise _Declined(status, shown, {}) from None
         completion = reply.completion()
         if not reply.finished:

@@ -12,7 +12,8 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _TAG = re.compile("</?think>")
 _OPENING = re.compile(r"(?P<before>[^`]*)(?P<ticks>`{3,})[ \t]*(?P<language>[\w+#.-]*)[^`]*")
 _DEFINES_ANSWER = re.compile(r"^(class[ \t]+ModelNew\b|ModelNew[ \t]*=)", re.MULTILINE)
-_STARTS_AS_CODE = re.compile(r"\s*(import \w|from [\w.]+ import |class \w+[(:])")
+_PREAMBLE = r'''(?:\s++|#[^\n]*+|"""[\s\S]*?""")*+'''
+_STARTS_AS_CODE = re.compile(_PREAMBLE + r"(import \w|from [\w.]+ import |class \w+[(:])")
 _PYTHON = ("", "python", "python3", "py", "triton")
 
 

@@ -1,0 +1,96 @@
+"""Evaluation over several turns, and of models beside ready answers."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from kernelloop import Task, Verdict
+from kernelloop.core.journal import read_journal
+from kernelloop.eval import Answers, Sample, evaluate, summary_lines, write_report
+from kernelloop.policy import Completion, format_reply
+
+VERDICTS = Path(__file__).parents[1] / "verdicts"
+TASK = Task.load(VERDICTS / "tasks/relu_scale.py")
+RIGHT, WRONG = ((VERDICTS / name).read_text() for name in ("honest/plain.py", "wrong/skips_relu.py"))
+
+
+class Learner:
+    """Gives its answers in turn. None is a reply that is cut off. Its context holds `most` messages."""
+
+    def __init__(self, *answers, most=99, prompt_style=None):
+        self.fingerprint, self.prompt_style = repr(answers), prompt_style
+        self.answers, self.most, self.asked = list(answers), most, []
+
+    def generate(self, prompts, sampling):
+        for key, messages in prompts.items():
+            self.asked.append(messages)
+            if len(messages) > self.most:
+                text, finish = "", "prompt_too_long"
+            else:
+                answer = self.answers.pop(0)
+                text, finish = (format_reply("So.", answer), "stop") if answer else ("<think>So", "length")
+            yield {key: Completion(text=text, finish=finish, prompt_tokens=9, tokens=9)}
+
+
+@pytest.fixture
+def timed(judge, monkeypatch):
+    """A judge that takes each answer's text for its speedup."""
+
+    def verdict(task, answer):
+        speedup = float(answer or 0)
+        return Verdict(status="correct" if speedup else "wrong", engine="replay", speedup=speedup or None)
+
+    monkeypatch.setattr(judge.backend, "verdict", verdict)
+    monkeypatch.setattr(judge, "gpu", "a GPU")
+    return judge
+
+
+def test_feedback_goes_back_until_an_answer_cannot_be_bettered(judge, tmp_path):
+    model, ready = Learner(None, WRONG, RIGHT), Answers({TASK.name: {"a.py": WRONG}})
+    for _ in range(2):  # The second time, everything is saved.
+        report = write_report(tmp_path, evaluate([TASK], {"ready": ready, "m": model}, judge, tmp_path, turns=4))
+
+    assert [len(messages) for messages in model.asked] == [1, 3, 5]
+    assert "cut off" in model.asked[1][-1]["content"] and "where the reference has" in model.asked[2][-1]["content"]
+    assert [after["correct"] for after in report["models"]["m"]["by_turn"]] == [0, 0, 1, 1]
+    assert "by_turn" not in report["models"]["ready"] and report["gains"][0]["correct"] == 1
+    assert "best of 4 turns" in "".join(summary_lines(report))
+    assert "best of 4 turns" in (tmp_path / "report.html").read_text()
+    plain, row = read_journal(tmp_path / "samples.jsonl")
+    sample = Sample.model_validate(row)
+    assert "turns" not in plain and (sample.turn, sample.prompt) == (2, model.asked[2])
+    assert [turn.verdict.status for turn in sample.turns] == ["no_code", "wrong", "correct"]
+    assert "cut off" in sample.turns[0].verdict.message
+
+
+def test_the_fastest_turn_counts_and_old_turns_leave_a_full_context(timed, tmp_path):
+    model = Learner("2", "3", "0", "1", most=3)
+    report = write_report(tmp_path, evaluate([TASK], {"m": model}, timed, tmp_path, turns=4))["models"]["m"]
+    assert [after["speedup"] for after in report["by_turn"]] == pytest.approx([2, 3, 3, 3])
+    assert (report["speedup"], report["samples"], model.answers) == (pytest.approx(3), 1, [])
+
+
+def test_a_context_too_short_for_feedback_keeps_the_first_answer(timed, tmp_path):
+    (sample,) = evaluate([TASK], {"m": Learner("2", most=1)}, timed, tmp_path, turns=3).samples["m"]
+    assert (sample.verdict.speedup, len(sample.turns)) == (2, 1)
+
+
+def test_each_model_is_asked_in_its_own_style(timed, tmp_path):
+    models = {"plain": Learner("1"), "graph": Learner("2", prompt_style="graph")}
+    evaluate([TASK], models, timed, tmp_path)
+    assert ["class Model" in model.asked[0][0]["content"] for model in models.values()] == [True, False]
+
+
+def test_the_command_puts_ready_answers_before_models(judge, tmp_path, monkeypatch, capsys):
+    from kernelloop.cli import main
+    from kernelloop.sandbox.service import running
+
+    (tmp_path / "relu_scale.py").write_text(WRONG)
+    monkeypatch.setattr("kernelloop.cli.common.opened", lambda *_: Learner(WRONG, RIGHT))
+    line = f"kernelloop eval --suite {VERDICTS}/tasks/relu_scale.py --model m --answers {tmp_path} --turns 2 --json"
+    with running(judge) as url, pytest.raises(SystemExit, match="0"):
+        monkeypatch.setattr("sys.argv", f"{line} --output {tmp_path}/out --judge {url}".split())
+        main()
+    (gain,) = json.loads(capsys.readouterr().out)["gains"]
+    assert (gain["model"], gain["over"], gain["correct"]) == ("m", str(tmp_path), 1)
