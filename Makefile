@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadfile --durations 15
 RECIPE ?= quickstart
 OUTPUT ?= runs/$(notdir $(basename $(RECIPE)))
 
-.PHONY: run test test-slow lint setup
+.PHONY: run test test-verifiers test-slow lint setup
 
 run: setup
 	$(BIN)/kernelloop run $(RECIPE) --output $(OUTPUT)
@@ -16,6 +16,10 @@ test: setup
 test-slow: setup
 	$(PYTEST) -m slow $(ARGS)
 
+# verifiers needs older libraries than the rest, so its tests have an environment of their own.
+test-verifiers: $(UV)
+	UV_PROJECT_ENVIRONMENT=.venv-verifiers $(UV) run --frozen --extra verifiers pytest tests/integrations/test_verifiers.py
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -23,7 +27,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 setup: $(UV)
-	$(UV) sync --frozen --extra train --extra dask --extra tensorboard --extra wandb
+	$(UV) sync --frozen --extra train --extra dask --extra mcp --extra tensorboard --extra wandb
 
 .tools/bin/uv:
 	python3 -m pip install --quiet --target .tools uv || (python3 -m venv .tools && .tools/bin/pip install --quiet uv)

@@ -2,7 +2,7 @@
 
 import typer
 
-from kernelloop.cli import curate, doctor, eval, judge, run, serve, write
+from kernelloop.cli import curate, doctor, eval, judge, mcp, run, serve, write
 from kernelloop.cli.common import run_main
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app.command("eval")(eval.command)
 app.command("write")(write.write)
 app.command("export")(write.export)
 app.command("serve")(serve.serve)
+app.command("mcp")(mcp.command)
 app.command("doctor")(doctor.doctor)
 app.add_typer(judge.tasks, name="tasks")
 

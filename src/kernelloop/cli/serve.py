@@ -11,6 +11,7 @@ import typer
 from kernelloop.cli import common
 from kernelloop.core.config import override, read_yaml, validate
 from kernelloop.core.progress import say
+from kernelloop.rewards.presets import named, try_out
 from kernelloop.sandbox import Judge, Settings
 
 
@@ -27,9 +28,11 @@ def serve(
     overrides: Annotated[
         list[str] | None, typer.Option("--set", help="KEY=VALUE for any setting of the judge, such as gpus=[6,7].")
     ] = None,
+    reward: Annotated[str, typer.Option(help="For /reward: a preset, a YAML file, or FILE.py:FUNCTION.")] = "ours",
     as_json: common.JsonOption = False,
 ) -> None:
     """Serve the judge over HTTP, until interrupted. With --judge, it passes the work on, such as to Dask."""
+    from kernelloop.integrations.http import routes
     from kernelloop.sandbox.service import server
 
     listening = {"host": host, "port": port, "tls_cert": tls_cert, "tls_key": tls_key}
@@ -39,7 +42,8 @@ def serve(
     values = override(read_yaml(config) if config else {}, overrides or ())
     base = validate(Settings, values, "settings" if overrides else str(config))
     settings = common.settings(base, **judge_options)
-    with Judge(settings) as judge, server.serving(judge.backend, options) as address:
+    try_out(rewarding := named(reward, "--reward"))
+    with Judge(settings) as judge, server.serving(judge.backend, options, routes(rewarding)) as address:
         stop = threading.Event()
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, lambda *_: stop.set())

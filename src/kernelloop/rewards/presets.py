@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pydantic import Field, model_validator
 
-from kernelloop.core.config import read_yaml
+from kernelloop.core.config import read_yaml, validate
 from kernelloop.core.errors import UserError
 from kernelloop.core.record import Record
 from kernelloop.policy.generation import estimate_tokens
@@ -142,6 +142,12 @@ def parts(attempt: Attempt, config: RewardConfig = DEFAULT) -> Parts | None:
     if not all(isinstance(value, Real) and math.isfinite(value) for value in found.values()):
         raise UserError(f"{where} returned {repr(result)[:80]}: expected a finite number, or a dict of such parts")
     return {str(name): float(value) for name, value in found.items()}
+
+
+@cache
+def named(name: str, source: str = "reward") -> RewardConfig:
+    """The reward that a preset's name, a YAML file or FILE.py:FUNCTION stands for."""
+    return validate(RewardConfig, name, source)  # type: ignore[arg-type]
 
 
 def try_out(config: RewardConfig) -> None:

@@ -52,7 +52,7 @@ class Scorer:
         evened = {pair: attempt.verdict for pair, attempt in zip(verdicts, attempts, strict=True)}
         scores = []
         for pair, facts in zip(pairs, replies or [ReplyFacts()] * len(pairs), strict=True):
-            attempt = Attempt(noting_cut_off(evened[pair], facts.cut_off), *pair, *facts)
+            attempt = Attempt(noting_cut_off(evened[pair], facts.cut_off), *pair, **facts._asdict())
             scores.append((noting_cut_off(verdicts[pair], facts.cut_off), parts(attempt, self.config)))
         return scores
 

@@ -26,9 +26,11 @@ from kernelloop.sandbox.types import Admission, Settings, Verdict
 TICK_SECONDS = 1.0
 TRY_AGAIN = 429, 503
 JSON = "application/json"
+Extension = Callable[[FastAPI, "Service"], None]
+"""Adds routes that need more than the judge, which this layer may not import."""
 
 
-def create(host: Host, metrics: Metrics) -> FastAPI:
+def create(host: Host, metrics: Metrics, extend: Extension | None = None) -> FastAPI:
     # The pages that show the schema load their scripts from the internet.
     app = FastAPI(title="kernelloop", version="1", docs_url=None, redoc_url=None)
     service = Service(host, metrics)
@@ -44,6 +46,8 @@ def create(host: Host, metrics: Metrics) -> FastAPI:
     app.post("/evaluate/batch")(service.evaluate_batch)
     app.get("/status/{task_id:path}")(service.result)
     app.get("/results/{task_id:path}")(service.result)
+    if extend:
+        extend(app, service)
     for kind in Refused, RequestValidationError, HTTPException:
         app.add_exception_handler(kind, _refuse)
     return app
@@ -71,24 +75,24 @@ class Service:
 
     async def judge(self, body: protocol.JudgeRequest, request: Request) -> Response:
         """One verdict."""
-        return await self._reply(request, body.settings, [self._judging(body)])
+        return await self.reply(request, body.settings, [self.judging(body)])
 
     async def batch(self, body: protocol.BatchRequest, request: Request) -> Response:
         """A verdict for each row, in order."""
-        works = [self._judging(row) for row in body.rows]
-        return await self._reply(request, body.settings, works, lambda found: protocol.BatchReply(verdicts=found))
+        works = [self.judging(row) for row in body.rows]
+        return await self.reply(request, body.settings, works, lambda found: protocol.BatchReply(verdicts=found))
 
     async def admit(self, body: protocol.AdmitRequest, request: Request) -> Response:
         """Whether a task can tell right answers from lazy ones."""
-        return await self._reply(request, body.settings, [body.run])
+        return await self.reply(request, body.settings, [body.run])
 
     async def trace(self, body: protocol.TraceRequest, request: Request) -> Response:
         """The reference's ops and shapes."""
-        return await self._reply(request, body.settings, [body.run])
+        return await self.reply(request, body.settings, [body.run])
 
     async def graph(self, body: protocol.GraphRequest, request: Request) -> Response:
         """What the reference computes, as a typed graph."""
-        return await self._reply(request, body.settings, [body.run])
+        return await self.reply(request, body.settings, [body.run])
 
     def settings(self, body: protocol.Request, every_key: bool = False) -> dict[str, Any]:
         """The settings and the GPU that answers would be judged with.
@@ -135,7 +139,7 @@ class Service:
             return Settings(**row.changes(), timeout=min(row.timeout or usual, usual))
 
         def evaluating(row: kernelgym.GymRequest) -> Work:
-            judging = self._judging(row.row())
+            judging = self.judging(row.row())
             return lambda backend: row.result(judging(backend), backend.settings, time.monotonic() - start)
 
         start = time.monotonic()
@@ -151,7 +155,8 @@ class Service:
             self._ledger.finish(result)
         return results
 
-    def _judging(self, row: Submission) -> Callable[[Backend], Verdict]:
+    def judging(self, row: Submission) -> Callable[[Backend], Verdict]:
+        """The work of judging `row`, which the metrics count."""
         arrival = time.monotonic()
 
         def work(backend: Backend) -> Verdict:
@@ -161,13 +166,14 @@ class Service:
 
         return work
 
-    async def _reply(
+    async def reply(
         self,
         request: Request,
         settings: Settings,
         works: Sequence[Work],
         join: Callable[[list[Any]], Record] = lambda results: results[0],
     ) -> Response:
+        """Queue `works`, and answer with their results."""
         futures = await asyncio.to_thread(self._host.submit, [(settings, work) for work in works])
         if protocol.HEARTBEAT not in request.headers:
             return Response(join(await self._wait(request, futures)).model_dump_json(), media_type=JSON)

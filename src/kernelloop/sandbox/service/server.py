@@ -43,13 +43,13 @@ class ServiceOptions(Record):
 
 
 @contextlib.contextmanager
-def serving(backend: Backend, options: ServiceOptions) -> Iterator[str]:
+def serving(backend: Backend, options: ServiceOptions, extend: app.Extension | None = None) -> Iterator[str]:
     """Serve `backend` from a thread, and yield its URL."""
     options.check()
     host = Host(backend, options.queue)
     metrics = Metrics(host)
     server = _server(
-        Guard(app.create(host, metrics), protocol.token(), int(options.max_body_mb * 1e6), metrics), options
+        Guard(app.create(host, metrics, extend), protocol.token(), int(options.max_body_mb * 1e6), metrics), options
     )
     with _listen(options) as listener:
         name = f"[{options.host}]" if ":" in options.host else options.host
