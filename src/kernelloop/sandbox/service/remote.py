@@ -27,6 +27,10 @@ FIRST_CONTACT_SECONDS = 10.0
 LONGEST_PAUSE = 2.0
 
 
+class _NoRoute(JudgeOutage):
+    """The server lacks the route."""
+
+
 class Remote:
     """The back end whose work is done by a `kernelloop serve` or a Dask cluster."""
 
@@ -35,7 +39,7 @@ class Remote:
         self._given, self._url = settings, settings.url
         self._closed, self._lock = threading.Event(), threading.Lock()
         self._away_since: float | None = None
-        self._gave_up = (-LONGEST_PAUSE, "")
+        self._gave_up, self._has_graphs = (-LONGEST_PAUSE, ""), True
         self._transport = _transport(self._url, self._closed)
         own = {"url": self._url, "outage_seconds": settings.outage_seconds}
         self._asked = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude=set(own))
@@ -73,7 +77,25 @@ class Remote:
         return self._call("trace", Traced, task=task.source).trace
 
     def graph(self, task: Task) -> Graph | str:
-        return self._call("graph", GraphReply, task=task.source).graph
+        """A server of the first release has no graphs, so they are made from its traces, as far as those allow."""
+        if self._has_graphs:
+            try:
+                return self._call("graph", GraphReply, task=task.source).graph
+            except _NoRoute:
+                with self._lock:
+                    if self._has_graphs:
+                        say(
+                            f"The judge at {self._url} is older, and does not show which inputs a task changes in place"
+                        )
+                    self._has_graphs = False
+        if isinstance(trace := self.trace(task), str):
+            return trace
+        from kernelloop.graph.upgrade import graph_from_trace  # It imports torch.
+
+        try:
+            return graph_from_trace(trace)
+        except UserError as error:
+            return f"{error}, and the judge at {self._url} is too old to give graphs"
 
     def fit(self, changes: Mapping[str, Any]) -> Settings:
         with contextlib.closing(self._changed(changes)) as other:
@@ -107,7 +129,7 @@ class Remote:
                 self._missed(_reason(code, text), waited)
                 waited += pause
             else:
-                error = UserError if first else JudgeOutage
+                error = UserError if first else _NoRoute if code == 404 else JudgeOutage
                 raise error(f"the judge at {self._url} refuses: {_reason(code, text)}")
             self._closed.wait(pause * random.uniform(1, 1.2))
             pause = min(2 * pause, LONGEST_PAUSE)
