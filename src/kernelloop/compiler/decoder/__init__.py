@@ -1,4 +1,7 @@
-"""The reference answers, in Triton. The generator reads these files as text, and never imports them.
+"""Prints a decoder's kernels from its description. `kernels` holds their text."""
 
-The answer to the task `SomeName` in `tasks.decoder.models` is the class of the same name here.
-"""
+from kernelloop.compiler.decoder.features import Features, Weights
+from kernelloop.compiler.decoder.schedule import LoopSchedule
+from kernelloop.compiler.decoder.variant import Variant
+
+__all__ = ["Features", "LoopSchedule", "Variant", "Weights"]

@@ -1,24 +1,15 @@
-"""The sizes of a model: those that the suite uses, and those in a user's `config.json`."""
+"""A decoder as data: its sizes and its features. And those of the models that the suites use."""
 
-import json
-import re
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Annotated, Any
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
-
-from kernelloop.core.errors import UserError, explain
-from kernelloop.core.files import read_text
-
-MODEL_TYPES = ("llama", "mistral", "qwen3")
-HEAD_DIMS = (32, 64, 128, 256)
-MAX_GROUP = 16
-MAX_BYTES = 1 << 20
+from kernelloop.compiler.decoder import Features, Variant, Weights
 
 
 @dataclass(frozen=True)
 class Config:
+    """A decoder. Both its tasks and its kernels are printed from this."""
+
     name: str
     layers: int
     hidden: int
@@ -35,13 +26,53 @@ class Config:
     qk_norm: bool = False
     experts: int = 0
     top_k: int = 0
+    features: Features = field(default_factory=Features)
+
+    def variant(self, **options: Any) -> Variant:
+        """What to print, for the given fields of `Variant`."""
+        return Variant(**vars(self.features) | options, qk_norm=self.qk_norm, experts=self.experts, top_k=self.top_k)
+
+    def quantised(self, weights: Weights) -> "Config":
+        name = self.name if weights == "float" else f"{self.name}-{weights}"
+        return replace(self, name=name, features=replace(self.features, weights=weights))
+
+    def weight_bytes(self, item_size: int, experts: float | None = None) -> int:
+        """Of the layers' matrices, with `experts` of a mixture's, or else all. Scales are counted, and vectors not."""
+        features, width = self.features, self.heads * self.head_dim
+        mlps = (experts or self.experts) if features.mixture else 1
+        attention = 2 * (width + self.kv_heads * self.head_dim) * self.hidden
+        mlp = (3 if features.gated else 2) * self.intermediate * self.hidden
+        each = {"float": item_size, "int8": 1, "int4": 0.5 + item_size / 128}[features.weights]
+        router = self.experts * self.hidden * item_size if features.mixture else 0
+        return int(self.layers * ((attention + mlps * mlp) * each + router))
+
+    def cache_bytes(self, batch: int, context: int, item_size: int) -> int:
+        return 2 * self.layers * batch * context * self.kv_heads * self.head_dim * item_size
 
     def tiny(self) -> "Config":
         """The same architecture for a CPU, in sizes that leave ragged tiles."""
         hidden, group = 64 + 16 * min(self.hidden // 1024, 4), min(self.heads // self.kv_heads, 4)
         sizes = replace(self, layers=3, hidden=hidden, intermediate=hidden - 16, vocab=200)
         mixture = replace(sizes, experts=min(self.experts, 12), top_k=min(self.top_k, 3))
-        return replace(mixture, heads=2 * group, kv_heads=2, head_dim=32)
+        head_dim = 24 if self.head_dim & (self.head_dim - 1) else 32
+        return replace(mixture, heads=2 * group, kv_heads=2, head_dim=head_dim, features=_tiny(self.features, head_dim))
+
+
+def _tiny(features: Features, head_dim: int) -> Features:
+    """With windows and caps that still bite, and with both kinds of layer among the first two."""
+    half = max(int(head_dim * (features.rotary_share or 1)) // 2, 1)
+    slowdown = features.slowdown
+    if len(slowdown) > 1:
+        slowdown = tuple(slowdown[index * len(slowdown) // half] for index in range(half))
+    return replace(
+        features,
+        window=features.window and min(features.window, 20),
+        sliding=features.sliding if all(features.sliding) else (features.sliding[0], not features.sliding[0]),
+        score_cap=features.score_cap and min(features.score_cap, 5.0),
+        logit_cap=features.logit_cap and min(features.logit_cap, 10.0),
+        rotary_share=features.rotary_share and (2 * half + 0.5) / head_dim,
+        slowdown=slowdown,
+    )
 
 
 DENSE = (
@@ -53,99 +84,23 @@ MIXTURES = (
     Config("qwen3-30b-a3b", 48, 2048, 768, 32, 4, 128, 151_936, 1e-6, 1e6, qk_norm=True, experts=128, top_k=8),
     Config("mixtral-8x7b", 32, 4096, 14_336, 32, 8, 128, 32_000, theta=1e6, experts=8, top_k=2),
 )
-
-Count = Annotated[int, Field(gt=0, le=1 << 20)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-
-class _Rope(BaseModel):
-    rope_type: str | None = None
-    type: str = "default"
-    rope_theta: Positive | None = None
-    partial_rotary_factor: float = 1
-    factor: Positive | None = None
-    low_freq_factor: Positive | None = None
-    high_freq_factor: Positive | None = None
-    original_max_position_embeddings: Count | None = None
-
-
-class _File(BaseModel):
-    """The keys that decide what a layer computes, as transformers 4 and 5 write them."""
-
-    num_hidden_layers: Count = Field(le=256)
-    hidden_size: Count
-    intermediate_size: Count
-    num_attention_heads: Count
-    vocab_size: Count
-    num_key_value_heads: Count | None = None
-    head_dim: Count | None = None
-    rms_norm_eps: Positive = 1e-6
-    hidden_act: str = "silu"
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    sliding_window: Count | None = None
-    use_sliding_window: bool = False
-    partial_rotary_factor: float = 1
-    rope_theta: Positive = 10_000.0
-    rope_scaling: _Rope | None = None
-    rope_parameters: _Rope | None = None
-
-
-_DEFAULTS: dict[str, dict[str, int]] = {
-    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096, "use_sliding_window": True},
-    "qwen3": {"num_key_value_heads": 32, "head_dim": 128, "sliding_window": 4096},
-}
-
-
-def read_config(path: str | Path, context: int) -> Config:
-    """A Hugging Face `config.json`, or the folder that holds one, for tasks of up to `context` positions."""
-    path = Path(path) / "config.json" if Path(path).is_dir() else Path(path)
-    try:
-        keys = json.loads(read_text(path, MAX_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not JSON ({error})") from None
-    if not isinstance(keys, dict):
-        raise UserError(f"{path} is not a model's configuration: expected one JSON object")
-    name = path.absolute().parent.name if path.stem == "config" else path.stem
-    try:
-        return _express(re.sub(r"[^a-z0-9.]+", "-", name.lower()).strip("-.")[:40] or "model", keys, context)
-    except ValidationError as error:
-        raise UserError(f"{path}: {explain(error)}") from None
-    except ValueError as error:
-        raise UserError(f"{path} cannot be made into decoder tasks: {error}") from None
-
-
-def _express(name: str, keys: dict[str, Any], context: int) -> Config:
-    if (model_type := keys.get("model_type")) not in MODEL_TYPES:
-        raise ValueError(f"its model_type is {model_type!r:.40}, and not one of {', '.join(MODEL_TYPES)}")
-    file = _File.model_validate(_DEFAULTS.get(model_type, {}) | keys)
-    rope, heads = file.rope_scaling or file.rope_parameters or _Rope(), file.num_attention_heads
-    kv_heads, head_dim = file.num_key_value_heads or heads, file.head_dim or file.hidden_size // heads
-    window = file.sliding_window if file.use_sliding_window and file.sliding_window else context
-    reasons = {
-        f"its activation is {file.hidden_act!r:.40}, and not silu": file.hidden_act not in ("silu", "swish"),
-        "its projections have biases": file.attention_bias or file.mlp_bias,
-        f"its sliding window of {window} is shorter than the context of {context}": window < context,
-        "it rotates only part of each head": file.partial_rotary_factor != 1 or rope.partial_rotary_factor != 1,
-        f"its head_dim is {head_dim}, and not one of {', '.join(map(str, HEAD_DIMS))}": head_dim not in HEAD_DIMS,
-        f"its {heads} heads do not divide among {kv_heads} KV heads": heads % kv_heads,
-        f"more than {MAX_GROUP} heads share a KV head": heads > MAX_GROUP * kv_heads,
-        "its hidden_size is not a multiple of 16": file.hidden_size % 16,
-    }
-    if found := [reason for reason, holds in reasons.items() if holds]:
-        raise ValueError("; ".join(found))
-    sizes = file.num_hidden_layers, file.hidden_size, file.intermediate_size, heads, kv_heads, head_dim, file.vocab_size
-    theta = rope.rope_theta or file.rope_theta
-    return Config(name, *sizes, file.rms_norm_eps, theta, _stretch(rope), qk_norm=model_type == "qwen3")
-
-
-def _stretch(rope: _Rope) -> tuple[float, float, float, int] | None:
-    kind = rope.rope_type or rope.type
-    if kind == "default":
-        return None
-    if kind != "llama3":
-        raise ValueError(f"its RoPE scaling is {kind!r:.40}, and not default or llama3")
-    low, high, trained = rope.low_freq_factor, rope.high_freq_factor, rope.original_max_position_embeddings
-    if not (rope.factor and low and high and trained and low < high):
-        raise ValueError("its RoPE scaling needs factor, low_freq_factor < high_freq_factor and the original context")
-    return rope.factor, low, high, trained
+_GEMMA = Features("gelu_tanh", post_norm=True, unit_offset=True, tied=True)
+_GEMMA_2 = replace(_GEMMA, score_cap=50.0, logit_cap=30.0, window=4096, sliding=(True, False), embedding_scale=48.0)
+_GEMMA_3 = replace(_GEMMA, window=512, sliding=(*[True] * 5, False), local_theta=1e4, embedding_scale=34.0)
+_OLMO_2 = Features(pre_norm=False, post_norm=True, norm_across_heads=True)
+_GRANITE = Features(score_scale=1 / 64, embedding_scale=12.0, branch_scale=0.22, logit_scale=0.125, tied=True)
+WIDE = (
+    Config("qwen2.5-7b", 28, 3584, 18_944, 28, 4, 128, 152_064, 1e-6, 1e6, features=Features(qkv_bias=True)),
+    Config("mistral-7b", 32, 4096, 14_336, 32, 8, 128, 32_000, theta=1e4, features=Features(window=4096)),
+    Config("gemma-2-2b", 26, 2304, 9216, 8, 4, 256, 256_000, 1e-6, 1e4, features=_GEMMA_2),
+    Config("gemma-3-1b", 26, 1152, 6912, 4, 1, 256, 262_144, 1e-6, 1e6, qk_norm=True, features=_GEMMA_3),
+    Config("phi-3-mini", 32, 3072, 8192, 32, 32, 96, 32_064, theta=1e4, features=Features(window=2047)),
+    Config("phi-4-mini", 32, 3072, 8192, 24, 8, 128, 200_064, theta=1e4, features=Features(rotary_share=0.75)),
+    Config("olmo-2-1b", 16, 2048, 8192, 16, 16, 128, 100_352, 1e-6, qk_norm=True, features=_OLMO_2),
+    Config("granite-3-2b", 40, 2048, 8192, 32, 8, 64, 49_159, theta=1e7, features=_GRANITE),
+    *(
+        # As deep as lets the judge hold them four times over.
+        replace(config, name=f"{config.name}-{layers}-layers", layers=layers, features=Features(mixture=True))
+        for config, layers in zip(MIXTURES, (8, 4), strict=True)
+    ),
+)

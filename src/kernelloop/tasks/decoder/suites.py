@@ -1,14 +1,14 @@
-"""Which tasks make up the suite, a user's suite, and the training set."""
+"""Which tasks make up the built-in suites, and a user's suite."""
 
-import random
 from collections.abc import Iterator
-from itertools import count as numbers
 from pathlib import Path
 from typing import Literal
 
+from kernelloop.compiler.decoder import Weights
 from kernelloop.core.errors import UserError
-from kernelloop.tasks.decoder.config import DENSE, MIXTURES, Config, read_config
-from kernelloop.tasks.decoder.spec import KINDS, NEED_EXPERTS, Spec
+from kernelloop.tasks.decoder.config import DENSE, MIXTURES, WIDE, Config
+from kernelloop.tasks.decoder.reading import read_config
+from kernelloop.tasks.decoder.spec import KINDS, NEED_EXPERTS, WHOLE_STEP, Spec
 
 Size = Literal["full", "tiny"]
 
@@ -18,7 +18,7 @@ LOADS = ((1, SHORT), (4, LONG), (1, LONG), (4, SHORT))
 H100_BYTES = 85_000_000_000
 COPIES = 4
 """The judge holds a task's tensors up to this many times over."""
-MAX_TRAINING_TASKS = 5000
+QUANTISED: tuple[Weights, ...] = ("int8", "int4")
 
 
 def suite(size: Size = "full", config: str | Path | None = None, memory: float | None = None) -> list[Spec]:
@@ -35,6 +35,31 @@ def suite(size: Size = "full", config: str | Path | None = None, memory: float |
     return specs
 
 
+def wide(size: Size = "full") -> list[Spec]:
+    """Every rung for each further architecture, and whole steps, stacks of experts, and quantised stacks."""
+    specs = []
+    for config in WIDE:
+        long = LONG if (config.features.window or 0) < LONG else 2 * LONG  # So that the window hides something.
+        operator, block = _telling_kinds(config)
+        specs += [Spec(operator, config, 4, long), Spec(block, config, 1, long), Spec("layer", config, 4, long)]
+        specs += [Spec("stack", config, 1, long), Spec(WHOLE_STEP, config, 1, SHORT)]
+    specs += [Spec(WHOLE_STEP, config, batch) for config, batch in zip(DENSE, (1, 1, 8), strict=True)]
+    for weights in QUANTISED:
+        specs += [Spec("stack", DENSE[0].quantised(weights), 4), Spec(WHOLE_STEP, DENSE[1].quantised(weights))]
+        specs.append(Spec("stack", WIDE[-2].quantised(weights)))
+    return [spec.tiny() for spec in specs] if size == "tiny" else specs
+
+
+def _telling_kinds(config: Config) -> tuple[str, str]:
+    """The operator and the block in which a model's features show most."""
+    features = config.features
+    if features.mixture:
+        return "routing", "moe"
+    if features.qkv_bias or features.rotary_share or features.norm_across_heads:
+        return "rope", "qkv"
+    return "attention", "mlp" if features.local_theta else "attention_out"
+
+
 def _built_in() -> Iterator[Spec]:
     """The loads go round, so that each kind and each model meets both batches and both contexts."""
     for row, kind in enumerate(KINDS):
@@ -45,42 +70,10 @@ def _built_in() -> Iterator[Spec]:
 
 
 def _of_model(config: Config) -> Iterator[Spec]:
-    return (Spec(kind, config, *load) for kind in KINDS if kind not in NEED_EXPERTS for load in LOADS[:2])
-
-
-def training(count: int, size: Size = "full", seed: int = 0) -> list[Spec]:
-    """Distinct tasks of every kind, from made-up models. None has the shapes of a task of the built-in suite."""
-    if not 1 <= count <= MAX_TRAINING_TASKS:
-        raise UserError(f"the number of training tasks must be from 1 to {MAX_TRAINING_TASKS:,}")
-    rng, kinds, serial = random.Random(seed), list(KINDS), numbers()
-    specs: dict[str, Spec] = {}
-    while len(specs) < count:
-        number = next(serial)
-        spec = _invent(rng, kinds[number % len(kinds)], f"train{number}", size)
-        specs.setdefault(spec.task.digest, spec)
-    return list(specs.values())
-
-
-def _invent(rng: random.Random, kind: str, name: str, size: Size) -> Spec:
-    """Every task has a hidden or intermediate size, a context or a number of experts: the suite has none of these."""
-    tiny, batch = size == "tiny", rng.choice([1, 1, 2, 4, 8])
-    hidden = rng.choice([48, 144, 160] if tiny else [512, 768, 896, 1280, 1536, 2304, 2560, 3072])
-    intermediate = rng.choice([40, 56, 72, 104] if tiny else [1408, 2816, 4864, 5632, 6912, 8960])
-    context = rng.choice([24, 48, 90, 150] if tiny else [256, 384, 768, 1024, 2048, 3072])
-    kv_heads, group = rng.choice([1, 2] if tiny else [2, 4, 8]), rng.choice([1, 2, 3] if tiny else [1, 2, 3, 4, 7])
-    config = Config(
-        name,
-        layers=rng.randint(2, 3 if tiny else 12),
-        hidden=hidden,
-        intermediate=intermediate,
-        heads=kv_heads * group,
-        kv_heads=kv_heads,
-        head_dim=32 if tiny else rng.choice([64, 128]),
-        vocab=rng.choice([100, 150] if tiny else [32_000, 49_152, 50_257]),
-        eps=rng.choice([1e-5, 1e-6]),
-        theta=rng.choice([1e4, 1e5, 1e6]),
-        qk_norm=rng.random() < 0.3,
-        experts=rng.choice([6, 10, 16]),
-        top_k=rng.choice([2, 3, 4]),
-    )
-    return Spec(kind, config, batch, context, "float32" if tiny else "bfloat16")
+    """Without the kinds that the model's sizes rule out."""
+    lacking = set() if config.experts else set(NEED_EXPERTS)
+    if config.head_dim not in (32, 64, 128, 256):
+        lacking.add("recurrent")
+    if config.hidden % 16:
+        lacking.add("int4_gemv")
+    return (Spec(kind, config, *load) for kind in KINDS if kind not in lacking for load in LOADS[:2])

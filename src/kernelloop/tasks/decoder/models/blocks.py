@@ -6,20 +6,27 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from kernelloop.compiler.specialise import ARCH
+
 from .parts import (
+    SLOWDOWN,
     append,
     attend,
+    biases,
     draw_cache,
     draw_position,
     draw_router_logits,
     gains,
-    gated_mlp,
+    lm_head,
     matrix,
+    mix_experts,
+    mlp,
     qkv_matrix,
     rms_norm,
     rope_table,
     route,
     visible,
+    within_window,
 )
 
 
@@ -29,13 +36,22 @@ class Qkv(nn.Module):
     def __init__(self, hidden, heads, kv_heads, head_dim, context, qk_norm, eps, theta, stretch, dtype):
         super().__init__()
         self.eps = eps
-        self.norm = gains(hidden, dtype=dtype)
+        if ARCH.pre_norm:
+            self.norm = gains(hidden, dtype=dtype)
         self.qkv = qkv_matrix(hidden=hidden, heads=heads, kv_heads=kv_heads, head_dim=head_dim, dtype=dtype)
-        self.qk_gains = gains(2, head_dim, dtype=dtype) if qk_norm else None
-        self.register_buffer("rope", rope_table(context, head_dim, theta, stretch, dtype))
+        if ARCH.qkv_bias:
+            self.qkv_bias = biases(len(self.qkv), dtype=dtype)
+        if ARCH.wide_norms:
+            self.qk_gains = gains((heads + kv_heads) * head_dim, dtype=dtype)
+        else:
+            self.qk_gains = gains(2, head_dim, dtype=dtype) if qk_norm else None
+        rope = rope_table(context, head_dim, theta, stretch, SLOWDOWN if ARCH.slowdown else ..., dtype)
+        self.register_buffer("rope", rope)
 
     def forward(self, x, keys, values, position):
-        qkv = F.linear(rms_norm(x, self.norm, self.eps), self.qkv)
+        if ARCH.pre_norm:
+            x = rms_norm(x, self.norm, self.eps)
+        qkv = F.linear(x, self.qkv, self.qkv_bias if ARCH.qkv_bias else ...)
         return append(qkv, keys, values, position, self.rope[position], self.qk_gains, self.eps)
 
 
@@ -47,12 +63,20 @@ def qkv_inputs(batch, hidden, kv_heads, head_dim, context, dtype):
 class AttentionOut(nn.Module):
     """Attention over a KV cache that already holds the token, the output projection, and the residual."""
 
-    def __init__(self, hidden, heads, head_dim, dtype):
+    def __init__(self, hidden, heads, head_dim, eps: ARCH.post_norm, dtype):
         super().__init__()
         self.out = matrix(hidden, heads * head_dim, dtype=dtype)
+        if ARCH.out_bias:
+            self.out_bias = biases(hidden, dtype=dtype)
+        if ARCH.post_norm:
+            self.eps, self.post_norm = eps, gains(hidden, dtype=dtype)
 
     def forward(self, x, q, keys, values, position):
-        return x + F.linear(attend(q, keys, values, visible(position, keys.shape[-2])), self.out)
+        mask = within_window(position, keys.shape[-2]) if ARCH.window else visible(position, keys.shape[-2])
+        branch = F.linear(attend(q, keys, values, mask), self.out, self.out_bias if ARCH.out_bias else ...)
+        if ARCH.post_norm:
+            branch = rms_norm(branch, self.post_norm, self.eps)
+        return x + branch * ARCH.branch_scale if ARCH.branch_scale else x + branch
 
 
 def attention_out_inputs(batch, hidden, heads, kv_heads, head_dim, context, dtype):
@@ -63,17 +87,29 @@ def attention_out_inputs(batch, hidden, heads, kv_heads, head_dim, context, dtyp
 
 
 class Mlp(nn.Module):
-    """Norm, gated MLP and the residual."""
+    """The MLP, with its norm and the residual."""
 
     def __init__(self, hidden, intermediate, eps, dtype):
         super().__init__()
         self.eps = eps
-        self.norm = gains(hidden, dtype=dtype)
-        self.gate_up = matrix(2 * intermediate, hidden, dtype=dtype)
+        if ARCH.pre_norm:
+            self.norm = gains(hidden, dtype=dtype)
+        self.gate_up = matrix(2 * intermediate if ARCH.gated else intermediate, hidden, dtype=dtype)
         self.down = matrix(hidden, intermediate, dtype=dtype)
+        if ARCH.mlp_bias:
+            self.gate_up_bias, self.down_bias = biases(len(self.gate_up), dtype=dtype), biases(hidden, dtype=dtype)
+        if ARCH.post_norm:
+            self.post_norm = gains(hidden, dtype=dtype)
 
     def forward(self, x):
-        return x + gated_mlp(rms_norm(x, self.norm, self.eps), self.gate_up, self.down)
+        branch = rms_norm(x, self.norm, self.eps) if ARCH.pre_norm else x
+        if ARCH.mlp_bias:
+            branch = mlp(branch, self.gate_up, self.down, self.gate_up_bias, self.down_bias)
+        else:
+            branch = mlp(branch, self.gate_up, self.down)
+        if ARCH.post_norm:
+            branch = rms_norm(branch, self.post_norm, self.eps)
+        return x + branch * ARCH.branch_scale if ARCH.branch_scale else x + branch
 
 
 def mlp_inputs(batch, hidden, dtype):
@@ -91,9 +127,7 @@ class Moe(nn.Module):
 
     def forward(self, x, logits):
         shares, chosen = route(logits, self.top_k)
-        gate, up = (self.gate_up[chosen] @ x[:, None, :, None]).chunk(2, -2)
-        outputs = (self.down[chosen] @ (F.silu(gate) * up)).squeeze(-1)
-        return (shares[..., None] * outputs).sum(1)
+        return mix_experts(x, shares, self.gate_up[chosen], self.down[chosen])
 
 
 def moe_inputs(batch, hidden, experts, dtype):
@@ -111,7 +145,7 @@ class Head(nn.Module):
         self.head[torch.randint(vocab, (hidden,)), torch.arange(hidden)] = 1  # Each channel favours one token.
 
     def forward(self, x):
-        logits = F.linear(rms_norm(x, self.norm, self.eps), self.head)
+        logits = lm_head(rms_norm(x, self.norm, self.eps), self.head)
         return logits, logits.argmax(-1)
 
 

@@ -8,7 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from kernelloop.compiler.specialise import ARCH
+
 from .parts import (
+    SLOWDOWN,
+    activate,
     attend,
     draw_cache,
     draw_position,
@@ -20,6 +24,7 @@ from .parts import (
     rotate,
     route,
     visible,
+    within_window,
 )
 
 
@@ -42,7 +47,8 @@ class Rope(nn.Module):
 
     def __init__(self, context, head_dim, theta, stretch, dtype):
         super().__init__()
-        self.register_buffer("rope", rope_table(context, head_dim, theta, stretch, dtype))
+        rope = rope_table(context, head_dim, theta, stretch, SLOWDOWN if ARCH.slowdown else ..., dtype)
+        self.register_buffer("rope", rope)
 
     def forward(self, q, position):
         return rotate(q, self.rope[position])
@@ -67,7 +73,7 @@ def gemv_inputs(batch, hidden, dtype):
 
 class Swiglu(nn.Module):
     def forward(self, gate, up):
-        return F.silu(gate) * up
+        return activate(gate) * up
 
 
 def swiglu_inputs(batch, intermediate, dtype):
@@ -78,7 +84,8 @@ class Attention(nn.Module):
     """Grouped-query attention of one token over a KV cache that already holds it."""
 
     def forward(self, q, keys, values, position):
-        return attend(q, keys, values, visible(position, keys.shape[-2]))
+        mask = within_window(position, keys.shape[-2]) if ARCH.window else visible(position, keys.shape[-2])
+        return attend(q, keys, values, mask)
 
 
 def attention_inputs(batch, heads, kv_heads, head_dim, context, dtype):

@@ -8,6 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from kernelloop.compiler.specialise import ARCH
+
+WINDOW = ARCH.window
+SLOWDOWN = ARCH.slowdown
+
 
 def matrix(*shape, dtype, gain=1):
     """Makes a vector `gain` times as large."""
@@ -20,7 +25,42 @@ def branch_matrix(layers, *shape, dtype):
 
 
 def gains(*shape, dtype):
-    return nn.Parameter(torch.randn(shape, dtype=dtype).mul_(0.1).add_(1), requires_grad=False)
+    if ARCH.unit_offset:
+        return nn.Parameter(torch.randn(shape, dtype=dtype).mul_(0.1), requires_grad=False)
+    else:
+        return nn.Parameter(torch.randn(shape, dtype=dtype).mul_(0.1).add_(1), requires_grad=False)
+
+
+def branch_gains(layers, hidden, dtype):
+    """For a norm whose result is added to the stream, as `branch_matrix` is."""
+    gain = (1 + 0.1 * torch.randn(layers, hidden)) * min(2 * layers**-0.5, 1) / 2
+    return nn.Parameter((gain - 1 if ARCH.unit_offset else gain).to(dtype), requires_grad=False)
+
+
+def biases(*shape, dtype):
+    return nn.Parameter(torch.randn(shape, dtype=dtype).mul_(0.2), requires_grad=False)
+
+
+def quantised(weight):
+    if ARCH.bits == 4:
+        """Levels and scales. Two weights a byte, the low bits first, each offset by 8, with a scale for each group."""
+        groups = weight.unflatten(-1, (-1, math.gcd(weight.shape[-1], 128)))
+        scales = groups.abs().amax(-1) / 7
+        levels = (groups / scales[..., None]).round_().add_(8).flatten(-2).to(torch.uint8)
+        levels = levels[..., ::2] + 16 * levels[..., 1::2]
+    else:
+        """Levels of 8 bits, and a scale for each row."""
+        scales = weight.abs().amax(-1, keepdim=True) / 126
+        levels = (weight / scales).round_().to(torch.int8)
+    return nn.Parameter(levels, requires_grad=False), nn.Parameter(scales, requires_grad=False)
+
+
+def dequantise(levels, scales):
+    if ARCH.bits == 4:
+        levels = torch.stack([levels & 15, levels >> 4], -1).to(scales.dtype) - 8
+        return (levels.view(*scales.shape, -1) * scales[..., None]).flatten(-2)
+    else:
+        return levels.to(scales.dtype) * scales
 
 
 def qkv_matrix(*layers, hidden, heads, kv_heads, head_dim, dtype):
@@ -31,15 +71,22 @@ def qkv_matrix(*layers, hidden, heads, kv_heads, head_dim, dtype):
     return weight
 
 
-def rope_table(context, head_dim, theta, stretch, dtype):
+def rope_table(context, head_dim, theta, stretch, slowdown: ARCH.slowdown, dtype):
     """[context, 2, head_dim / 2]: cosines, then sines. `stretch` is Llama 3's scaling of the slow frequencies."""
+    if ARCH.rotary_share:
+        head_dim = int(head_dim * ARCH.rotary_share)  # The rest of each head is not turned.
     frequency = theta ** (torch.arange(0, head_dim, 2) / -head_dim)
+    if ARCH.slowdown:
+        frequency = frequency / torch.tensor(slowdown)
     if stretch:
         factor, low, high, trained = stretch
         kept = ((trained * frequency / math.tau - low) / (high - low)).clamp(0, 1)
         frequency = frequency * (kept + (1 - kept) / factor)
     angle = torch.arange(context)[:, None] * frequency
-    return torch.stack([angle.cos(), angle.sin()], 1).to(dtype)
+    if ARCH.rope_scale:
+        return (torch.stack([angle.cos(), angle.sin()], 1) * ARCH.rope_scale).to(dtype)
+    else:
+        return torch.stack([angle.cos(), angle.sin()], 1).to(dtype)
 
 
 def draw_position(batch, context):
@@ -60,14 +107,34 @@ def draw_router_logits(batch, experts, dtype):
 
 
 def rms_norm(x, weight, eps):
-    return F.rms_norm(x, x.shape[-1:], weight, eps)
+    return F.rms_norm(x, x.shape[-1:], 1 + weight if ARCH.unit_offset else weight, eps)
+
+
+def activate(x):
+    if ARCH.activation == "silu":
+        return F.silu(x)
+    else:
+        return F.gelu(x) if ARCH.activation == "gelu" else F.gelu(x, approximate="tanh")
+
+
+def soft_cap(x, cap):
+    return cap * torch.tanh(x / cap)
+
+
+def lm_head(x, weight):
+    logits = F.linear(x, weight) * ARCH.logit_scale if ARCH.logit_scale else F.linear(x, weight)
+    return soft_cap(logits, ARCH.logit_cap) if ARCH.logit_cap else logits
 
 
 def rotate(x, rotation):
     """`x` is [batch, kv_heads, heads of a group, head_dim], and `rotation` holds each sequence's row of the table."""
     cos, sin = rotation[:, None, None].unbind(-2)
-    first, second = x.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    if ARCH.rotary_share:
+        half = cos.shape[-1]
+        first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    else:
+        first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest if ARCH.rotary_share else ...], -1)
 
 
 def append(qkv, keys, values, position, rotation, qk_gains, eps):
@@ -75,7 +142,10 @@ def append(qkv, keys, values, position, rotation, qk_gains, eps):
     batch, kv_heads, _, head_dim = keys.shape
     qkv = qkv.view(batch, kv_heads, -1, head_dim)
     q, k = qkv[:, :, :-2], qkv[:, :, -2:-1]
-    if qk_gains is not None:
+    if ARCH.wide_norms:
+        q = rms_norm(q.flatten(1), qk_gains[: -kv_heads * head_dim], eps).view(q.shape)
+        k = rms_norm(k.flatten(1), qk_gains[-kv_heads * head_dim :], eps).view(k.shape)
+    elif qk_gains is not None:
         q, k = rms_norm(q, qk_gains[0], eps), rms_norm(k, qk_gains[1], eps)
     sequence = torch.arange(batch, device=keys.device)
     keys[sequence, :, position] = rotate(k, rotation)[:, :, 0]
@@ -88,17 +158,39 @@ def visible(position, context):
     return torch.arange(context, device=position.device) <= position[:, None, None, None]
 
 
+def within_window(position, context):
+    """The last WINDOW of those."""
+    return visible(position, context) & ~visible(position - WINDOW, context)
+
+
 def attend(q, keys, values, mask):
     """The query heads that share a KV head take the place of a sequence of queries."""
-    return F.scaled_dot_product_attention(q, keys, values, mask).flatten(1)
+    if ARCH.score_cap:
+        scores = q @ keys.mT * ARCH.score_scale if ARCH.score_scale else q @ keys.mT * q.shape[-1] ** -0.5
+        scores = soft_cap(scores, ARCH.score_cap).masked_fill(~mask, -torch.inf)
+        return (scores.softmax(-1) @ values).flatten(1)
+    elif ARCH.score_scale:
+        return F.scaled_dot_product_attention(q, keys, values, mask, scale=ARCH.score_scale).flatten(1)
+    else:
+        return F.scaled_dot_product_attention(q, keys, values, mask).flatten(1)
 
 
-def gated_mlp(x, gate_up, down):
-    gate, up = F.linear(x, gate_up).chunk(2, -1)
-    return F.linear(F.silu(gate) * up, down)
+def mlp(x, gate_up, down, gate_up_bias: ARCH.mlp_bias, down_bias: ARCH.mlp_bias):
+    if ARCH.gated:
+        gate, up = F.linear(x, gate_up, gate_up_bias if ARCH.mlp_bias else ...).chunk(2, -1)
+        hidden = activate(gate) * up
+    else:
+        hidden = activate(F.linear(x, gate_up, gate_up_bias if ARCH.mlp_bias else ...))
+    return F.linear(hidden, down, down_bias if ARCH.mlp_bias else ...)
+
+
+def mix_experts(x, shares, gate_up, down):
+    """The weights are those of each sequence's chosen experts."""
+    gate, up = (gate_up @ x[:, None, :, None]).chunk(2, -2)
+    return (shares[..., None] * (down @ (activate(gate) * up)).squeeze(-1)).sum(1)
 
 
 def route(logits, top_k):
-    """The shares of the best experts, which add up to 1, and their numbers. Of equals, the first wins."""
+    """The shares of the best experts, and their numbers. Of equals, the first wins."""
     ranked, chosen = logits.sort(dim=-1, descending=True, stable=True)
-    return ranked[:, :top_k].softmax(-1), chosen[:, :top_k]
+    return ranked[:, :top_k].softmax(-1) if ARCH.renormalised else ranked.softmax(-1)[:, :top_k], chosen[:, :top_k]

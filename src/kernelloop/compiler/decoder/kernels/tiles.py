@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import nn
 
+from kernelloop.compiler.specialise import ARCH
+
 
 def slot(*shape, dtype):
     """Room for one of the reference's weights."""
@@ -60,6 +62,12 @@ def load_vector(vector, start, N: tl.constexpr, SIZE: tl.constexpr):
 
 
 @triton.jit
+def load_gain(gains, start, N: tl.constexpr, SIZE: tl.constexpr):
+    """What a norm multiplies by."""
+    return 1 + load_vector(gains, start, N, SIZE) if ARCH.unit_offset else load_vector(gains, start, N, SIZE)
+
+
+@triton.jit
 def locate(x, start, N: tl.constexpr, SIZE: tl.constexpr, T: tl.constexpr):
     """Pointers to SIZE columns of a [batch, N] tensor, and their mask."""
     sequence, real = span(0, T.batch, T.padded)
@@ -93,8 +101,19 @@ def product(x, tile):
 
 
 @triton.jit
-def silu(x):
-    return x * tl.sigmoid(x)
+def activate(x):
+    if ARCH.activation == "silu":
+        return x * tl.sigmoid(x)  # SiLU.
+    elif ARCH.activation == "gelu":
+        return 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))  # GELU.
+    else:
+        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # GELU, by way of tanh.
+
+
+@triton.jit
+def soft_cap(x, cap):
+    """cap * tanh(x / cap)."""
+    return cap * (2 * tl.sigmoid(x * (2 / cap)) - 1)
 
 
 @triton.jit
@@ -106,7 +125,7 @@ def matvec(x, weight, row, gains, eps, N: tl.constexpr, K: tl.constexpr, T: tl.c
         part = load_batch(x, column, K, T.columns, T)
         if gains is not None:
             squares += tl.sum(part * part, 1, keep_dims=True)
-            part *= load_vector(gains, column, K, T.columns)
+            part *= load_gain(gains, column, K, T.columns)
         total += product(part, tile)
     if gains is not None:
         total *= tl.rsqrt(squares / K + eps)
@@ -114,19 +133,23 @@ def matvec(x, weight, row, gains, eps, N: tl.constexpr, K: tl.constexpr, T: tl.c
 
 
 @triton.jit
-def linear_kernel(x, weight, y, gains, scale, residual, eps, N: tl.constexpr, K: tl.constexpr, T: tl.constexpr):
+def linear_kernel(x, weight, y, gains, scale, bias, residual, eps, N: tl.constexpr, K: tl.constexpr, T: tl.constexpr):
     row = tl.program_id(0) * T.rows
     total = matvec(x, weight, row, gains, eps, N, K, T)
     if scale is not None:
         total *= load_vector(scale, row, N, T.rows)
+    if bias is not None:
+        total += load_vector(bias, row, N, T.rows)
     if residual is not None:
+        if ARCH.branch_scale:
+            total *= ARCH.branch_scale
         total += load_batch(residual, row, N, T.rows, T)
     store_batch(y, total, row, N, T)
 
 
-def linear(x, weight, gains=None, eps=0.0, scale=None, residual=None):
-    """rms_norm(x, gains) @ weight.T * scale + residual, less the parts that are None."""
+def linear(x, weight, gains=None, eps=0.0, scale=None, bias=None, residual=None):
+    """rms_norm(x, gains) @ weight.T * scale + bias + residual, less the parts that are None."""
     n, k = weight.shape
     y, tile = x.new_empty(len(x), n), tile_for(len(x), k)
-    linear_kernel[(triton.cdiv(n, tile.rows),)](x, weight, y, gains, scale, residual, eps, n, k, tile)
+    linear_kernel[(triton.cdiv(n, tile.rows),)](x, weight, y, gains, scale, bias, residual, eps, n, k, tile)
     return y

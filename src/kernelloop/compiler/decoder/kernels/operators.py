@@ -9,15 +9,31 @@ import triton
 import triton.language as tl
 from torch import nn
 
-from .attention import attention, load_rotated, locate_heads
-from .tiles import linear, load_batch, load_tile, load_vector, product, silu, slot, span, store_batch, tile_for, zeros
+from kernelloop.compiler.specialise import ARCH
+
+from .attention import attention, heads_for
+from .rotary import load_rotation, locate_heads, partner
+from .tiles import (
+    activate,
+    linear,
+    load_batch,
+    load_gain,
+    load_tile,
+    load_vector,
+    product,
+    slot,
+    span,
+    store_batch,
+    tile_for,
+    zeros,
+)
 
 
 @triton.jit
 def rms_norm_kernel(x, gains, y, eps, N: tl.constexpr, BLOCK: tl.constexpr):
     start = tl.program_id(0) * N
     row = load_vector(x + start, 0, N, BLOCK)
-    row *= tl.rsqrt(tl.sum(row * row) / N + eps) * load_vector(gains, 0, N, BLOCK)
+    row *= tl.rsqrt(tl.sum(row * row) / N + eps) * load_gain(gains, 0, N, BLOCK)
     index, inside = span(0, N, BLOCK)
     tl.store(y + start + index[None, :], row, inside[None, :])
 
@@ -35,21 +51,24 @@ class RmsNorm(nn.Module):
 
 
 @triton.jit
-def rope_kernel(q, positions, rope, y, HEADS: tl.constexpr, DIM: tl.constexpr):
+def rope_kernel(q, positions, rope, y, A: tl.constexpr):
     head = tl.program_id(0)
-    rotation = rope + tl.load(positions + head // HEADS) * DIM
-    turned = load_rotated(q + head * DIM, 1.0, None, 0.0, rotation, 1, 1, DIM)
-    tl.store(locate_heads(y + head * DIM, 1, 1, DIM)[0], turned)
+    cos, sin = load_rotation(rope + tl.load(positions + head // (A.kv_heads * A.group)) * A.rotary, A)
+    place, inside = locate_heads(head * A.dim, 1, 1, A)
+    own, other = tl.load(q + place, inside, 0), tl.load(q + head * A.dim + partner(A))
+    tl.store(y + place, own.to(tl.float32) * cos + other.to(tl.float32) * sin, inside)
 
 
 class Rope(nn.Module):
     def __init__(self, context, head_dim, theta, stretch, dtype):
         super().__init__()
-        self.rope = slot(context, 2, head_dim // 2, dtype=dtype)
+        rotary = int(head_dim * ARCH.rotary_share) if ARCH.rotary_share else head_dim
+        self.rope = slot(context, 2, rotary // 2, dtype=dtype)
 
     def forward(self, q, position):
         y, (batch, kv_heads, group, dim) = torch.empty_like(q), q.shape
-        rope_kernel[(batch * kv_heads * group,)](q, position, self.rope, y, kv_heads * group, dim, num_warps=1)
+        heads = heads_for(kv_heads, len(self.rope), dim, group)
+        rope_kernel[(batch * kv_heads * group,)](q, position, self.rope, y, heads, num_warps=1)
         return y
 
 
@@ -66,7 +85,7 @@ class Gemv(nn.Module):
 def swiglu_kernel(gate, up, y, N: tl.constexpr, BLOCK: tl.constexpr):
     start = tl.program_id(0) * BLOCK
     index, inside = span(start, N, BLOCK)
-    gated = silu(load_vector(gate, start, N, BLOCK)) * load_vector(up, start, N, BLOCK)
+    gated = activate(load_vector(gate, start, N, BLOCK)) * load_vector(up, start, N, BLOCK)
     tl.store(y + index[None, :], gated, inside[None, :])
 
 
@@ -127,7 +146,9 @@ def route_kernel(logits, shares, chosen, EXPERTS: tl.constexpr, TOP_K: tl.conste
     logit = tl.load(logits + sequence * EXPERTS + expert, expert < EXPERTS, -float("inf")).to(tl.float32)
     ours, theirs = logit[:, None], logit[None, :]
     rank = tl.sum(((theirs > ours) | ((theirs == ours) & (expert[None, :] < expert[:, None]))).to(tl.int32), 1)
-    share = tl.where(rank < TOP_K, tl.exp(logit - tl.max(logit)), 0.0)
+    share = tl.exp(logit - tl.max(logit))
+    if ARCH.renormalised:
+        share = tl.where(rank < TOP_K, share, 0.0)
     tl.store(shares + sequence * TOP_K + rank, share / tl.sum(share), rank < TOP_K)
     tl.store(chosen + sequence * TOP_K + rank, expert, rank < TOP_K)
 

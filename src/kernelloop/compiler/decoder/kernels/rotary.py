@@ -1,0 +1,119 @@
+# ruff: noqa: ANN001, ANN201
+# mypy: ignore-errors
+"""From the QKV projection to one token's queries, key and value: biases, norms and RoPE."""
+
+import triton
+import triton.language as tl
+
+from kernelloop.compiler.specialise import ARCH
+
+from .tiles import span, zeros
+
+
+@triton.jit
+def locate_heads(x, COUNT: tl.constexpr, PADDED: tl.constexpr, A: tl.constexpr):
+    """Pointers to COUNT heads in a row, and their mask."""
+    head, real = span(0, COUNT, PADDED)
+    channel, inside = span(0, A.dim, A.width)
+    return x + head[:, None] * A.dim + channel[None, :], real[:, None] & inside[None, :]
+
+
+@triton.jit
+def partner(A: tl.constexpr):
+    """The channel that RoPE mixes into each channel."""
+    return (tl.arange(0, A.width)[None, :] + A.rotary // 2) % A.rotary
+
+
+@triton.jit
+def load_rotation(row, A: tl.constexpr):
+    """What each channel and its partner are multiplied by, from one row of the RoPE table."""
+    channel = tl.arange(0, A.width)[None, :]
+    cos = tl.load(row + channel % (A.rotary // 2)).to(tl.float32)
+    sin = tl.load(row + channel % (A.rotary // 2) + A.rotary // 2).to(tl.float32)
+    sin = tl.where(channel < A.rotary // 2, -sin, sin)
+    if ARCH.rotary_share:
+        return tl.where(channel < A.rotary, cos, 1.0), tl.where(channel < A.rotary, sin, 0.0)
+    else:
+        return cos, sin
+
+
+@triton.jit
+def with_gains(rotation, gains, A: tl.constexpr):
+    """A rotation that applies a norm's gains first."""
+    own = tl.load(gains + tl.arange(0, A.width)[None, :] % A.dim).to(tl.float32)
+    other = tl.load(gains + partner(A)).to(tl.float32)
+    if ARCH.unit_offset:
+        return rotation[0] * (1 + own), rotation[1] * (1 + other)
+    else:
+        return rotation[0] * own, rotation[1] * other
+
+
+@triton.jit
+def load_rotations(row, gains: ARCH.qk_norm, group: ARCH.wide_norms, A: tl.constexpr):
+    """Those of one group's queries and of its key. They can be loaded before the projection is ready."""
+    rotation = load_rotation(row, A)
+    if ARCH.wide_norms:
+        q_gains = gains + (group * A.group + tl.arange(0, A.padded)[:, None] % A.group) * A.dim
+        k_gains = gains + (A.kv_heads * A.group + group) * A.dim
+        return with_gains(rotation, q_gains, A), with_gains(rotation, k_gains, A)
+    elif ARCH.qk_norm:
+        return with_gains(rotation, gains, A), with_gains(rotation, gains + A.dim, A)
+    else:
+        return rotation, rotation
+
+
+@triton.jit
+def first_row(group, member, A: tl.constexpr):
+    """Where a head starts in the projection. A group's members are its query heads, its key, and its value."""
+    if ARCH.generating:
+        return tl.where(member < A.group, group * A.group + member, member * A.kv_heads + group) * A.dim
+    else:
+        return (group * (A.group + 2) + member) * A.dim
+
+
+@triton.jit
+def load_rows(qkv, row, inside):
+    """`qkv` is a sequence's projection, and then what it still lacks: a factor, and a bias if there is one."""
+    x = tl.load(qkv[0] + row, inside, 0, cache_modifier=".cg").to(tl.float32) * qkv[1]
+    return x + tl.load(qkv[2] + row, inside, 0).to(tl.float32) if ARCH.qkv_bias else x
+
+
+@triton.jit
+def mean_square(qkv, FIRST: tl.constexpr, COUNT: tl.constexpr, A: tl.constexpr):
+    """Over COUNT members of every group."""
+    channel, inside = span(0, A.dim, A.width)
+    squares = zeros(8, A.width)
+    for start in tl.static_range(0, A.kv_heads * COUNT, 8):
+        head, real = span(start, A.kv_heads * COUNT, 8)
+        row = first_row(head // COUNT, FIRST + head % COUNT, A)[:, None] + channel[None, :]
+        x = load_rows(qkv, row, real[:, None] & inside[None, :])
+        squares += x * x
+    return tl.sum(squares) / (A.kv_heads * COUNT * A.dim)
+
+
+@triton.jit
+def load_rotated(
+    qkv, rotation, eps: ARCH.qk_norm, group,
+    FIRST: tl.constexpr, COUNT: tl.constexpr, PADDED: tl.constexpr, A: tl.constexpr,
+):  # fmt: skip
+    """COUNT members of a group, turned by RoPE."""
+    own, inside = locate_heads(first_row(group, FIRST, A), COUNT, PADDED, A)
+    other = own - tl.arange(0, A.width)[None, :] + partner(A)
+    a = load_rows(qkv, own, inside)
+    b = load_rows(qkv, other, inside)
+    turned = a * rotation[0] + b * rotation[1]
+    if ARCH.wide_norms:
+        turned *= tl.rsqrt(mean_square(qkv, FIRST, COUNT, A) + eps)
+    elif ARCH.qk_norm:
+        turned *= tl.rsqrt(tl.sum(a * a, 1, keep_dims=True) / A.dim + eps)
+    return turned
+
+
+@triton.jit
+def load_token(qkv, rotations, eps: ARCH.qk_norm, group, A: tl.constexpr):
+    """One group's queries, key and value."""
+    row, inside = locate_heads(first_row(group, A.group + 1, A), 1, 1, A)
+    v = load_rows(qkv, row, inside)
+    q = load_rotated(qkv, rotations[0], eps if ARCH.qk_norm else ..., group, 0, A.group, A.padded, A)
+    k = load_rotated(qkv, rotations[1], eps if ARCH.qk_norm else ..., group, A.group, 1, 1, A)
+    return q, k, v

@@ -1,0 +1,148 @@
+# ruff: noqa: ANN001, ANN201
+# mypy: ignore-errors
+"""The looped kernel's counters, and its residual stream.
+
+A projection is cut into tiles that add to float32 sums, and count the rows that they add. RMSNorm's factor is left
+to whoever reads those sums: the squares that it needs lie beside the counter.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
+
+from kernelloop.compiler.specialise import ARCH
+
+from .quantised import any_product, load_quantised
+from .tiles import load_batch, load_gain, load_tile, locate, product, span, store_batch, zeros
+
+LINE = tl.constexpr(32)  # Each counter has a cache line of 32 words. The last 16 are each sequence's sum of squares.
+
+
+@triton.jit
+def wait(line, count):
+    if ARCH.overlapped:
+        gdc_wait()  # For the whole of the launch before.
+    else:
+        while tl.atomic_add(line, 0, sem="acquire") < count:
+            pass
+
+
+@triton.jit
+def signal(line, count):
+    if ARCH.overlapped:
+        pass  # The end of the launch is the signal.
+    else:
+        tl.debug_barrier()  # One thread signals, for the writes of all.
+        tl.atomic_add(line, count, sem="release")
+
+
+@triton.jit
+def squares_of(line, sequence):
+    return (line + LINE // 2).to(tl.pointer_type(tl.float32)) + sequence
+
+
+@triton.jit
+def norm_factor(line, sequence, S: tl.constexpr):
+    return tl.rsqrt(tl.load(squares_of(line, sequence), cache_modifier=".cg") / S.hidden + S.eps)
+
+
+@triton.jit
+def load_weights(stack, scales: ARCH.bits, index, row, column, N: tl.constexpr, K: tl.constexpr, T: tl.constexpr):
+    """A tile of one of a stack of [N, K] matrices."""
+    if ARCH.bits:
+        return load_quantised(stack, scales, index, row, column, N, K, T)
+    else:
+        return load_tile(stack + index.to(tl.int64) * N * K, row, column, N, K, T)
+
+
+@triton.jit
+def add_and_signal(sums, line, part, row, N: tl.constexpr, T: tl.constexpr):
+    pointers, inside = locate(sums, row, N, T.rows, T)
+    tl.atomic_add(pointers, part, inside, sem="relaxed")
+    signal(line, tl.minimum(N - row, T.rows))
+
+
+@triton.jit
+def additions(step, S: tl.constexpr):
+    """How many tiles add to each row of the stream in one half layer."""
+    return tl.where(step % 2 == 0, S.mlp_chunks * S.choices if ARCH.mixture else S.mlp_chunks, S.mixed_chunks)
+
+
+@triton.jit
+def await_stream(M, step, S: tl.constexpr):
+    """The residual stream after `step` half layers, once every tile has added to it."""
+    wait(M.stream_lines + step * LINE, S.hidden * additions(step, S))
+    return M.stream + step * S.batch * S.hidden
+
+
+@triton.jit
+def project(x, gain, tile, sums, line, row, measure, N: tl.constexpr, T: tl.constexpr):
+    """Adds a tile times the stream to `sums`. Of the tiles that share a counter, one row also `measure`s the stream."""
+    if ARCH.pre_norm or gain is not None:
+        part = any_product(x * gain, tile) if ARCH.bits else product(x * gain, tile)
+        if measure:
+            tl.atomic_add(squares_of(line, tl.arange(0, T.padded)), tl.sum(x * x, 1), sem="relaxed")
+    else:
+        part = any_product(x, tile) if ARCH.bits else product(x, tile)
+    add_and_signal(sums, line, part, row, N, T)
+
+
+@triton.jit
+def write_stream(
+    x, tile, bias: ARCH.stream_bias, step, sequence: ARCH.mixture, row, first, M,
+    S: tl.constexpr, T: tl.constexpr,
+):  # fmt: skip
+    """Adds a tile times `x` to the stream. The `first` tile of its rows brings what is to be added only once.
+
+    Each step has sums of its own, so that no tile changes what another still reads.
+    """
+    start = (step * S.batch + sequence) * S.hidden if ARCH.mixture else step * S.batch * S.hidden
+    if not ARCH.post_norm:
+        pointers, inside = locate(M.stream + start - S.batch * S.hidden, row, S.hidden, T.rows, T)
+        residual = tl.load(pointers, inside & first, 0, cache_modifier=".cg")
+    part = any_product(x, tile) if ARCH.bits else product(x, tile)
+    if ARCH.stream_bias:
+        part += tl.where(first, bias, 0.0)
+    if ARCH.post_norm:
+        add_and_signal(M.branch + start, M.branch_lines + step * LINE, part, row, S.hidden, T)
+    else:
+        if ARCH.branch_scale:
+            part *= ARCH.branch_scale
+        add_and_signal(M.stream + start, M.stream_lines + step * LINE, residual + part, row, S.hidden, T)
+
+
+@triton.jit
+def post_norm_item(chunk, step, gains, M, S: tl.constexpr, T: tl.constexpr):
+    """One chunk of the stream: the one before, plus what the tiles have summed, through RMSNorm."""
+    column, start = chunk * T.columns, step * S.batch * S.hidden
+    gain = load_gain(gains, column, S.hidden, T.columns)
+    if ARCH.branch_scale:
+        gain *= ARCH.branch_scale
+    wait(M.branch_lines + step * LINE, S.hidden * additions(step, S))
+    squares = zeros(T.padded, T.columns)
+    for other in tl.range(0, S.hidden, T.columns, loop_unroll_factor=4 if T.batch == 1 else 1):
+        part = load_batch(M.branch + start, other, S.hidden, T.columns, T)
+        squares += part * part
+    x = load_batch(M.stream + start - S.batch * S.hidden, column, S.hidden, T.columns, T)
+    branch = load_batch(M.branch + start, column, S.hidden, T.columns, T)
+    x += branch * gain * tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / S.hidden + S.eps)
+    store_batch(M.stream + start, x, column, S.hidden, T)
+    signal(M.stream_lines + step * LINE, tl.minimum(S.hidden - column, T.columns) * additions(step, S))
+
+
+@triton.jit
+def enter(chunk, x, W: ARCH.whole, M, S: tl.constexpr, T: tl.constexpr):
+    """One chunk of the stream at the start."""
+    column = chunk * T.columns
+    if ARCH.whole:
+        sequence, real = span(0, T.batch, T.padded)
+        index, inside = span(column, S.hidden, T.columns)
+        token = tl.load(x + sequence, real, 0)
+        embedding = W.head if ARCH.tied else W.embedding
+        first = tl.load(embedding + token[:, None] * S.hidden + index[None, :], inside[None, :], 0).to(tl.float32)
+        if ARCH.embedding_scale:
+            first *= ARCH.embedding_scale
+    else:
+        first = load_batch(x, column, S.hidden, T.columns, T)
+    store_batch(M.stream, first, column, S.hidden, T)
+    signal(M.stream_lines, tl.minimum(S.hidden - column, T.columns) * additions(0, S))
