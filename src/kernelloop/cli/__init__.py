@@ -2,7 +2,7 @@
 
 import typer
 
-from kernelloop.cli import curate, doctor, eval, judge, mcp, run, serve, write
+from kernelloop.cli import curate, doctor, eval, generate, judge, mcp, run, serve, write
 from kernelloop.cli.common import run_main
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app.command("judge")(judge.judge)
 app.command("curate")(curate.curate)
 app.command("eval")(eval.command)
 app.command("write")(write.write)
+app.command("generate")(generate.generate)
 app.command("export")(write.export)
 app.command("serve")(serve.serve)
 app.command("mcp")(mcp.command)

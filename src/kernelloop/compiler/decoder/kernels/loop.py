@@ -16,7 +16,6 @@ from .ending import choice_item, clear_item, head_item, leave, logits_item
 from .layers import attention_item, out_item, qkv_item, recurrent_item
 from .mlp import down_item, gate_up_item, route_item, router_item
 from .stream import enter, post_norm_item
-from .tiles import Tile
 
 Weights = namedtuple("Weights", ARCH.all_weights)
 Cache = namedtuple("Cache", "k v position partials")
@@ -58,14 +57,6 @@ class Sizes(NamedTuple):
         vocab_chunks: int
 
 
-class Tiles(NamedTuple):
-    """The tile of each kind of projection. All are equally wide."""
-
-    attention: Tile
-    mlp: Tile
-    head: Tile
-
-
 class Stages(NamedTuple):
     """Where each stage starts among the items of a layer, and where they end."""
 
@@ -98,29 +89,33 @@ class Ending(NamedTuple):
 
 
 @triton.jit
-def layer_item(item, layer, W, C, M, A: tl.constexpr, E: tl.constexpr, S: tl.constexpr, T: tl.constexpr):
+def layer_item(
+    item, layer, W, C, M, A: tl.constexpr, E: tl.constexpr, S: tl.constexpr,
+    TA: tl.constexpr, TM: tl.constexpr, TH: tl.constexpr,
+):  # fmt: skip
+    """TA and TM are the tiles of attention's projections and of the MLP's. TH is that of a head or a router."""
     if ARCH.post_norm and item >= E.mlp_post_norm:
-        post_norm_item(item - E.mlp_post_norm, 2 * layer + 2, W.mlp_post_norm + layer * S.hidden, M, S, T.attention)
+        post_norm_item(item - E.mlp_post_norm, 2 * layer + 2, W.mlp_post_norm + layer * S.hidden, M, S, TA)
     elif item >= E.down:
-        down_item(item - E.down, layer, W, M, S, T.mlp)
+        down_item(item - E.down, layer, W, M, S, TM)
     elif item >= E.gate_up:
-        gate_up_item(item - E.gate_up, layer, W, M, S, T.mlp)
+        gate_up_item(item - E.gate_up, layer, W, M, S, TM)
     elif ARCH.mixture and item >= E.route:
         route_item(item - E.route, layer, M, S)
     elif ARCH.mixture and item >= E.router:
-        router_item(item - E.router, layer, W, M, S, T.head)
+        router_item(item - E.router, layer, W, M, S, TH)
     elif ARCH.post_norm and item >= E.attention_post_norm:
         gains = W.attention_post_norm + layer * S.hidden
-        post_norm_item(item - E.attention_post_norm, 2 * layer + 1, gains, M, S, T.attention)
+        post_norm_item(item - E.attention_post_norm, 2 * layer + 1, gains, M, S, TA)
     elif item >= E.out:
-        out_item(item - E.out, layer, W, M, S, T.attention)
+        out_item(item - E.out, layer, W, M, S, TA)
     elif item >= E.mix:
         if ARCH.recurrent:
-            recurrent_item(item - E.mix, layer, W, C, M, A, S, T.attention)
+            recurrent_item(item - E.mix, layer, W, C, M, A, S, TA)
         else:
-            attention_item(item - E.mix, layer, W, C, M, A, S, T.attention)
+            attention_item(item - E.mix, layer, W, C, M, A, S, TA)
     else:
-        qkv_item(item, layer, W, M, A, S, T.attention)
+        qkv_item(item, layer, W, M, A, S, TA)
 
 
 @triton.jit
@@ -137,30 +132,30 @@ def ending_item(item, y, W, C, M, G: ARCH.whole, F: tl.constexpr, S: tl.constexp
 
 @triton.jit
 def run_item(
-    ticket, x, y, W, C, M, G: ARCH.whole,
-    A: tl.constexpr, E: tl.constexpr, F: tl.constexpr, S: tl.constexpr, T: tl.constexpr,
+    ticket, x, y, W, C, M, G: ARCH.whole, A: tl.constexpr, E: tl.constexpr, F: tl.constexpr, S: tl.constexpr,
+    TA: tl.constexpr, TM: tl.constexpr, TH: tl.constexpr,
 ):  # fmt: skip
     """A step's items are numbered in the order of its stages."""
     item = ticket - S.chunks
     if ticket < S.chunks:
-        enter(ticket, x, W if ARCH.whole else ..., M, S, T.attention)
+        enter(ticket, x, W if ARCH.whole else ..., M, S, TA)
     elif item < S.layers * E.end:
-        layer_item(item % E.end, item // E.end, W, C, M, A, E, S, T)
+        layer_item(item % E.end, item // E.end, W, C, M, A, E, S, TA, TM, TH)
     elif ARCH.head:
-        ending_item(item - S.layers * E.end, y, W, C, M, G if ARCH.whole else ..., F, S, T.head)
+        ending_item(item - S.layers * E.end, y, W, C, M, G if ARCH.whole else ..., F, S, TH)
     else:
-        leave(item - S.layers * E.end, y, M, S, T.attention)
+        leave(item - S.layers * E.end, y, M, S, TA)
 
 
 @triton.jit(do_not_specialize=["launch", "first", "last"])
 def decode_step(
-    x, y, W, C, M, G: ARCH.whole, launch, first, last,
-    A: tl.constexpr, E: tl.constexpr, F: tl.constexpr, S: tl.constexpr, T: tl.constexpr,
+    x, y, W, C, M, G: ARCH.whole, launch, first, last, A: tl.constexpr, E: tl.constexpr, F: tl.constexpr,
+    S: tl.constexpr, TA: tl.constexpr, TM: tl.constexpr, TH: tl.constexpr,
 ):  # fmt: skip
     if ARCH.overlapped:
         """One stage, with a program for each item. The next stage's programs may start, and ask for their weights."""
         gdc_launch_dependents()
-        run_item(first + tl.program_id(0), x, y, W, C, M, G if ARCH.whole else ..., A, E, F, S, T)
+        run_item(first + tl.program_id(0), x, y, W, C, M, G if ARCH.whole else ..., A, E, F, S, TA, TM, TH)
     else:
         """Programs draw numbered items from one counter, and an item waits only for items with lower numbers.
 
@@ -169,5 +164,5 @@ def decode_step(
         """
         ticket = first + tl.atomic_add(M.tickets + launch, 1, sem="relaxed")
         while tl.condition(ticket < last, disable_licm=True):  # Hoisting all branches' addresses would spill registers.
-            run_item(ticket, x, y, W, C, M, G if ARCH.whole else ..., A, E, F, S, T)
+            run_item(ticket, x, y, W, C, M, G if ARCH.whole else ..., A, E, F, S, TA, TM, TH)
             ticket = first + tl.atomic_add(M.tickets + launch, 1, sem="relaxed")

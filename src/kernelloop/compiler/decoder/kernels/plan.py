@@ -14,6 +14,15 @@ from .ending import CLEARED
 from .loop import Ending, Stages
 from .mlp import EXPERTS
 from .stream import LINE
+from .tiles import Tile
+
+
+class Tiles(NamedTuple):
+    """The tile of each kind of projection. All are equally wide."""
+
+    attention: Tile
+    mlp: Tile
+    head: Tile
 
 
 class Memory(NamedTuple):

@@ -13,9 +13,9 @@ from kernelloop.compiler.specialise import ARCH
 
 from .attention import heads_for, new_partials
 from .ending import STOPS
-from .loop import Cache, Choice, Sizes, Tiles, Weights, decode_step
+from .loop import Cache, Choice, Sizes, Weights, decode_step
 from .mlp import EXPERTS, TOP_K
-from .plan import cuts, ending_stages, layer_stages, zeroed_memory
+from .plan import Tiles, cuts, ending_stages, layer_stages, zeroed_memory
 from .quantised import quantised_slots
 from .tiles import Tile, slot
 
@@ -90,7 +90,7 @@ class Looped(nn.Module):
             if ARCH.overlapped:
                 options["launch_pdl"] = launch > 0  # The first waits for the whole of the step before.
             grid = (last - first if ARCH.overlapped else min(resident, last - first, E.end // 2),)
-            decode_step[grid](*tensors, launch, first, last, A, E, F, S, T, **options)
+            decode_step[grid](*tensors, launch, first, last, A, E, F, S, *T, **options)
 
 
 class Stack(Looped):
