@@ -41,7 +41,8 @@ def heads_for(kv_heads, context, dim, group, most_splits=16):
 
 @triton.jit
 def append(keys, values, position, k, v, A: tl.constexpr):
-    place, inside = locate_heads(position * A.dim, 1, 1, A)
+    """Every row of `k` is the key, and of `v` the value."""
+    place, inside = locate_heads(position * A.dim, 1, A.padded, A)
     tl.store(keys + place, k, inside)
     tl.store(values + place, v, inside)
 

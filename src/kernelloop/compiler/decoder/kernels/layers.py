@@ -78,7 +78,7 @@ def attention_item(item, layer, W, C, M, A: tl.constexpr, S: tl.constexpr, T: tl
         append(keys, values, position, k, v, A)
     top = widen(score(tl.sum(q * k, 1, keep_dims=True), A))
     total = tl.zeros_like(top) + tl.where(split == 0, 1.0, 0.0)
-    top, total, sums = attend(q, old_k, old_v, keys, values, split, position, top, total, total * v, A)
+    top, total, sums = attend(q, old_k, old_v, keys, values, split, position, top, total, total * widen(v), A)
     if hand_in(C.partials, M.arrivals + layer * S.batch * A.kv_heads, pair, split, top, total, sums, A):
         merge(C.partials, M.mixed, pair, A)
         signal_mixed(layer, group * A.group * A.dim, A.group * A.dim, M, S, T)

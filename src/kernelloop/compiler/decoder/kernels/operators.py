@@ -12,7 +12,7 @@ from torch import nn
 from kernelloop.compiler.specialise import ARCH
 
 from .attention import attention, heads_for
-from .rotary import load_rotation, locate_heads, partner
+from .rotary import channels, load_rotation, locate_heads
 from .tiles import (
     activate,
     linear,
@@ -52,11 +52,12 @@ class RmsNorm(nn.Module):
 
 @triton.jit
 def rope_kernel(q, positions, rope, y, A: tl.constexpr):
-    head = tl.program_id(0)
-    cos, sin = load_rotation(rope + tl.load(positions + head // (A.kv_heads * A.group)) * A.rotary, A)
-    place, inside = locate_heads(head * A.dim, 1, 1, A)
-    own, other = tl.load(q + place, inside, 0), tl.load(q + head * A.dim + partner(A))
-    tl.store(y + place, own.to(tl.float32) * cos + other.to(tl.float32) * sin, inside)
+    pair = tl.program_id(0)  # A sequence and a KV head.
+    cos, sin = load_rotation(rope + tl.load(positions + pair // A.kv_heads) * A.rotary, A)
+    place, inside = locate_heads(pair * A.group * A.dim, A.group, A.padded, A)
+    own, partner = channels(A)
+    first, second = tl.load(q + place, inside, 0), tl.load(q + place - own + partner, inside, 0)
+    tl.store(y + place, first.to(tl.float32) * cos + second.to(tl.float32) * sin, inside)
 
 
 class Rope(nn.Module):
@@ -68,7 +69,7 @@ class Rope(nn.Module):
     def forward(self, q, position):
         y, (batch, kv_heads, group, dim) = torch.empty_like(q), q.shape
         heads = heads_for(kv_heads, len(self.rope), dim, group)
-        rope_kernel[(batch * kv_heads * group,)](q, position, self.rope, y, heads, num_warps=1)
+        rope_kernel[(batch * kv_heads,)](q, position, self.rope, y, heads, num_warps=1)
         return y
 
 

@@ -28,17 +28,18 @@ def quantised_slots(*shape, dtype):
 
 @triton.jit
 def load_quantised(levels, scales, index, row, column, N: tl.constexpr, K: tl.constexpr, T: tl.constexpr):
-    """A tile's words and its scales, from one of a stack of [N, K] matrices."""
+    """A tile's words, where they lie, and its scales, from one of a stack of [N, K] matrices."""
     WORDS: tl.constexpr = K * BITS // 32
     corner = levels.to(tl.pointer_type(tl.int32)) + (index.to(tl.int64) * N + row) * WORDS
     word, inside = span(column // (32 // BITS), WORDS, T.columns * BITS // 32)
     rows, real = tl.arange(0, T.rows)[:, None], span(row, N, T.rows)[1][:, None]
-    words = tl.load(corner + rows * WORDS + word[None, :], real & inside[None, :], 0, eviction_policy="evict_first")
+    pointers = (corner + rows * WORDS + word[None, :])[None]  # Of rank 3, or it may take the layout of the keys.
+    words = tl.load(pointers, (real & inside[None, :])[None], 0, eviction_policy="evict_first")
     if ARCH.bits == 4:
         SHARED: tl.constexpr = 128 if K % 128 == 0 else K & -K  # So many columns have one scale.
-        return words, load_tile(scales + index.to(tl.int64) * N * (K // SHARED), row, column, N, K, T, SHARED)
+        return words, pointers, load_tile(scales + index.to(tl.int64) * N * (K // SHARED), row, column, N, K, T, SHARED)
     else:
-        return words, tl.load(scales + index.to(tl.int64) * N + row + rows, real, 0)
+        return words, pointers, tl.load(scales + index.to(tl.int64) * N + row + rows, real, 0)
 
 
 @triton.jit
@@ -68,10 +69,14 @@ def unpack(words, FIRST: tl.constexpr, STEP: tl.constexpr):
 
 
 @triton.jit
-def quantised_product(x, words, scales):
+def quantised_product(x, words, pointers, scales):
     """x @ tile.T, in float32."""
-    ROWS: tl.constexpr = words.shape[0]
+    ROWS: tl.constexpr = scales.shape[0]
     GROUPS: tl.constexpr = scales.shape[1]
+    if x.shape[0] == 1:
+        # This reads nothing. Triton computes in the layout of the latest load, which would else be that of `x`.
+        words = tl.load(pointers, tl.arange(0, ROWS)[None, :, None] < 0, words)
+    words = words.reshape(ROWS, words.shape[2])
     if ARCH.bits == 8:
         words ^= ~0x7F7F7F7F  # From signed levels to ones that are offset by ZERO.
     if x.shape[0] == 1:
@@ -88,4 +93,4 @@ def quantised_product(x, words, scales):
 @triton.jit
 def any_product(x, tile):
     """For a tile that may be quantised."""
-    return quantised_product(x, tile[0], tile[1]) if isinstance(tile, tl.tuple) else product(x, tile)
+    return quantised_product(x, tile[0], tile[1], tile[2]) if isinstance(tile, tl.tuple) else product(x, tile)

@@ -19,20 +19,24 @@ def locate_heads(x, COUNT: tl.constexpr, PADDED: tl.constexpr, A: tl.constexpr):
 
 
 @triton.jit
-def partner(A: tl.constexpr):
-    """The channel that RoPE mixes into each channel."""
-    return (tl.arange(0, A.width)[None, :] + A.rotary // 2) % A.rotary
+def channels(A: tl.constexpr):
+    """Each channel of a group's heads, and the one that RoPE mixes into it.
+
+    All that is loaded for a token has this one shape, the key and the value too, so nothing need change its layout.
+    """
+    own = tl.broadcast_to(tl.arange(0, A.width)[None, :], A.padded, A.width)
+    return own % A.dim, (own + A.rotary // 2) % A.rotary
 
 
 @triton.jit
 def load_rotation(row, A: tl.constexpr):
     """What each channel and its partner are multiplied by, from one row of the RoPE table."""
-    channel = tl.arange(0, A.width)[None, :]
-    cos = tl.load(row + channel % (A.rotary // 2)).to(tl.float32)
-    sin = tl.load(row + channel % (A.rotary // 2) + A.rotary // 2).to(tl.float32)
-    sin = tl.where(channel < A.rotary // 2, -sin, sin)
+    own, _ = channels(A)
+    cos = tl.load(row + own % (A.rotary // 2)).to(tl.float32)
+    sin = tl.load(row + own % (A.rotary // 2) + A.rotary // 2).to(tl.float32)
+    sin = tl.where(own < A.rotary // 2, -sin, sin)
     if ARCH.rotary_share:
-        return tl.where(channel < A.rotary, cos, 1.0), tl.where(channel < A.rotary, sin, 0.0)
+        return tl.where(own < A.rotary, cos, 1.0), tl.where(own < A.rotary, sin, 0.0)
     else:
         return cos, sin
 
@@ -40,12 +44,12 @@ def load_rotation(row, A: tl.constexpr):
 @triton.jit
 def with_gains(rotation, gains, A: tl.constexpr):
     """A rotation that applies a norm's gains first."""
-    own = tl.load(gains + tl.arange(0, A.width)[None, :] % A.dim).to(tl.float32)
-    other = tl.load(gains + partner(A)).to(tl.float32)
+    own, partner = channels(A)
+    first, second = tl.load(gains + own).to(tl.float32), tl.load(gains + partner).to(tl.float32)
     if ARCH.unit_offset:
-        return rotation[0] * (1 + own), rotation[1] * (1 + other)
+        return rotation[0] * (1 + first), rotation[1] * (1 + second)
     else:
-        return rotation[0] * own, rotation[1] * other
+        return rotation[0] * first, rotation[1] * second
 
 
 @triton.jit
@@ -92,28 +96,21 @@ def mean_square(qkv, FIRST: tl.constexpr, COUNT: tl.constexpr, A: tl.constexpr):
 
 
 @triton.jit
-def load_rotated(
-    qkv, rotation, eps: ARCH.qk_norm, group,
-    FIRST: tl.constexpr, COUNT: tl.constexpr, PADDED: tl.constexpr, A: tl.constexpr,
-):  # fmt: skip
-    """COUNT members of a group, turned by RoPE."""
-    own, inside = locate_heads(first_row(group, FIRST, A), COUNT, PADDED, A)
-    other = own - tl.arange(0, A.width)[None, :] + partner(A)
-    a = load_rows(qkv, own, inside)
-    b = load_rows(qkv, other, inside)
-    turned = a * rotation[0] + b * rotation[1]
-    if ARCH.wide_norms:
-        turned *= tl.rsqrt(mean_square(qkv, FIRST, COUNT, A) + eps)
-    elif ARCH.qk_norm:
-        turned *= tl.rsqrt(tl.sum(a * a, 1, keep_dims=True) / A.dim + eps)
-    return turned
-
-
-@triton.jit
 def load_token(qkv, rotations, eps: ARCH.qk_norm, group, A: tl.constexpr):
-    """One group's queries, key and value."""
-    row, inside = locate_heads(first_row(group, A.group + 1, A), 1, 1, A)
-    v = load_rows(qkv, row, inside)
-    q = load_rotated(qkv, rotations[0], eps if ARCH.qk_norm else ..., group, 0, A.group, A.padded, A)
-    k = load_rotated(qkv, rotations[1], eps if ARCH.qk_norm else ..., group, A.group, 1, 1, A)
-    return q, k, v
+    """One group's queries, key and value. Everything is asked for before any of it is needed."""
+    own, partner = channels(A)
+    inside = span(0, A.dim, A.width)[1][None, :]
+    queries = first_row(group, 0, A) + tl.arange(0, A.padded)[:, None] % A.group * A.dim
+    key, value = first_row(group, A.group, A), first_row(group, A.group + 1, A)
+    q, q_partner = load_rows(qkv, queries + own, inside), load_rows(qkv, queries + partner, inside)
+    k, k_partner = load_rows(qkv, key + own, inside), load_rows(qkv, key + partner, inside)
+    v = load_rows(qkv, value + own, inside)
+    turned_q = q * rotations[0][0] + q_partner * rotations[0][1]
+    turned_k = k * rotations[1][0] + k_partner * rotations[1][1]
+    if ARCH.wide_norms:
+        turned_q *= tl.rsqrt(mean_square(qkv, 0, A.group, A) + eps)
+        turned_k *= tl.rsqrt(mean_square(qkv, A.group, 1, A) + eps)
+    elif ARCH.qk_norm:
+        turned_q *= tl.rsqrt(tl.sum(q * q, 1, keep_dims=True) / A.dim + eps)
+        turned_k *= tl.rsqrt(tl.sum(k * k, 1, keep_dims=True) / A.dim + eps)
+    return turned_q, turned_k, v
