@@ -15,6 +15,7 @@ from kernelloop.compiler.decoder import LoopSchedule, Variant, Weights
 from kernelloop.core.config import validate
 from kernelloop.core.errors import UserError
 from kernelloop.inference.generation.kernel import InterpretedKernel, empty_step
+from kernelloop.inference.generation.quantise import GROUP
 from kernelloop.inference.generation.request import (
     Continuation,
     Decoding,
@@ -144,6 +145,8 @@ class LoopedModel:
 
     def _schedule(self, batch: int) -> LoopSchedule:
         if self.schedule:
+            if self.config.features.weights == "int4" and self.schedule.columns < GROUP:
+                raise UserError(f"int4 weights need a schedule of at least {GROUP} columns")
             return self.schedule
         first = LoopSchedule.first_choice(
             self.config.hidden, batch, self.model.dtype.itemsize, self.config.variant().bits

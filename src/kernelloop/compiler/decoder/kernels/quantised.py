@@ -10,7 +10,7 @@ import triton.language as tl
 
 from kernelloop.compiler.specialise import ARCH
 
-from .tiles import load_tile, product, slot, span
+from .tiles import product, slot, span
 
 BITS = tl.constexpr(ARCH.bits)
 ZERO = tl.constexpr(8 if ARCH.bits == 4 else 128)  # The level that stands for 0.
@@ -37,7 +37,9 @@ def load_quantised(levels, scales, index, row, column, N: tl.constexpr, K: tl.co
     words = tl.load(pointers, (real & inside[None, :])[None], 0, eviction_policy="evict_first")
     if ARCH.bits == 4:
         SHARED: tl.constexpr = 128 if K % 128 == 0 else K & -K  # So many columns have one scale.
-        return words, pointers, load_tile(scales + index.to(tl.int64) * N * (K // SHARED), row, column, N, K, T, SHARED)
+        group, inside = span(column // SHARED, K // SHARED, T.columns // SHARED)
+        scales += (index.to(tl.int64) * N + row + rows) * (K // SHARED) + group[None, :]
+        return words, pointers, tl.load(scales, real & inside[None, :], 0, eviction_policy="evict_first")
     else:
         return words, pointers, tl.load(scales + index.to(tl.int64) * N + row + rows, real, 0)
 
