@@ -8,12 +8,12 @@ from kernelloop.eval.types import Evaluation, Sample
 from kernelloop.sandbox import Judge, Settings, Verdict
 from kernelloop.sandbox.types import Baselines
 from kernelloop.tasks import decoder
-from kernelloop.tasks.decoder import Config, Spec
-from kernelloop.tasks.decoder.config import DENSE, MIXTURES
+from kernelloop.tasks.decoder import Config, Features, Spec
+from kernelloop.tasks.decoder.config import DENSE, MIXTURES, WIDE
 
 STACK = Spec("stack", DENSE[2]).tiny()
 MISTAKES = {
-    "skips the last layer": ("    if chunk == 0:\n", "    part *= step < 2 * S.layers - 1\n    if chunk == 0:\n"),
+    "skips the last layer": ("residual + part", "residual + part * (step < 2 * S.layers - 1)"),
     "ignores the last cached position": ("values, split, position, top", "values, split, position - 1, top"),
     "does not append": ("if split == 0:\n        append", "if split < 0:\n        append"),
 }
@@ -49,6 +49,13 @@ def assert_mistakes_are_wrong(judge, spec):
 def test_a_reference_answer_of_each_kind_is_correct(strict):
     specs = {spec.kind: spec for spec in decoder.suite("tiny") if spec.kind not in ("layer", "stack", "stack_head")}
     assert failures(strict, [*specs.values(), Spec("stack_head", DENSE[2]).tiny()]) == {}
+
+
+def test_the_operators_and_blocks_have_a_models_features(strict):
+    odd = Features("gelu", gated=False, qkv_bias=True, out_bias=True, mlp_bias=True, branch_scale=0.5, rotary_share=0.5)
+    specs = [Spec(kind, replace(WIDE[4], features=odd), 2) for kind in ("rope", "qkv", "mlp")]
+    specs += [Spec("attention_out", WIDE[2]), Spec("head", WIDE[2]), Spec("qkv", WIDE[6])]
+    assert failures(strict, [spec.tiny() for spec in specs]) == {}
 
 
 def test_tensor_core_tiles_in_bfloat16_with_heads_that_straddle_them(strict):
@@ -122,11 +129,14 @@ def test_mistakes_at_depth_are_wrong_in_bfloat16(strict_gpu, spec):
 @pytest.mark.gpu
 def test_more_programs_than_fit_on_the_gpu_finish(strict_gpu):
     spec = Spec("stack", replace(DENSE[0], layers=2))
-    assert strict_gpu.judge(
-        spec.task, edited(spec.answer, "min(resident, last - first, E.down // 2)", "50_000")
-    ).correct
+    assert strict_gpu.judge(spec.task, edited(spec.answer, "min(resident, last - first, E.end // 2)", "50_000")).correct
 
 
 @pytest.mark.gpu
 def test_every_reference_answer_is_correct_at_full_size(strict_gpu):
     assert failures(strict_gpu, decoder.suite()) == {}
+
+
+@pytest.mark.gpu
+def test_every_wide_reference_answer_is_correct_at_full_size(strict_gpu):
+    assert failures(strict_gpu, decoder.wide()) == {}

@@ -9,8 +9,10 @@ import transformers
 from transformers.models.minimax import modeling_minimax as minimax
 from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3_moe
 
+from kernelloop.inference.generation.weights import stack_weights
 from kernelloop.tasks.decoder import Spec
 from kernelloop.tasks.decoder.config import DENSE, MIXTURES
+from kernelloop.tasks.decoder.reading import describe
 
 close = functools.partial(torch.testing.assert_close, rtol=2e-4, atol=2e-4)
 
@@ -81,6 +83,20 @@ def test_the_stack_gives_the_logits_and_the_cache_of_transformers(config):
             close(keys[i, row, :, : length + 1], layer.keys[0])
             close(values[i, row, :, : length + 1], layer.values[0])
         assert torch.equal(keys[:, row, :, length + 1 :], old_keys[:, row, :, length + 1 :])
+
+
+def test_the_step_of_each_type_gives_the_logits_of_transformers(small_model, model_type):
+    theirs, tokens = small_model(model_type), torch.randint(150, (2, 12))
+    config = describe(theirs)
+    ours, (_, keys, values, _) = build(Spec("step", config, batch=2, context=16, dtype="float32"))
+    weights = stack_weights(theirs, config, torch.device("cpu"))
+    rows = torch.arange(weights["qkv"].shape[1]).view(-1, config.head_dim)
+    parts = rows.split([config.heads, config.kv_heads, config.kv_heads])
+    by_group = torch.cat([part.view(config.kv_heads, -1) for part in parts], 1).flatten()
+    for name, weight in ours.named_parameters():
+        weight.copy_(weights[name][:, by_group] if name.startswith("qkv") else weights[name].view(weight.shape))
+    logits = [ours(tokens[:, index], keys, values, torch.tensor([index] * 2))[0] for index in range(12)]
+    close(torch.stack(logits, 1), theirs(tokens).logits)
 
 
 @pytest.mark.parametrize("config", DENSE[1:], ids=lambda config: config.name)

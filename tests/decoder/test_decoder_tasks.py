@@ -9,8 +9,10 @@ import transformers
 
 from kernelloop.core.errors import UserError
 from kernelloop.tasks import decoder
-from kernelloop.tasks.decoder.config import DENSE, read_config
-from kernelloop.tasks.decoder.spec import KINDS
+from kernelloop.tasks.decoder.config import DENSE, WIDE
+from kernelloop.tasks.decoder.reading import read_config
+from kernelloop.tasks.decoder.spec import KINDS, RUNGS
+from kernelloop.tasks.decoder.suites import COPIES, H100_BYTES
 from kernelloop.tasks.suite import load_suite
 
 LLAMA = {
@@ -94,15 +96,16 @@ def test_configs_are_read_as_old_and_new_transformers_write_them(tmp_path):
     [
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
         ({"model_type": ["llama"]}, "model_type is"),
-        ({"hidden_act": "gelu"}, "activation is 'gelu'"),
-        ({"attention_bias": True}, "biases"),
-        ({"head_dim": 96}, "head_dim is 96"),
+        ({"hidden_act": "relu2"}, "activation is 'relu2'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config .'awq'"),
+        ({"head_dim": 512}, "head_dim is 512"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "only some of its layers"),
+        ({"model_type": "gemma2", "use_bidirectional_attention": True}, "not causal"),
         ({"num_key_value_heads": 5}, "do not divide"),
         ({"num_key_value_heads": 1}, "more than 16 heads"),
-        ({"model_type": "mistral", "sliding_window": 1024}, "sliding window of 1024"),
-        ({"rope_scaling": {"type": "yarn"}}, "RoPE scaling is 'yarn'"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "needs factor"),
-        ({"partial_rotary_factor": 0.5}, "only part of each head"),
+        ({"rope_scaling": {"type": "spiral"}}, "RoPE scaling is 'spiral'"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "factor"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE changes past 2,048"),
         ({"hidden_size": -1}, "hidden_size: Input should be greater than 0"),
         ({"num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672}, "does not fit the card"),
     ],
@@ -111,6 +114,58 @@ def test_a_config_is_refused_with_the_reason(tmp_path, change, reason):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | change))
     with pytest.raises(UserError, match=reason):
         load_suite("decoder", model_config=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "features"),
+    [
+        ({"hidden_act": "gelu"}, {"activation": "gelu"}),
+        ({"attention_bias": True}, {"qkv_bias": True, "out_bias": True}),
+        ({"model_type": "mistral", "sliding_window": 1024}, {"window": 1024}),
+        ({"rope_scaling": {"type": "linear", "factor": 4.0}}, {"slowdown": (4.0,)}),
+        ({"model_type": "phi3", "rope_scaling": None, "partial_rotary_factor": 0.5}, {"rotary_share": 0.5}),
+        ({"sliding_window": 8, "logits_scaling": 2, "final_logit_softcapping": 5.0}, {}),  # Llama's code reads none.
+    ],
+)
+def test_a_config_gives_the_features_that_its_model_has(tmp_path, change, features):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | change))
+    assert read_config(tmp_path, 4096).features == decoder.Features(**features)
+
+
+def test_the_wide_suite_has_every_rung_for_each_architecture():
+    specs = decoder.wide()
+    assert len({task.name for task in load_suite("decoder-wide")}) == len(specs)
+    for config in WIDE:
+        assert {spec.rung for spec in specs if spec.config == config} == set(RUNGS)
+    for spec in specs:
+        if spec.rung == "looped":
+            model, inputs = on_meta(spec)
+            held = sum(tensor.nbytes for tensor in [*model.state_dict().values(), *inputs])
+            assert held == pytest.approx(spec.nbytes, rel=0.01), spec.task.name
+            assert spec.traffic <= spec.nbytes < H100_BYTES / COPIES
+            assert spec.at_other_depth().answer == spec.answer
+
+
+def test_an_answer_has_only_the_features_of_its_model():
+    plain, gemma = (decoder.Spec("stack", config).answer for config in (DENSE[0], WIDE[2]))
+    for name in "soft_cap", "WINDOW", "post_norm":
+        assert name in gemma and name not in plain
+    assert not any(name in plain + gemma for name in ("ARCH", "EXPERTS", "quantised", "bias", "head_item"))
+
+
+def test_drawn_features_leave_out_the_combinations_that_are_named():
+    def normed_only_after(specs):
+        return [spec for spec in specs if spec.config.features.post_norm and not spec.config.features.pre_norm]
+
+    drawn = decoder.training(40, "tiny", features=True)
+    assert len({spec.config.features.combination for spec in drawn}) > 35
+    assert any(spec.config.features.qkv_bias for spec in drawn)
+    kept = decoder.training(40, "tiny", features=True, leave_out=["qwen2", "olmo", "llama"])
+    assert all(spec.config.features.combination or spec.config.qk_norm for spec in kept)
+    assert not any(spec.config.features.qkv_bias for spec in kept)
+    assert normed_only_after(kept) and not any(spec.variant.wide_norms for spec in normed_only_after(kept))
+    with pytest.raises(UserError, match="the architectures are llama"):
+        load_suite("decoder-train", leave_out=["gpt"])
 
 
 def test_the_card_decides_what_fits(tmp_path):

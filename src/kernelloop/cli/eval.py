@@ -28,7 +28,8 @@ def command(
     suite: Annotated[
         str,
         typer.Option(
-            help="'decoder', 'decoder-train', 'kernelbench' or a checkout of it, a folder of tasks, a task, or rows."
+            help="'decoder', 'decoder-wide', 'decoder-train', 'kernelbench' or a checkout of it, a folder of tasks, "
+            "a task, or rows."
         ),
     ],
     output: Annotated[Path, typer.Option(help="The folder for the reports. Give it again to continue.")],
@@ -41,8 +42,12 @@ def command(
     size: Annotated[
         Size | None, typer.Option(help="Of decoder tasks: tiny runs on a CPU.", show_default="full")
     ] = None,
-    model_config: Annotated[
-        Path | None, typer.Option(help="Make the decoder suite from this Llama-like config.json.")
+    model_config: Annotated[Path | None, typer.Option(help="Make the decoder suite from this config.json.")] = None,
+    draw_features: Annotated[
+        bool, typer.Option("--draw-features", help="Give decoder-train's models features at random.")
+    ] = False,
+    leave_out: Annotated[
+        list[str] | None, typer.Option(help="Keep this architecture, such as gemma-2, out of decoder-train.")
     ] = None,
     levels: Annotated[str, typer.Option(help="KernelBench levels, such as 1,2.", show_default="1,2,3")] = "",
     limit: Annotated[int | None, typer.Option(help="Take this many tasks, from each group in turn.")] = None,
@@ -61,7 +66,7 @@ def command(
     language: Annotated[Language, typer.Option(help="What to ask for. cuda uses the live engine.")] = "triton",
     all_baselines: Annotated[
         bool | None,
-        typer.Option(help="Also time eager, torch.compile and a copy.", show_default="for --suite decoder"),
+        typer.Option(help="Also time eager, torch.compile and a copy.", show_default="for decoder and decoder-wide"),
     ] = None,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -78,7 +83,7 @@ def command(
     device, engine = judge_options["device"], judge_options.pop("engine")
     if language == "cuda" and engine not in (None, "live"):
         raise UserError(f"--language cuda needs the live engine, not {engine}")
-    if all_baselines is None and suite == "decoder":
+    if all_baselines is None and suite in ("decoder", "decoder-wide"):
         all_baselines = True
     if output.exists() and not output.is_dir():
         raise UserError(f"{output} is a file: --output takes a folder")
@@ -87,7 +92,14 @@ def command(
     settings = common.settings(**judge_options, engine=engine, all_baselines=all_baselines)
     memory = min((gpu.memory for gpu in gpus.find()), default=None) if model_config and device != "cpu" else None
     tasks = load_suite(
-        suite, levels=_levels(levels), limit=limit, size=size, model_config=model_config, gpu_memory=memory
+        suite,
+        levels=_levels(levels),
+        limit=limit,
+        size=size,
+        model_config=model_config,
+        gpu_memory=memory,
+        draw_features=draw_features,
+        leave_out=leave_out or (),
     )
     sources: dict[str, Generator | Answers] = {
         name: common.opened(name, model_url, vllm, device) for name in model or ()

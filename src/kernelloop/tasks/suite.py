@@ -37,23 +37,31 @@ def load_suite(
     size: decoder.Size | None = None,
     model_config: str | Path | None = None,
     gpu_memory: float | None = None,
+    draw_features: bool = False,
+    leave_out: Collection[str] = (),
 ) -> list[Task]:
-    """The tasks of `decoder`, `decoder-train`, `kernelbench` (from the hub), a checkout, a folder, a task, or rows.
+    """The tasks of a decoder suite, `kernelbench` (from the hub), a checkout, a folder, a task, or rows.
 
-    `levels` picks KernelBench levels. `limit` takes that many tasks, from each group in turn. `size` is for both
-    decoder suites. `model_config` makes `decoder` from a `config.json`, which must fit in `gpu_memory` bytes.
+    `levels` picks KernelBench levels. `limit` takes that many tasks, from each group in turn. `size` is for
+    `decoder`, `decoder-wide` and `decoder-train`. `model_config` makes `decoder` from a `config.json`, which must fit
+    in `gpu_memory` bytes. `draw_features` and `leave_out` choose the architectures of `decoder-train`.
     """
     if limit is not None and limit < 1:
         raise UserError("the limit must be at least 1")
     if model_config is not None and suite != "decoder":
         raise UserError("--model-config is for --suite decoder")
+    if (draw_features or leave_out) and suite != "decoder-train":
+        raise UserError("--draw-features and --leave-out are for --suite decoder-train")
     tasks: list[Task]
     if suite == "decoder":
         tasks = [spec.task for spec in decoder.suite(size or "full", model_config, gpu_memory)]
+    elif suite == "decoder-wide":
+        tasks = [spec.task for spec in decoder.wide(size or "full")]
     elif suite == "decoder-train":
-        tasks = [spec.task for spec in decoder.training(limit or TRAINING_TASKS, size or "full")]
+        specs = decoder.training(limit or TRAINING_TASKS, size or "full", features=draw_features, leave_out=leave_out)
+        tasks = [spec.task for spec in specs]
     elif size is not None:
-        raise UserError("--size is for --suite decoder and decoder-train")
+        raise UserError("--size is for --suite decoder, decoder-wide and decoder-train")
     else:
         tasks = _load(suite)
     tasks = _pick_levels(tasks, levels, str(suite))

@@ -89,7 +89,7 @@ class InterpretedKernel:
             self._modules[key] = parse(self._ir(source, parsed))
         buffers = HostBuffers()
         arguments = list(_flatten(tuple(source.signature.values()), args, buffers))
-        Machine(self._modules[key], Memory(buffers), grid, math.inf, None).run(arguments)
+        Machine(self._modules[key], Memory(buffers), grid, math.inf, None).run(arguments, range(grid[0]))
 
     def _ir(self, source: Any, options: Any) -> str:
         """The compiler's first stage alone: the later ones take most of its time."""

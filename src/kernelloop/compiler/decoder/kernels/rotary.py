@@ -77,7 +77,7 @@ def first_row(group, member, A: tl.constexpr):
 
 @triton.jit
 def load_rows(qkv, row, inside):
-    """`qkv` is a sequence's projection, and then what it still lacks: a factor, and a bias if there is one."""
+    """`qkv` holds a sequence's projection, and then what that has still to be finished with."""
     x = tl.load(qkv[0] + row, inside, 0, cache_modifier=".cg").to(tl.float32) * qkv[1]
     return x + tl.load(qkv[2] + row, inside, 0).to(tl.float32) if ARCH.qkv_bias else x
 
