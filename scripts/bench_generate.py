@@ -100,7 +100,7 @@ def build(name: str, device: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-class Bench:
+class GenerateBench:
     """One model on the GPU."""
 
     def __init__(self, name: str, weights: str, pool: Any) -> None:
@@ -194,7 +194,7 @@ def main() -> int:
         if not torch.cuda.is_available():
             print("error: this benchmark needs an NVIDIA GPU", file=sys.stderr)
             return 2
-        bench = Bench(options.model, options.weights, pool)
+        bench = GenerateBench(options.model, options.weights, pool)
         bench.compile(LOADS[part] for part in parts if part in LOADS)
         for part in parts:
             if part in LOADS:

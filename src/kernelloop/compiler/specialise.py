@@ -11,6 +11,7 @@ The text stays valid, lintable Python. It names the architecture `ARCH`, in thes
 
 import ast
 import json
+import re
 from typing import Any
 
 ARCH: Any = None
@@ -30,7 +31,7 @@ def specialise(text: str, arch: object) -> str:
         if edited is None:
             break
         text = edited
-    return text
+    return re.sub(r"\n{3,}", "\n\n", text)
 
 
 def _edit(node: ast.AST, text: str, arch: object) -> str | None:

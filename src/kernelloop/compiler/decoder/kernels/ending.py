@@ -60,7 +60,7 @@ def nominate(logits, chunk, C: ARCH.sampled, M, G: ARCH.sampled, S: tl.constexpr
     if ARCH.sampled:
         draw = tl.load(C.position + sequence, real, 0).to(tl.int64) * T.batch + sequence
         uniform = tl.rand(tl.load(G.seed), draw[:, None] * S.vocab + token[None, :])
-        scores -= G.temperature * tl.log(-tl.log(uniform))
+        scores -= G.temperature * tl.log(-tl.log(tl.maximum(uniform, 1e-10)))
     if ARCH.nucleus:
         store_batch(M.scores, scores, chunk * T.columns, S.vocab, T)
     best, index = tl.max(scores, 1, return_indices=True)

@@ -31,9 +31,9 @@ def gains(*shape, dtype):
         return nn.Parameter(torch.randn(shape, dtype=dtype).mul_(0.1).add_(1), requires_grad=False)
 
 
-def branch_gains(layers, hidden, dtype):
-    """For a norm whose result is added to the stream, as `branch_matrix` is."""
-    gain = (1 + 0.1 * torch.randn(layers, hidden)) * min(2 * layers**-0.5, 1) / 2
+def scaled_gains(*shape, size, dtype):
+    """For a norm whose result has this size."""
+    gain = (1 + 0.1 * torch.randn(shape)) * size
     return nn.Parameter((gain - 1 if ARCH.unit_offset else gain).to(dtype), requires_grad=False)
 
 
@@ -122,8 +122,9 @@ def soft_cap(x, cap):
 
 
 def lm_head(x, weight):
-    logits = F.linear(x, weight) * ARCH.logit_scale if ARCH.logit_scale else F.linear(x, weight)
-    return soft_cap(logits, ARCH.logit_cap) if ARCH.logit_cap else logits
+    if ARCH.logit_scale:
+        x = x * ARCH.logit_scale
+    return soft_cap(F.linear(x, weight), ARCH.logit_cap) if ARCH.logit_cap else F.linear(x, weight)
 
 
 def rotate(x, rotation):

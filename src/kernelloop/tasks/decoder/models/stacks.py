@@ -15,7 +15,6 @@ from .parts import (
     append,
     attend,
     biases,
-    branch_gains,
     branch_matrix,
     dequantise,
     draw_cache,
@@ -30,6 +29,7 @@ from .parts import (
     rms_norm,
     rope_table,
     route,
+    scaled_gains,
     visible,
     within_window,
 )
@@ -48,9 +48,9 @@ def router_matrix(layers, hidden, dtype):
 
 
 def draw_stream(rows, hidden, dtype):
+    """Each row has one of the routers' topics."""
     x = torch.randn(rows, hidden, dtype=dtype)
-    if ARCH.mixture:
-        x[torch.arange(rows), torch.randint(TOPICS, (rows,))] = hidden**0.5  # A topic, for the routers.
+    x[torch.arange(rows), torch.randint(TOPICS, (rows,))] = hidden**0.5
     return x
 
 
@@ -95,8 +95,8 @@ class Stack(nn.Module):
             self.gate_up_bias = biases(*self.gate_up.shape[:2], dtype=dtype)
             self.down_bias = biases(layers, hidden, dtype=dtype)
         if ARCH.post_norm:
-            self.attention_post_norm = branch_gains(layers, hidden, dtype)
-            self.mlp_post_norm = branch_gains(layers, hidden, dtype)
+            self.attention_post_norm = scaled_gains(layers, hidden, size=(layers + 3) ** -0.5, dtype=dtype)
+            self.mlp_post_norm = scaled_gains(layers, hidden, size=(layers + 3) ** -0.5, dtype=dtype)
         if ARCH.bits:
             self.qkv, self.qkv_scale = quantised(self.qkv)
             self.out, self.out_scale = quantised(self.out)
@@ -107,19 +107,18 @@ class Stack(nn.Module):
         if ARCH.local_theta:
             rope = rope_table(context, head_dim, ARCH.local_theta, None, 1.0 if ARCH.slowdown else ..., dtype)
             self.register_buffer("local_rope", rope)
-        if ARCH.head:
-            self.head_norm = gains(hidden, dtype=dtype)
         if ARCH.whole:
-            embedding = draw_stream(vocab, hidden, dtype)
+            # The head is made of the embedding's rows. So each token favours one successor, whatever the rounding.
+            scale = ARCH.embedding_scale if ARCH.embedding_scale else 1.0
+            embedding = draw_stream(vocab, hidden, dtype) if ARCH.mixture else torch.randn(vocab, hidden, dtype=dtype)
+            self.head_norm = scaled_gains(hidden, size=scale * hidden**-0.5, dtype=dtype)
             if ARCH.tied:
-                self.head = nn.Parameter(embedding * hidden**-0.5, requires_grad=False)
+                self.head = nn.Parameter(embedding / scale, requires_grad=False)
             else:
-                # Each token favours one successor, so that rounding does not decide the choice.
-                self.head = nn.Parameter(embedding[torch.randperm(vocab)] * hidden**-0.5, requires_grad=False)
-                if ARCH.embedding_scale:
-                    embedding /= ARCH.embedding_scale
-                self.embedding = nn.Parameter(embedding, requires_grad=False)
+                self.embedding = nn.Parameter(embedding / scale, requires_grad=False)
+                self.head = nn.Parameter(self.embedding[torch.randperm(vocab)], requires_grad=False)
         elif ARCH.head:
+            self.head_norm = gains(hidden, dtype=dtype)
             self.head = matrix(vocab, hidden, dtype=dtype)
 
     def forward(self, x, keys, values, position):
@@ -180,7 +179,12 @@ class Stack(nn.Module):
 def stack_inputs(layers, batch, vocab: ARCH.whole, hidden, kv_heads, head_dim, context, dtype):
     position = draw_position(batch, context)
     keys, values = draw_cache(layers, batch, kv_heads, context, head_dim, newest=position - 1, dtype=dtype)
-    return [torch.randint(vocab, (batch,)) if ARCH.whole else draw_stream(batch, hidden, dtype), keys, values, position]
+    if ARCH.whole:
+        return [torch.randint(vocab, (batch,)), keys, values, position]
+    elif ARCH.mixture:
+        return [draw_stream(batch, hidden, dtype), keys, values, position]
+    else:
+        return [torch.randn(batch, hidden, dtype=dtype), keys, values, position]
 
 
 class Recurrent(nn.Module):
