@@ -31,7 +31,12 @@ ARCHITECTURES = {
         "final_logit_softcapping": 5.0,
         "query_pre_attn_scalar": 9,
     },
-    "gemma3_text": {**ALTERNATING, "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "query_pre_attn_scalar": 16},
+    "gemma3_text": {
+        **ALTERNATING,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "attn_logit_softcapping": 2.0,
+        "query_pre_attn_scalar": 16,
+    },
     "phi3": {
         "hidden_size": 96,
         "head_dim": 24,

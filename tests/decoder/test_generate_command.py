@@ -91,6 +91,12 @@ def test_a_checkpoint_that_lacks_a_weight_is_refused(saved, tmp_path):
         run(tmp_path, "--prompt", "w1")
 
 
+def test_a_folder_without_a_tokenizer_is_refused(small_model, tmp_path):
+    small_model("gemma2").save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="has no tokenizer"):
+        run(tmp_path, "--prompt", "w1")
+
+
 def test_a_loaded_model_that_cannot_be_stacked_is_refused(small_model):
     quantised, mixed = small_model("qwen3"), small_model("qwen3")
     LoopedModel(quantised, weights="int8")

@@ -41,6 +41,8 @@ def generate(
     config = description(empty.to(precision), weights)
     prompts = [prompts] if isinstance(prompts, str) else prompts
     tokenizer = _load(transformers.AutoTokenizer, name)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes when the files are missing.
+        raise UserError(f"{model} has no tokenizer")
     context = context_for(encode(prompts, tokenizer, empty.config, decoding), decoding)
     tables = (1 if config.features.tied else 2) * config.vocab * config.hidden * precision.itemsize
     held = config.weight_bytes(precision.itemsize) + tables

@@ -77,7 +77,7 @@ def _tokens(prompt: Prompt, tokenizer: Any, chat: bool) -> list[int]:
     if not isinstance(prompt, str):
         if chat or not isinstance(prompt, Sequence) or not all(isinstance(token, int) for token in prompt):
             raise UserError(f"a prompt must be text{'' if chat else ', or a list of token ids'}")
-        return list(prompt)
+        return [int(token) for token in prompt]
     if tokenizer is None:
         raise UserError("a prompt of text needs a tokenizer")
     if len(prompt) > MAX_PROMPT_CHARACTERS:

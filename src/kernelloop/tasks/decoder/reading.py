@@ -218,6 +218,8 @@ def _multipliers(model: Any) -> dict[str, Any]:
         "score_cap": (_declared(config, "attn_logit_softcapping"), None),
         "logit_cap": (_declared(config, "final_logit_softcapping"), None),
     }
+    if config.model_type == "gemma3_text":  # Its configuration has the key, but its attention does not apply it.
+        del scales["score_cap"]
     found: dict[str, Any] = {name: float(value) for name, (value, usual) in scales.items() if value != usual}
     for name, value in found.items():
         if not 0 < value < math.inf:
