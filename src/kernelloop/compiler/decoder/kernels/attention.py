@@ -36,7 +36,8 @@ def heads_for(kv_heads, context, dim, group, most_splits=16):
     width = max(triton.next_power_of_2(dim), 16)
     block, rotary = min(64, 4096 // width), int(dim * ARCH.rotary_share) if ARCH.rotary_share else dim
     splits = min(context // block or 1, most_splits)
-    return Heads(kv_heads, group, triton.next_power_of_2(group), dim, width, rotary, context, block, splits)
+    padded = max(triton.next_power_of_2(group), 4 if width <= 128 else 1)  # A narrow head is quickest within one warp.
+    return Heads(kv_heads, group, padded, dim, width, rotary, context, block, splits)
 
 
 @triton.jit
@@ -107,8 +108,9 @@ def hand_in(partials, arrivals, pair, split, top, total, sums, A: tl.constexpr):
 
 @triton.jit
 def merge(partials, y, pair, A: tl.constexpr):
-    head = tl.arange(0, A.padded)[:, None] % A.group
-    top, total, sums = zeros(A.padded, 1) + LOWEST, zeros(A.padded, 1), zeros(A.padded, A.width)
+    HEADS: tl.constexpr = triton.next_power_of_2(A.group)
+    head = tl.arange(0, HEADS)[:, None] % A.group
+    top, total, sums = zeros(HEADS, 1) + LOWEST, zeros(HEADS, 1), zeros(HEADS, A.width)
     for split in tl.static_range(tl.constexpr(A.splits)):
         record = partials + ((pair * A.splits + split) * A.group + head) * (A.width + 4)
         own = tl.load(record + A.width, cache_modifier=".cg")
@@ -116,7 +118,7 @@ def merge(partials, y, pair, A: tl.constexpr):
         share, shrink = tl.exp(own - higher), tl.exp(top - higher)
         sums = sums * shrink + share * tl.load(record + tl.arange(0, A.width)[None, :], cache_modifier=".cg")
         top, total = higher, total * shrink + share * tl.load(record + A.width + 1, cache_modifier=".cg")
-    pointers, real = locate_heads(y + pair * A.group * A.dim, A.group, A.padded, A)
+    pointers, real = locate_heads(y + pair * A.group * A.dim, A.group, HEADS, A)
     tl.store(pointers, sums / total, real)
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from kernelloop.compiler.specialise import ARCH
 
-from .stream import LINE, await_stream, norm_factor, project, signal, wait
+from .stream import LINE, add_and_signal, await_stream, norm_factor, project, signal, wait
 from .tiles import load_batch, load_gain, load_tile, soft_cap, span, store_batch
 
 STOPS = tl.constexpr(32)  # The list of stop tokens is padded to this length.
@@ -31,7 +31,8 @@ def head_item(item, W, M, S: tl.constexpr, T: tl.constexpr):
     tile = load_tile(W.head, row, column, S.vocab, S.hidden, T)
     gain = load_gain(W.head_norm, column, S.hidden, T.columns)
     x = load_batch(await_stream(M, 2 * S.layers, S), column, S.hidden, T.columns, T)
-    project(x, gain, tile, M.logits, M.logit_lines + row // T.columns * LINE, row, row % T.columns == 0, S.vocab, T)
+    line = M.logit_lines + row // T.columns * LINE
+    add_and_signal(M.logits, line, project(x, gain, tile, line, row % T.columns == 0, T), row, S.vocab, T)
 
 
 @triton.jit

@@ -9,8 +9,20 @@ from kernelloop.compiler.specialise import ARCH
 
 from .attention import WINDOW, append, attend, hand_in, load_block, merge, score, widen
 from .rotary import first_row, load_rotations, load_token
-from .stream import LINE, await_stream, load_weights, norm_factor, project, signal, wait, write_stream
-from .tiles import activate, load_batch, load_gain, load_vector
+from .stream import (
+    LINE,
+    add_and_signal,
+    await_stream,
+    carry,
+    load_bias,
+    load_weights,
+    norm_factor,
+    project,
+    signal,
+    wait,
+    write_stream,
+)
+from .tiles import activate, load_batch, load_gain
 
 
 @triton.jit
@@ -25,7 +37,10 @@ def qkv_item(item, layer, W, M, A: tl.constexpr, S: tl.constexpr, T: tl.constexp
     tile = load_weights(W.qkv, W.qkv_scale if ARCH.bits else ..., layer, row, column, S.qkv, S.hidden, T)
     gain = load_gain(W.attention_norm + layer * S.hidden, column, S.hidden, T.columns) if ARCH.pre_norm else None
     x = load_batch(await_stream(M, 2 * layer, S), column, S.hidden, T.columns, T)
-    project(x, gain, tile, M.qkv + layer * S.batch * S.qkv, line, row, measure, S.qkv, T)
+    part = project(x, gain, tile, line, measure, T)
+    if not ARCH.post_norm and row == 0:
+        carry(x, 2 * layer, column, M, S, T)
+    add_and_signal(M.qkv + layer * S.batch * S.qkv, line, part, row, S.qkv, T)
 
 
 @triton.jit
@@ -111,7 +126,7 @@ def out_item(item, layer, W, M, S: tl.constexpr, T: tl.constexpr):
     column = chunk * T.columns
     tile = load_weights(W.out, W.out_scale if ARCH.bits else ..., layer, row, column, S.hidden, S.mixed, T)
     if ARCH.stream_bias:
-        bias = load_vector(W.out_bias + layer * S.hidden, row, S.hidden, T.rows) if ARCH.out_bias else 0.0
+        bias = load_bias(W.out_bias + layer * S.hidden, row, chunk, S, T) if ARCH.out_bias else 0.0
     wait(M.mixed_lines + (layer * S.mixed_chunks + chunk) * LINE, S.batch * tl.minimum(S.mixed - column, T.columns))
     x, step = load_batch(M.mixed, column, S.mixed, T.columns, T), 2 * layer + 1
-    write_stream(x, tile, bias if ARCH.stream_bias else ..., step, 0 if ARCH.mixture else ..., row, chunk == 0, M, S, T)
+    write_stream(x, tile, bias if ARCH.stream_bias else ..., step, 0 if ARCH.mixture else ..., row, M, S, T)

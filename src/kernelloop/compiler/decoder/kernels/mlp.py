@@ -10,7 +10,19 @@ import triton.language as tl
 
 from kernelloop.compiler.specialise import ARCH
 
-from .stream import LINE, await_stream, load_weights, norm_factor, project, signal, wait, write_stream
+from .stream import (
+    LINE,
+    add_and_signal,
+    await_stream,
+    carry,
+    load_bias,
+    load_weights,
+    norm_factor,
+    project,
+    signal,
+    wait,
+    write_stream,
+)
 from .tiles import activate, load_batch, load_gain, load_tile, load_vector
 
 EXPERTS = tl.constexpr(ARCH.experts)
@@ -23,8 +35,11 @@ def router_item(item, layer, W, M, S: tl.constexpr, T: tl.constexpr):
     tile = load_tile(W.router + layer * EXPERTS * S.hidden, row, column, EXPERTS, S.hidden, T)
     gain = load_gain(W.mlp_norm + layer * S.hidden, column, S.hidden, T.columns) if ARCH.pre_norm else None
     x = load_batch(await_stream(M, 2 * layer + 1, S), column, S.hidden, T.columns, T)
-    sums, line = M.router + layer * S.batch * EXPERTS, M.router_lines + layer * LINE
-    project(x, gain, tile, sums, line, row, row == 0, EXPERTS, T)
+    line = M.router_lines + layer * LINE
+    part = project(x, gain, tile, line, row == 0, T)
+    if not ARCH.post_norm and row == 0:
+        carry(x, 2 * layer + 1, column, M, S, T)
+    add_and_signal(M.router + layer * S.batch * EXPERTS, line, part, row, EXPERTS, T)
 
 
 @triton.jit
@@ -78,7 +93,10 @@ def gate_up_item(item, layer, W, M, S: tl.constexpr, T: tl.constexpr):
     x = load_batch(stream, column, S.hidden, T.columns, T)
     line = M.gate_up_lines + (mlp * S.mlp_chunks + row // T.columns) * LINE
     measure = (row % T.columns == 0) & (half == 0) if ARCH.gated else row % T.columns == 0
-    project(x, gain, tile, sums, line, row, measure, S.mlp, T)
+    part = project(x, gain, tile, line, measure, T)
+    if not ARCH.post_norm and not ARCH.mixture and measure & (row == 0):
+        carry(x, 2 * layer + 1, column, M, S, T)
+    add_and_signal(sums, line, part, row, S.mlp, T)
 
 
 @triton.jit
@@ -103,7 +121,7 @@ def down_item(item, layer, W, M, S: tl.constexpr, T: tl.constexpr):
     column, line = chunk * T.columns, M.gate_up_lines + (mlp * S.mlp_chunks + chunk) * LINE
     tile = load_weights(W.down, W.down_scale if ARCH.bits else ..., matrix, row, column, S.hidden, S.mlp, T)
     if ARCH.stream_bias:
-        bias = load_vector(W.down_bias + layer * S.hidden, row, S.hidden, T.rows) if ARCH.mlp_bias else 0.0
+        bias = load_bias(W.down_bias + layer * S.hidden, row, chunk, S, T) if ARCH.mlp_bias else 0.0
     if ARCH.gated:
         wait(line, 2 * S.chunks * tl.minimum(S.mlp - column, T.columns))
         gate = load_hidden(2 * mlp, line, column, W if ARCH.mlp_bias else ..., M, S, T)
@@ -114,7 +132,6 @@ def down_item(item, layer, W, M, S: tl.constexpr, T: tl.constexpr):
         x = activate(load_hidden(mlp, line, column, W if ARCH.mlp_bias else ..., M, S, T))
     if ARCH.mixture:
         x *= tl.load(M.shares + mlp, cache_modifier=".cg")
-        first = (chunk == 0) & (choice % TOP_K == 0)
-        write_stream(x, tile, bias if ARCH.stream_bias else ..., 2 * layer + 2, choice // TOP_K, row, first, M, S, T)
+        write_stream(x, tile, bias if ARCH.stream_bias else ..., 2 * layer + 2, choice // TOP_K, row, M, S, T)
     else:
-        write_stream(x, tile, bias if ARCH.stream_bias else ..., 2 * layer + 2, row, chunk == 0, M, S, T)
+        write_stream(x, tile, bias if ARCH.stream_bias else ..., 2 * layer + 2, row, M, S, T)

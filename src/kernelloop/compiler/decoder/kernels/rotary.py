@@ -105,6 +105,7 @@ def load_token(qkv, rotations, eps: ARCH.qk_norm, group, A: tl.constexpr):
     q, q_partner = load_rows(qkv, queries + own, inside), load_rows(qkv, queries + partner, inside)
     k, k_partner = load_rows(qkv, key + own, inside), load_rows(qkv, key + partner, inside)
     v = load_rows(qkv, value + own, inside)
+    tl.debug_barrier()  # Or the compiler would put some of those loads off, and wait for memory twice.
     turned_q = q * rotations[0][0] + q_partner * rotations[0][1]
     turned_k = k * rotations[1][0] + k_partner * rotations[1][1]
     if ARCH.wide_norms:

@@ -13,7 +13,7 @@ from triton.language.extra.cuda import gdc_wait
 from kernelloop.compiler.specialise import ARCH
 
 from .quantised import any_product, load_quantised
-from .tiles import load_batch, load_gain, load_tile, locate, product, span, store_batch, zeros
+from .tiles import load_batch, load_gain, load_tile, load_vector, locate, product, span, store_batch, zeros
 
 LINE = tl.constexpr(32)  # Each counter has a cache line of 32 words. The last 16 are each sequence's sum of squares.
 
@@ -76,39 +76,48 @@ def await_stream(M, step, S: tl.constexpr):
 
 
 @triton.jit
-def project(x, gain, tile, sums, line, row, measure, N: tl.constexpr, T: tl.constexpr):
-    """Adds a tile times the stream to `sums`. Of the tiles that share a counter, one row also `measure`s the stream."""
+def project(x, gain, tile, line, measure, T: tl.constexpr):
+    """A tile times the stream. Of the tiles that share a counter, those of one row also `measure` the stream."""
     if ARCH.pre_norm or gain is not None:
         part = any_product(x * gain, tile) if ARCH.bits else product(x * gain, tile)
         if measure:
             tl.atomic_add(squares_of(line, tl.arange(0, T.padded)), tl.sum(x * x, 1), sem="relaxed")
     else:
         part = any_product(x, tile) if ARCH.bits else product(x, tile)
-    add_and_signal(sums, line, part, row, N, T)
+    return part
+
+
+@triton.jit
+def carry(x, step, column, M, S: tl.constexpr, T: tl.constexpr):
+    """The residual connection: adds a chunk of the stream to the next step's sums.
+
+    A tile that has read the chunk anyway does this, long before those sums are due.
+    """
+    pointers, inside = locate(M.stream + (step + 1) * S.batch * S.hidden, column, S.hidden, T.columns, T)
+    tl.atomic_add(pointers, x, inside, sem="relaxed")
 
 
 @triton.jit
 def write_stream(
-    x, tile, bias: ARCH.stream_bias, step, sequence: ARCH.mixture, row, first, M,
-    S: tl.constexpr, T: tl.constexpr,
-):  # fmt: skip
-    """Adds a tile times `x` to the stream. The `first` tile of its rows brings what is to be added only once.
-
-    Each step has sums of its own, so that no tile changes what another still reads.
-    """
+    x, tile, bias: ARCH.stream_bias, step, sequence: ARCH.mixture, row, M, S: tl.constexpr, T: tl.constexpr
+):
+    """Adds a tile times `x` to the stream. Each step has sums of its own, so no tile changes what another reads."""
     start = (step * S.batch + sequence) * S.hidden if ARCH.mixture else step * S.batch * S.hidden
-    if not ARCH.post_norm:
-        pointers, inside = locate(M.stream + start - S.batch * S.hidden, row, S.hidden, T.rows, T)
-        residual = tl.load(pointers, inside & first, 0, cache_modifier=".cg")
     part = any_product(x, tile) if ARCH.bits else product(x, tile)
     if ARCH.stream_bias:
-        part += tl.where(first, bias, 0.0)
+        part += bias
     if ARCH.post_norm:
         add_and_signal(M.branch + start, M.branch_lines + step * LINE, part, row, S.hidden, T)
     else:
         if ARCH.branch_scale:
             part *= ARCH.branch_scale
-        add_and_signal(M.stream + start, M.stream_lines + step * LINE, residual + part, row, S.hidden, T)
+        add_and_signal(M.stream + start, M.stream_lines + step * LINE, part, row, S.hidden, T)
+
+
+@triton.jit
+def load_bias(biases, row, chunk, S: tl.constexpr, T: tl.constexpr):
+    """Of the tiles that add to the same rows of the stream, only the first brings the bias."""
+    return tl.where(chunk == 0, load_vector(biases, row, S.hidden, T.rows), 0.0)
 
 
 @triton.jit
