@@ -8,6 +8,7 @@ sampling are one search for a maximum, which each chunk of the logits starts as 
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from kernelloop.compiler.specialise import ARCH
 
@@ -131,4 +132,6 @@ def choice_item(sequence, y: ARCH.nucleus, C: ARCH.generating, M, G, S: tl.const
 @triton.jit
 def clear_item(item, G):
     """Steps take turns with two blocks of sums and counters, and each clears the next one's."""
+    if ARCH.overlapped:
+        gdc_wait()  # So that the end of this launch is the end of the step.
     tl.store(G.spare + item * CLEARED + tl.arange(0, CLEARED), 0)
