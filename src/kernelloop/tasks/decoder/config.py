@@ -70,7 +70,7 @@ def _tiny(features: Features, head_dim: int) -> Features:
         sliding=features.sliding if all(features.sliding) else (features.sliding[0], not features.sliding[0]),
         score_cap=features.score_cap and min(features.score_cap, 5.0),
         logit_cap=features.logit_cap and min(features.logit_cap, 10.0),
-        rotary_share=features.rotary_share and (2 * half + 0.5) / head_dim,
+        rotary_share=features.rotary_share and 2 * half / head_dim,
         slowdown=slowdown,
     )
 
