@@ -14,6 +14,7 @@ from kernelloop.tasks.decoder.reading import read_config
 from kernelloop.tasks.decoder.spec import KINDS, RUNGS
 from kernelloop.tasks.decoder.suites import COPIES, H100_BYTES
 from kernelloop.tasks.suite import load_suite
+from kernelloop.tasks.synthesis import decoding
 
 LLAMA = {
     "model_type": "llama",
@@ -166,6 +167,12 @@ def test_drawn_features_leave_out_the_combinations_that_are_named():
     assert normed_only_after(kept) and not any(spec.variant.wide_norms for spec in normed_only_after(kept))
     with pytest.raises(UserError, match="the architectures are llama"):
         load_suite("decoder-train", leave_out=["gpt"])
+
+
+def test_a_synthesised_task_gets_the_answer_for_its_own_features():
+    for spec in *decoder.training(17), *decoder.training(18, "tiny", features=True):
+        assert decoding.reply(decoding.program_of(spec))[1] == spec.answer
+    assert decoding.reply("decoder:stack_head")[1] == decoder.Spec("stack_head", DENSE[0]).answer
 
 
 def test_the_card_decides_what_fits(tmp_path):

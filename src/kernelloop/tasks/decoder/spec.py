@@ -55,12 +55,12 @@ class Spec:
     @cached_property
     def task(self) -> "DecoderTask":
         draw, variant = f"{self._piece}_inputs", self.variant
-        arguments, drawn = (piece(MODELS, name, variant).arguments for name in (self._class, draw))
+        arguments, drawn = (piece(MODELS, name, variant).arguments for name in (self.class_name, draw))
         sizes = vars(self.config) | {"layers": self.layers, "batch": self.batch, "context": self.context}
         written = {name: repr(value) for name, value in sizes.items()} | {"dtype": f"torch.{self.dtype}"}
         used = [name for name in written if name in (*arguments, *drawn)]
         constants = "".join(f"{name} = {written[name]}\n" for name in used)
-        source = assemble(MODELS, {self._class: "Model", draw: "get_inputs"}, variant)
+        source = assemble(MODELS, {self.class_name: "Model", draw: "get_inputs"}, variant)
         source = re.sub(r"def get_inputs\(.*\):", f"{constants}\n\ndef get_inputs():", source)
         source += f"\n\ndef get_init_inputs():\n    return [{', '.join(arguments)}]\n"
         name = f"{self.kind}-{self.config.name}-b{self.batch}"
@@ -71,7 +71,7 @@ class Spec:
     @property
     def answer(self) -> str:
         """The reference answer. It takes every size from its constructor and its inputs."""
-        return self.variant.kernel(self._class)
+        return self.variant.kernel(self.class_name)
 
     @cached_property
     def variant(self) -> Variant:
@@ -157,7 +157,8 @@ class Spec:
         return "stack" if self.kind in STACKS else self.kind
 
     @property
-    def _class(self) -> str:
+    def class_name(self) -> str:
+        """Of the piece that is the task, and of the piece that answers it."""
         return self._piece.title().replace("_", "")
 
 

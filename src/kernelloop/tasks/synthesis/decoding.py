@@ -3,11 +3,16 @@
 import functools
 import random
 
+from pydantic import TypeAdapter
+
+from kernelloop.compiler.decoder import Variant
 from kernelloop.tasks import decoder
-from kernelloop.tasks.decoder.spec import KINDS
+from kernelloop.tasks.decoder.config import DENSE
+from kernelloop.tasks.decoder.spec import KINDS, WHOLE_STEP
 from kernelloop.tasks.synthesis.types import Size
 
 PREFIX = "decoder:"
+VARIANT = TypeAdapter(Variant)
 PLANS = {
     "operator": "It is one operator of a decode step, and memory bounds it: read each tensor once.",
     "block": "It is one block of a decode step: read each weight once, and fuse the small ops into the products.",
@@ -20,10 +25,17 @@ def draw(rng: random.Random, size: Size) -> decoder.Spec:
     return rng.choice(decoder.training(len(KINDS), "tiny" if size == "tiny" else "full", rng.getrandbits(32)))
 
 
-@functools.cache
+def program_of(spec: decoder.Spec) -> str:
+    """All that the answer depends on: the kind of task, and the variant that is printed."""
+    return f"{PREFIX}{spec.kind} {VARIANT.dump_json(spec.variant, exclude_defaults=True).decode()}"
+
+
+@functools.lru_cache(maxsize=1024)
 def reply(program: str) -> tuple[str, str] | None:
-    """Reasoning and the answer, which depend on the kind of task alone. None if `program` names no such kind."""
-    if program not in (PREFIX + kind for kind in KINDS):
+    """Reasoning and the answer. None if `program` is not a decoder's."""
+    kind, _, fields = program.removeprefix(PREFIX).partition(" ")
+    if not program.startswith(PREFIX) or kind not in (*KINDS, WHOLE_STEP):
         return None
-    spec = next(spec for spec in decoder.training(len(KINDS), "tiny") if PREFIX + spec.kind == program)
-    return PLANS[spec.rung], spec.answer
+    spec = decoder.Spec(kind, DENSE[0])
+    variant = VARIANT.validate_json(fields) if fields else spec.variant  # Older folders name only the kind.
+    return PLANS[spec.rung], variant.kernel(spec.class_name)

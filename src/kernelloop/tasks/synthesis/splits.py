@@ -97,7 +97,7 @@ def _candidates(
         family = first if patient else rng.choice(families)
         if family == "decoder":
             spec = decoding.draw(rng, config.size)
-            yield Drawn(family, decoding.PREFIX + spec.kind, 1 if spec.rung == "operator" else 8, spec.task.source)
+            yield Drawn(family, decoding.program_of(spec), 1 if spec.rung == "operator" else 8, spec.task.source)
             continue
         name = f"{family}_backward" if form.backward else family
         if family in blocks.BUILDERS:
