@@ -51,6 +51,7 @@ def test_a_reference_answer_of_each_kind_is_correct(strict):
     assert failures(strict, [*specs.values(), Spec("stack_head", DENSE[2]).tiny()]) == {}
 
 
+@pytest.mark.slow
 def test_the_operators_and_blocks_have_a_models_features(strict):
     odd = Features("gelu", gated=False, qkv_bias=True, out_bias=True, mlp_bias=True, branch_scale=0.5, rotary_share=0.5)
     specs = [Spec(kind, replace(WIDE[4], features=odd), 2) for kind in ("rope", "qkv", "mlp")]

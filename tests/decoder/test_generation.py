@@ -63,6 +63,7 @@ def test_each_type_in_bfloat16_with_full_size_tiles(small_model, model_type, pro
     ("kind", "weights", "prompts"),
     [("olmo2", "int8", [PROMPT]), ("llama", "int4", UNEVEN), ("qwen3_moe", "int4", UNEVEN[:2])],
 )
+@pytest.mark.slow
 def test_quantised_weights_give_what_transformers_makes_of_them(small_model, kind, weights, prompts, device):
     model = small_model(kind, hidden_size=256 if weights == "int4" else 80)
     looped = LoopedModel(model, weights=weights, device=device, schedule=LoopSchedule(16, 64, 64, 128, 2, 4, 1))
@@ -79,6 +80,7 @@ def test_quantising_loses_no_more_than_its_bits_must(bits, error):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_prompts_of_different_lengths_each_stop_by_themselves(small_model, device):
     model = small_model("gemma3_text", tie_word_embeddings=False)
     expected = [greedy(model, prompt)[0] for prompt in UNEVEN]
@@ -103,6 +105,7 @@ def test_there_is_one_copy_of_the_weights_and_the_model_still_works(small_model,
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_samples_follow_the_softmax_within_the_nucleus(small_model, device):
     """With layers that add nothing, and one embedding for all tokens, every step's logits are alike."""
     model = small_model("mistral", num_hidden_layers=1, hidden_size=32, intermediate_size=16, num_attention_heads=2)

@@ -69,6 +69,7 @@ def assert_answer_is_right(spec):
 
 
 @pytest.mark.usefixtures("races_refused")
+@pytest.mark.slow
 def test_features_that_no_checkpoint_has():
     features = Features("gelu", gated=False, mlp_bias=True, post_norm=True, branch_scale=0.5, weights="int8")
     assert_answer_is_right(Spec("layer", Config("odd", 1, 144, 40, 6, 2, 24, 100, features=features), 1, 70, "float32"))
@@ -76,6 +77,7 @@ def test_features_that_no_checkpoint_has():
 
 @pytest.mark.usefixtures("races_refused")
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_features_drawn_at_random(seed):
     spec = decoder.training(18, "tiny", seed, features=True)[-1]
     assert spec.kind == "step"
@@ -83,6 +85,7 @@ def test_features_drawn_at_random(seed):
 
 
 @pytest.mark.usefixtures("races_refused")
+@pytest.mark.slow
 def test_sampling_from_a_mixture_has_no_races(small_model):
     model = small_model("mixtral", num_hidden_layers=1)
     looped = LoopedModel(model, schedule=LoopSchedule(16, 64, 64, 64, 2, 4, 3))
