@@ -30,6 +30,7 @@ def test_a_raw_reply_gets_its_verdict_reward_and_feedback(url, relu):
     assert graded(relu.right, thinking=True)[:2] == ("no_code", 0)
     status, reward, feedback = graded(right, cut_off=True)
     assert (status, reward) == ("no_code", 0) and "cut off" in feedback
+    assert "does not define a class `ModelNew`" in graded(format_reply("So.", "import torch"))[2]
     assert graded(right, relu.broken)[:2] == ("bad_task", None)
     assert 'kernelloop_verdicts_total{status="wrong"} 1.0' in httpx.get(url + "/metrics", trust_env=False).text
 

@@ -33,8 +33,8 @@ class RawReply(Record):
     """It reached the token limit, so it counts as no code."""
     thinking: bool = False
     """The chat template ended the prompt with an opening think tag."""
-    tokens: int | None = Field(default=None, ge=0)
-    turn: int = Field(default=0, ge=0)
+    tokens: int | None = Field(default=None, ge=0, le=10**9)
+    turn: int = Field(default=0, ge=0, le=10**9)
     language: Language = "triton"
     """What the prompt asked for."""
 

@@ -14,7 +14,7 @@ def noting_cut_off(verdict: Verdict, cut_off: bool) -> Verdict:
 
 def feedback(verdict: Verdict) -> str:
     """The next user message: why the answer failed, or how fast it was. Short, since every later turn carries it."""
-    if verdict.status is Status.NO_CODE:
+    if verdict.status is Status.NO_CODE and "ModelNew" not in verdict.message:  # Else a block lacked the class.
         cause = "was cut off at the token limit, with" if verdict.message == CUT_OFF else "held"
         return f"Your reply {cause} no finished code block. Reason briefly. {_AGAIN}"
     demand = "Make it faster. " if verdict.correct else "Fix it. " if verdict.status.answers_fault else ""
