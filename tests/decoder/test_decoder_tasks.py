@@ -1,4 +1,5 @@
 import json
+import random
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,6 +16,7 @@ from kernelloop.tasks.decoder.spec import KINDS, RUNGS
 from kernelloop.tasks.decoder.suites import COPIES, H100_BYTES
 from kernelloop.tasks.suite import load_suite
 from kernelloop.tasks.synthesis import decoding
+from kernelloop.tasks.synthesis.config import SynthesisConfig
 
 LLAMA = {
     "model_type": "llama",
@@ -193,3 +195,15 @@ def test_other_suites_refuse_the_decoder_options(tmp_path, options, reason):
 def test_making_tasks_and_answers_imports_no_torch():
     code = "from kernelloop.tasks import decoder; import sys; [(s.task, s.answer) for s in decoder.suite()]"
     assert subprocess.check_output([sys.executable, "-c", f"{code}; print('torch' in sys.modules)"]) == b"False\n"
+
+
+def test_the_synthesiser_draws_features_but_not_all_of_an_architecture_left_out():
+    def drawn(**keys):
+        config = SynthesisConfig(decoder_features=True, **keys)
+        return [decoding.draw(random.Random(seed), config).config.features for seed in range(40)]
+
+    assert any(features.qkv_bias for features in drawn())
+    left = drawn(decoder_leave_out=["qwen2.5"])
+    assert not any(features.qkv_bias for features in left) and any(features.window for features in left)
+    with pytest.raises(ValueError, match="decoder_leave_out: cannot leave out 'gema'"):
+        SynthesisConfig(decoder_leave_out=["gema"])

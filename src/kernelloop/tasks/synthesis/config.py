@@ -5,8 +5,10 @@ from typing import Annotated, Literal, Self, cast, get_args
 
 from pydantic import Field, model_validator
 
+from kernelloop.core.errors import UserError
 from kernelloop.core.record import Record
 from kernelloop.graph.canonical import PromptStyle
+from kernelloop.tasks import decoder
 from kernelloop.tasks.synthesis.blocks import BlockFamily
 from kernelloop.tasks.synthesis.op import Kind
 from kernelloop.tasks.synthesis.ops import OPS
@@ -37,6 +39,8 @@ class SynthesisConfig(Record):
     length: tuple[Length, Length] = (1, 6)
     constants: int | None = Field(default=None, ge=1)
     surface: Surface = "varied"
+    decoder_features: bool = False
+    decoder_leave_out: tuple[str, ...] = ()
     held_out_pairs: float = Field(default=0, ge=0, le=0.5)
     half_share: float = Field(default=0, ge=0, le=1)
     backward_share: float = Field(default=0, ge=0, le=1)
@@ -50,6 +54,11 @@ class SynthesisConfig(Record):
     def _check(self) -> Self:
         if unknown := [name for name in self.ops if name not in OPS]:
             raise ValueError(f"ops: unknown operator {unknown[0]!r}; choose from {', '.join(OPS)}")
+        if self.decoder_leave_out:
+            try:
+                decoder.training(1, "tiny", features=self.decoder_features, leave_out=self.decoder_leave_out)
+            except UserError as error:
+                raise ValueError(f"decoder_leave_out: {error}") from None
         for key, (least, most) in {"length": self.length, "schedules": self.schedules}.items():
             if least > most:
                 raise ValueError(f"{key}: expected [least, most], got [{least}, {most}]")

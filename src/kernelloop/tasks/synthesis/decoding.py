@@ -9,7 +9,7 @@ from kernelloop.compiler.decoder import Variant
 from kernelloop.tasks import decoder
 from kernelloop.tasks.decoder.config import DENSE
 from kernelloop.tasks.decoder.spec import KINDS, WHOLE_STEP
-from kernelloop.tasks.synthesis.types import Size
+from kernelloop.tasks.synthesis.config import SynthesisConfig
 
 PREFIX = "decoder:"
 VARIANT = TypeAdapter(Variant)
@@ -21,8 +21,12 @@ PLANS = {
 }
 
 
-def draw(rng: random.Random, size: Size) -> decoder.Spec:
-    return rng.choice(decoder.training(len(KINDS), "tiny" if size == "tiny" else "full", rng.getrandbits(32)))
+def draw(rng: random.Random, config: SynthesisConfig) -> decoder.Spec:
+    """One task of any kind. Whole steps come only with drawn features."""
+    features, kinds = config.decoder_features, len(KINDS) + config.decoder_features
+    size: decoder.Size = "tiny" if config.size == "tiny" else "full"
+    seed = rng.getrandbits(32)
+    return rng.choice(decoder.training(kinds, size, seed, features=features, leave_out=config.decoder_leave_out))
 
 
 def program_of(spec: decoder.Spec) -> str:

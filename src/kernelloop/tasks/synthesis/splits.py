@@ -96,7 +96,7 @@ def _candidates(
         patient = attempt < PATIENCE
         family = first if patient else rng.choice(families)
         if family == "decoder":
-            spec = decoding.draw(rng, config.size)
+            spec = decoding.draw(rng, config)
             yield Drawn(family, decoding.program_of(spec), 1 if spec.rung == "operator" else 8, spec.task.source)
             continue
         name = f"{family}_backward" if form.backward else family
