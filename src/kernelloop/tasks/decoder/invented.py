@@ -27,22 +27,27 @@ def training(
     """
     if not 1 <= count <= MAX_TRAINING_TASKS:
         raise UserError(f"the number of training tasks must be from 1 to {MAX_TRAINING_TASKS:,}")
-    barred = [_combination(config) for name in leave_out for config in _named(name)]
-    if frozenset() in barred and not features:
-        raise UserError("to leave Llama's architecture out, features must be drawn")
     rng, kinds, serial = random.Random(seed), [*KINDS, WHOLE_STEP] if features else list(KINDS), numbers()
     specs: dict[str, Spec] = {}
     while len(specs) < count:
         number = next(serial)
-        while True:
-            spec = _invent(rng, kinds[number % len(kinds)], f"train{number}", size)
-            if features:
-                spec = replace(spec, config=replace(spec.config, features=_draw_features(rng, spec)))
-            own = _combination(spec.config)
-            if not any(other <= own if other else not own for other in barred):
-                break
+        spec = one_task(rng, kinds[number % len(kinds)], f"train{number}", size, features, leave_out)
         specs.setdefault(spec.task.digest, spec)
     return list(specs.values())
+
+
+def one_task(rng: random.Random, kind: str, name: str, size: Size, features: bool, leave_out: Collection[str]) -> Spec:
+    """A task of one kind, from a model named `name`, as `training` draws it."""
+    barred = [_combination(config) for each in leave_out for config in _named(each)]
+    if frozenset() in barred and not features:
+        raise UserError("to leave Llama's architecture out, features must be drawn")
+    while True:
+        spec = _invent(rng, kind, name, size)
+        if features:
+            spec = replace(spec, config=replace(spec.config, features=_draw_features(rng, spec)))
+        own = _combination(spec.config)
+        if not any(other <= own if other else not own for other in barred):
+            return spec
 
 
 def _named(name: str) -> list[Config]:

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 from kernelloop.compiler.decoder import Variant
 from kernelloop.tasks import decoder
 from kernelloop.tasks.decoder.config import DENSE
+from kernelloop.tasks.decoder.invented import one_task
 from kernelloop.tasks.decoder.spec import KINDS, WHOLE_STEP
 from kernelloop.tasks.synthesis.config import SynthesisConfig
 
@@ -23,10 +24,10 @@ PLANS = {
 
 def draw(rng: random.Random, config: SynthesisConfig) -> decoder.Spec:
     """One task of any kind. Whole steps come only with drawn features."""
-    features, kinds = config.decoder_features, len(KINDS) + config.decoder_features
     size: decoder.Size = "tiny" if config.size == "tiny" else "full"
-    seed = rng.getrandbits(32)
-    return rng.choice(decoder.training(kinds, size, seed, features=features, leave_out=config.decoder_leave_out))
+    if config.decoder_features:
+        return one_task(rng, rng.choice([*KINDS, WHOLE_STEP]), "train", size, True, config.decoder_leave_out)
+    return rng.choice(decoder.training(len(KINDS), size, rng.getrandbits(32), leave_out=config.decoder_leave_out))
 
 
 def program_of(spec: decoder.Spec) -> str:
