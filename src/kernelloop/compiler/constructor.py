@@ -35,44 +35,44 @@ def constructor(source: str, weights: Iterable[str], simple: bool) -> Constructo
         raise NoRule("no rule for weights that the task's Model does not make in its own __init__")
     kept: list[ast.stmt] = []
     for statement in reversed(methods["__init__"].body):
-        if _matters(statement, needed):
+        if matters(statement, needed):
             kept.insert(0, statement)
-            needed |= _attributes(statement)
+            needed |= attributes_in(statement)
     if needed & set(methods):
         raise NoRule("no rule for a constructor that calls the model's own methods")
     signature = methods["__init__"].args
     for argument in (*signature.args, *signature.kwonlyargs):
         argument.annotation = None
-    used, parameters = _names(*kept), ast.unparse(signature)
+    used, parameters = names_in(*kept), ast.unparse(signature)
     if simple and not (signature.defaults or signature.vararg or signature.kwarg or signature.kwonlyargs):
         names = [argument.arg for argument in signature.args]
         parameters = ", ".join([*names[: max(i for i, name in enumerate(names) if name in used) + 1], "*args"])
     local = {node.arg for node in ast.walk(signature) if isinstance(node, ast.arg)}
     body = tuple(line for statement in kept for line in ast.unparse(statement).split("\n"))
-    return ConstructorText(parameters, body, _definitions(tree, (used - local) | _names(signature)), inputs)
+    return ConstructorText(parameters, body, definitions_for(tree, (used - local) | names_in(signature)), inputs)
 
 
-def _matters(statement: ast.stmt, needed: set[str]) -> bool:
+def matters(statement: ast.stmt, needed: set[str]) -> bool:
     if isinstance(statement, ast.Expr):
-        return not isinstance(statement.value, ast.Constant) and "super" not in _names(statement)
+        return not isinstance(statement.value, ast.Constant) and "super" not in names_in(statement)
     targets = statement.targets if isinstance(statement, ast.Assign) else []
     assigned = [
-        target.attr for target in targets if isinstance(target, ast.Attribute) and not _attributes(target.value)
+        target.attr for target in targets if isinstance(target, ast.Attribute) and not attributes_in(target.value)
     ]
     return not assigned or bool(needed & set(assigned))
 
 
-def _attributes(tree: ast.AST) -> set[str]:
+def attributes_in(tree: ast.AST) -> set[str]:
     return {
         node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
     }
 
 
-def _names(*trees: ast.AST) -> set[str]:
+def names_in(*trees: ast.AST) -> set[str]:
     return {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
-def _definitions(tree: ast.Module, wanted: set[str]) -> tuple[str, ...]:
+def definitions_for(tree: ast.Module, wanted: set[str]) -> tuple[str, ...]:
     found: list[str] = []
     for statement in reversed(tree.body):
         if isinstance(statement, ast.Import | ast.ImportFrom):
@@ -83,5 +83,5 @@ def _definitions(tree: ast.Module, wanted: set[str]) -> tuple[str, ...]:
             bound = {n.id for n in ast.walk(statement) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
         if bound & (wanted - GIVEN):
             found.insert(0, ast.unparse(statement))
-            wanted |= _names(statement)
+            wanted |= names_in(statement)
     return tuple(found)

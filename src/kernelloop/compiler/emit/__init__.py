@@ -1,0 +1,1 @@
+"""Prints a plan as Triton kernels and the module that launches them."""

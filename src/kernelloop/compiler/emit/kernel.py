@@ -1,0 +1,167 @@
+"""One fused kernel as a Triton function."""
+
+import math
+from dataclasses import dataclass
+
+from kernelloop.compiler.emit.body import Body, Expression
+from kernelloop.compiler.emit.products import Products
+from kernelloop.compiler.emit.reductions import Reductions
+from kernelloop.compiler.emit.text import Names, called, indented, noun
+from kernelloop.compiler.emit.values import Values, working_type
+from kernelloop.compiler.ir import ops
+from kernelloop.compiler.ir.access import Read, broadcast
+from kernelloop.compiler.ir.index import Var, offset, vars_of
+from kernelloop.compiler.ir.tensor import Tensor
+from kernelloop.compiler.plan.frame import INT32_LIMIT
+from kernelloop.compiler.plan.fusion import FusedKernel
+from kernelloop.compiler.plan.kernels import Tiling, operands_of
+from kernelloop.compiler.plan.strides import Strides
+from kernelloop.compiler.schedule import cdiv
+
+LENGTHS = {"index": "BLOCK", "row": "ROWS", "col": "COLS", "pixel": "PIXELS", "channel": "CHANNELS"}
+GROUP = 8
+"""Rows of tiles that neighbouring programs share, so that both operands of a large product stay in the L2 cache."""
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """A kernel's definition, and what its launch needs beside the tensors."""
+
+    text: str
+    programs: int
+    options: tuple[str, ...]
+
+
+def write_kernel(name: str, kernel: FusedKernel, tiling: Tiling, strides: Strides) -> KernelSource:
+    return KernelWriter(kernel, tiling, strides).source(name)
+
+
+class KernelWriter:
+    """The state of `write_kernel`."""
+
+    def __init__(self, kernel: FusedKernel, tiling: Tiling, strides: Strides) -> None:
+        self._kernel, self._frame, self._tiling, self._strides = kernel, kernel.frame, tiling, strides
+        frame = self._frame
+        self._blocks = dict(zip(frame.tiles, tiling.blocks, strict=True))
+        self._order = frame.tiles[::-1] if tiling.swapped else frame.tiles
+        self._lengths = {axis: LENGTHS[var.name] for axis, var in enumerate(self._order)}
+        names = Names([*(var.name for var in frame.tiles), *LENGTHS.values(), "program", "multiply"])
+        stems = Names()
+        self._reads = {tensor: f"{stems.new(noun(tensor))}_ptr" for tensor in operands_of(kernel)}
+        self._writes = {each: f"{stems.new(noun(each))}_ptr" for each in kernel.writes[:-1]}
+        self._writes[kernel.writes[-1]] = f"{stems.new('out')}_ptr"
+        names.taken |= {*self._reads.values(), *self._writes.values()}
+        self._body = Body(names, len(frame.tiles), frame.names)
+        self._values = Values(self._body, strides, self._reads, kernel.inside, kernel.writes)
+        axis = self._order.index(frame.across) if frame.across else 0
+        block = self._blocks[frame.across] if frame.across else 1
+        self._reductions = Reductions(self._values, kernel, axis, self._lengths.get(axis, ""), block)
+        products = Products(self._values, self._lengths, int(tiling.swapped))
+        self._values.loopers = {
+            ops.Reduce: self._reductions.reduce,
+            ops.Scan: self._reductions.scan,
+            ops.Matmul: products.matmul,
+            ops.Scores: products.matmul,
+            ops.Conv: products.conv,
+            ops.Attention: products.attention,
+        }
+
+    def source(self, name: str) -> KernelSource:
+        programs = self._place_program()
+        self._store_all()
+        lengths = [LENGTHS[var.name] for var in self._frame.tiles]
+        parameters = [*self._reads.values(), *self._writes.values(), *(f"{each}: tl.constexpr" for each in lengths)]
+        lines = ["@triton.jit", *called(f"def {name}", parameters, 0, ":")]
+        lines += indented([f'"""{self._summary()}"""', *self._body.scopes[0].lines])
+        options = [f"{length}={block}" for length, block in zip(lengths, self._tiling.blocks, strict=True)]
+        options.append(f"num_warps={self._tiling.warps}")
+        if self._frame.products:
+            options.append(f"num_stages={self._tiling.stages}")
+        return KernelSource("\n".join(lines) + "\n", programs, tuple(options))
+
+    def _summary(self) -> str:
+        root = self._kernel.writes[-1]
+        largest = max(self._reads, key=lambda tensor: tensor.numel, default=None)
+        return (f"From {list(largest.shape)} to " if largest else "Fills ") + f"{list(root.shape)}."
+
+    def _place_program(self) -> int:
+        """Binds the frame's variables, and returns how many programs there are."""
+        frame, body = self._frame, self._body
+        tiled = [var for var in frame.tiles if var is not frame.across]
+        outer = [var for var in frame.scalars if var is not frame.part]
+        nested = [*outer, *([frame.part] if frame.part else []), *tiled[:1], *frame.phases, *tiled[1:]]
+        counts = {var: cdiv(var.size, self._blocks.get(var, 1)) for var in nested}
+        programs = left = math.prod(counts.values())
+        several = sum(count > 1 for count in counts.values()) > 1
+        program = "program" if several else "tl.program_id(0)"
+        if several:
+            body.add("program = tl.program_id(0)")
+        places = {}
+        for var, count in counts.items():
+            remainder, left = f" % {count}" if left < programs else "", left // count
+            places[var] = f"{program}{f' // {left}' if left > 1 else ''}{remainder}" if count > 1 else ""
+        if len(tiled) == 2 and frame.products and min(counts[var] for var in tiled) > GROUP:
+            rows, columns = (body.names.new(f"{var.name}_tile") for var in tiled)
+            sizes = [str(counts[var]) for var in tiled]
+            body.call(f"{rows}, {columns} = tl.swizzle2d", *(places[var] for var in tiled), *sizes, str(GROUP))
+            places |= dict(zip(tiled, (rows, columns), strict=True))
+        for var in nested:
+            if var in self._blocks:
+                self._bind_tile(var, places[var])
+            else:
+                body.bind(
+                    var, body.assign("part" if var is frame.part else var.name, Expression(places[var] or "0")).text
+                )
+        if frame.across and not self._reductions.looped:
+            self._bind_tile(frame.across, body.bindings[frame.part].text if frame.part else "")
+        return programs
+
+    def _bind_tile(self, var: Var, tile: str) -> None:
+        axis = self._order.index(var)
+        length, lanes = self._lengths[axis], self._body.lanes(self._lengths[axis], axis)
+        if tile and var.size >= INT32_LIMIT:
+            tile = f"tl.cast({tile}, tl.int64)"
+        if var.size > 1:
+            self._body.add(f"{var.name} = {tile} * {length} + {lanes}" if tile else f"{var.name} = {lanes}")
+        self._body.bind(var, var.name, {axis: length}, var.size % self._blocks[var] > 0)
+
+    def _store_all(self) -> None:
+        stores, reductions = self._frame.stores, self._reductions
+        in_passes = [store for store in stores if reductions.looped and self._frame.across in vars_of(store.at)]
+
+        def store_known(level: float) -> None:
+            for store in [store for store in in_passes if reductions.levels[store.tensor] < level]:
+                in_passes.remove(store)
+                self._store(store)
+
+        reductions.in_pass = store_known
+        for store in [store for store in stores if store not in in_passes]:
+            self._store(store)
+        if in_passes:
+            last, in_passes[:] = in_passes[-1], in_passes[:-1]
+            with reductions.each_tile():
+                self._store(last)
+                store_known(math.inf)
+
+    def _store(self, store: Read) -> None:
+        tensor, at, guards = store
+        if isinstance(tensor.op, ops.Scatter):
+            self._scatter(tensor, tensor.op, store)
+            return
+        value = self._values(tensor, at, guards)
+        if value.is_literal and tensor.dtype != "float32":
+            value = Expression(f"tl.full((), {value.text}, {working_type(tensor)})")
+        self._values.store(self._writes[tensor], tensor, at, guards, value)
+
+    def _scatter(self, tensor: Tensor, op: ops.Scatter, store: Read) -> None:
+        body, (_, terms, *indices) = self._body, tensor.args
+        places = zip(indices, tensor.shape, strict=True)
+        target = tuple(self._values.indirect(index, broadcast(index, store.at), (), size) for index, size in places)
+        value, used = self._values(terms, store.at), vars_of(store.at)
+        mask, axes = body.mask(used), body.axes(used)
+        arguments = [body.pointer(self._writes[tensor], offset(target, self._strides(tensor)), axes), value.text]
+        arguments += [f"mask={mask.text}"] if mask else []
+        if op.accumulate:
+            body.call("tl.atomic_add", *arguments, 'sem="relaxed"')
+        else:
+            body.call("tl.store", *arguments)

@@ -1,0 +1,163 @@
+"""A kernel's frame: which axes its programs divide among them, which lie along its tiles, and which it reduces."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from kernelloop.compiler.ir import access, ops
+from kernelloop.compiler.ir.access import Guard, Read
+from kernelloop.compiler.ir.index import Atom, Index, Indices, Var, offset, unflatten, vars_of, volume
+from kernelloop.compiler.ir.tensor import Tensor
+from kernelloop.compiler.plan.strides import Strides
+from kernelloop.compiler.plan.survey import Misfit, Survey
+
+INT32_LIMIT = 2**31 - 2**20
+"""A little below what 32 bits hold, since a last tile reaches beyond its axis."""
+MAX_WHOLE = 256
+"""The longest axis that a product's tile can hold whole, and so reduce."""
+MIN_WHOLE = 32
+"""The shortest piece of a longer axis that is worth a tile of its own."""
+LARGE_IMAGE = 2048
+"""From this many pixels on, tiles stay inside one image: little is wasted, and offsets stay small."""
+
+
+@dataclass
+class Frame:
+    """The variables of one kernel, and what it stores in terms of them."""
+
+    tiles: list[Var]
+    """One for each axis of a tile. In a kernel with products they are the rows and the columns."""
+    scalars: list[Var]
+    phases: list[Var]
+    """Scalars too, but neighbouring programs differ in them."""
+    across: Var | None
+    """The one of `tiles` that is reduced."""
+    part: Var | None
+    """The one of `scalars` that counts the chunks of a split reduction."""
+    stores: list[Read]
+    """The root comes last."""
+    products: list[Tensor]
+    reductions: list[Read]
+    taps: int
+    """How many steps the serial loops take."""
+    names: dict[Atom, str] = field(default_factory=dict)
+
+    @property
+    def chunk(self) -> int:
+        return getattr(self.reductions[0].tensor.op, "chunk", 0) if self.reductions else 0
+
+    @property
+    def length(self) -> int:
+        """How many terms one program reduces."""
+        return self.chunk or (self.across.size if self.across else 1)
+
+
+def check(survey: Survey) -> None:
+    """Raises `Misfit` unless it has a frame."""
+    if survey.products:
+        _around_products(survey)
+
+
+def frame_for(stored: Sequence[Tensor], is_loaded: Callable[[Tensor], bool], strides: Strides) -> Frame:
+    """For a kernel that stores these tensors, each of which is needed for the last. Raises `Misfit`."""
+    survey = Survey(stored[-1], lambda tensor: tensor not in stored and is_loaded(tensor))
+    stores = [*(_covering(survey, tensor) for tensor in stored[:-1]), Read(stored[-1], survey.at)]
+    if survey.products:
+        groups = _around_products(survey)
+        names = ("pixel", "channel") if isinstance(survey.products[0].tensor.op, ops.Conv) else ("row", "col")
+    else:
+        groups = _around_memory(survey, stores, strides)
+        names = ("row", "col") if len(groups) == 2 else ("index",)
+    values: dict[Var, Index] = {}
+    tiles = []
+    for name, group in zip(names, groups, strict=False):
+        tiles.append(Var(name, volume(group)))
+        values |= zip(group, unflatten(tiles[-1].index, [var.size for var in group]), strict=True)
+
+    def placed(at: Indices) -> Indices:
+        return tuple(part.substitute(values) for part in at)
+
+    guards = tuple(Guard(guard.at.substitute(values), guard.size) for guard in survey.guards)
+    return Frame(
+        tiles=tiles,
+        scalars=[var for var in survey.own if var not in values and var not in survey.phases],
+        phases=survey.phases,
+        across=tiles[groups.index(survey.across)] if survey.across else None,
+        part=survey.part,
+        stores=[Read(store.tensor, placed(store.at), guards) for store in stores],
+        products=[*dict.fromkeys(product.tensor for product in survey.products)],
+        reductions=survey.reductions,
+        taps=volume(survey.loops),
+        names={value.atom: var.name for var, value in values.items() if value.atom and var in survey.own},
+    )
+
+
+def _covering(survey: Survey, tensor: Tensor) -> Read:
+    """Where the kernel computes each element of `tensor`, and does so once."""
+    at = survey.covered.get(tensor)
+    if at is None or survey.guards or volume(used := vars_of(at)) != tensor.numel:
+        raise Misfit(tensor)
+    if survey.part and not used.isdisjoint(survey.across):
+        used |= {survey.part}
+    if not used >= set(survey.own).difference(survey.across):
+        raise Misfit(tensor)
+    return Read(tensor, at)
+
+
+def _around_products(survey: Survey) -> list[list[Var]]:
+    """The variables along a tile's rows, and those along its columns."""
+    free = [var for var in dict.fromkeys([*survey.own, *survey.across]) if var not in survey.phases]
+    first, found = survey.products[0].tensor, []
+    for product, at, _ in survey.products:
+        roles = access.roles(product, at)
+        uniform = vars_of((*roles.batch, *access.phases(product, at)))
+        m, n = vars_of(roles.m) - uniform, roles.n.vars - uniform
+        found.append([[var for var in free if var in role] for role in (m, n)])
+        alone = not isinstance(product.op, ops.Attention) and not isinstance(first.op, ops.Attention)
+        if m & n or found[-1] != found[0] or not (alone or len(survey.products) == 1):
+            raise Misfit(product)
+    rows, columns = found[0]
+    if survey.across:
+        reduction, count = survey.reductions[0].tensor, volume(survey.across)
+        length = getattr(reduction.op, "chunk", 0) or count
+        within = next((role for role in (rows, columns) if set(role) >= set(survey.across)), None)
+        if within is None or length > MAX_WHOLE or (count < MIN_WHOLE and len(within) > len(survey.across)):
+            raise Misfit(reduction)
+        if isinstance(first.op, ops.Attention) or (survey.part and length & (length - 1)):
+            raise Misfit(reduction)
+        within[:] = survey.across
+    if isinstance(first.op, ops.Conv) and rows != survey.across and volume(rows[1:]) >= LARGE_IMAGE:
+        rows = rows[1:] if rows[0] in survey.products[0].at[0].vars else rows
+    if not (rows and columns) and first is not survey.root and min(first.shape) > 1:
+        raise Misfit(first)
+    return [rows, columns]
+
+
+def _around_memory(survey: Survey, stores: list[Read], strides: Strides) -> list[list[Var]]:
+    """The variables along each axis of a tile, so that neighbouring lanes touch neighbouring memory."""
+    kept = [var for var in survey.own if var not in survey.across and var is not survey.part]
+    written = [] if isinstance(survey.root.op, ops.Scatter) else stores[::-1]
+    places = [offset(read.at, strides(read.tensor)) for read in (*written, *survey.loads)]
+    if survey.across:
+        main = max(places, key=lambda place: volume(place.vars & {*kept, *survey.across}), default=Index())
+        kept = _outermost_first(kept, main)
+        nearest = _innermost([*kept, *survey.across], main)
+        return [group for group in ([survey.across, kept] if nearest in kept else [kept, survey.across]) if group]
+    if written:
+        kept = _outermost_first(kept, places[0])
+    while len(kept) > 1 and volume(kept) >= INT32_LIMIT:
+        kept = kept[1:]
+    large = (place for place in places if 4 * volume(place.vars) >= volume(kept))
+    for place in large:
+        nearest = _innermost(kept, place)
+        if nearest and nearest is not kept[-1] and abs(place.step(kept[-1])) > 2:
+            cut = kept.index(nearest) + 1
+            return [kept[:cut], kept[cut:]]
+    return [kept] if kept else []
+
+
+def _outermost_first(found: list[Var], place: Index) -> list[Var]:
+    return sorted(found, key=lambda var: -abs(place.step(var)))
+
+
+def _innermost(found: Iterable[Var], place: Index) -> Var | None:
+    return min((var for var in found if place.step(var)), key=lambda var: abs(place.step(var)), default=None)

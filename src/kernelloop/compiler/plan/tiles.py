@@ -1,0 +1,89 @@
+"""The tiles and warps that a kernel with no product may have, the first choice first."""
+
+from kernelloop.compiler.plan.frame import Frame
+from kernelloop.compiler.schedule import KernelSchedule, power_of_two
+
+MAX_RESIDENT = 16384
+"""The longest row that stays in a program's registers."""
+FEW_PROGRAMS = 256
+
+
+def options_for(frame: Frame) -> tuple[str, list[KernelSchedule]]:
+    """The kind of kernel, and its options."""
+    if frame.across is None:
+        return ("transposing", _transposing(frame)) if len(frame.tiles) == 2 else ("pointwise", _pointwise(frame))
+    if frame.across is frame.tiles[-1]:
+        return "rows", _rows(frame)
+    return "columns", _columns(frame)
+
+
+def _pointwise(frame: Frame) -> list[KernelSchedule]:
+    size = frame.tiles[0].size if frame.tiles else 1
+    most = min(power_of_two(size), max(128, power_of_two(size * _scalars(frame) // FEW_PROGRAMS)))
+    blocks = [(1024, 4), (2048, 8), (512, 4), (4096, 8), (256, 4)]
+    if frame.taps > 1:
+        blocks = [(512, 4), (1024, 4), (256, 4), (128, 4), (2048, 8)]
+    return [_option("pointwise", (min(block, most),), warps) for block, warps in blocks]
+
+
+def _transposing(frame: Frame) -> list[KernelSchedule]:
+    rows, columns = (power_of_two(var.size) for var in frame.tiles)
+    shapes = [(64, 64, 8), (32, 64, 4), (64, 32, 4), (32, 128, 8), (128, 32, 8), (32, 32, 4), (16, 256, 8)]
+    if frame.taps > 1:
+        shapes = [(32, 32, 4), (32, 64, 8), (64, 32, 8), (16, 32, 4), (64, 64, 8)]
+    options = []
+    for height, width, warps in shapes:
+        elements = height * width
+        height = min(rows, elements // min(width, columns))
+        options.append(_option("pointwise", (height, min(columns, elements // height)), warps))
+    return options
+
+
+def _rows(frame: Frame) -> list[KernelSchedule]:
+    """The reduced axis is the one that is dense in memory."""
+    length = power_of_two(frame.length)
+    count = frame.tiles[0].size if len(frame.tiles) == 2 else 1
+    most = min(power_of_two(count), power_of_two(count * _scalars(frame) // FEW_PROGRAMS))
+
+    def option(method: str, block: int, elements: int, per_warp: int) -> KernelSchedule:
+        rows = max(1, min(most, elements // block))
+        warps = min(max(rows * block // per_warp, 1), 16)
+        return KernelSchedule(method=method, tiles=(rows, block)[-len(frame.tiles) :], warps=warps)
+
+    sizes = [(2048, 512), (1024, 256), (4096, 1024), (4096, 512), (512, 128)]
+    if frame.taps > 1:
+        sizes = [(1024, 256), (512, 128), (2048, 256), (2048, 512)]
+    whole = [option("resident", length, *size) for size in sizes] if length <= 2 * MAX_RESIDENT else []
+    blocks = [(2048, 256), (4096, 256), (1024, 256), (8192, 512), (4096, 512)]
+    looped = [option("looped", block, block, per_warp) for block, per_warp in blocks if block < length]
+    reread = frame.across in frame.stores[-1].at[-1].vars if frame.stores[-1].at else False
+    fits = length <= (MAX_RESIDENT if reread else MAX_RESIDENT // 4) // (4 if frame.taps > 1 else 1)
+    return whole + looped if fits or not looped else looped + whole
+
+
+def _columns(frame: Frame) -> list[KernelSchedule]:
+    """The reduced axis is the tile's first, and neighbouring results read neighbouring memory."""
+    length, count = power_of_two(frame.length), frame.tiles[1].size
+    most = min(power_of_two(count), max(16, power_of_two(count * _scalars(frame) // FEW_PROGRAMS)))
+    whole, looped = [], []
+    for elements, warps in (4096, 4), (2048, 4), (8192, 8), (1024, 4), (4096, 8):
+        elements //= 2 if frame.taps > 1 else 1
+        if 8 * length <= elements:
+            whole.append(_option("resident", (length, min(most, elements // length)), warps))
+    for elements, width, warps in (2048, 64, 4), (4096, 128, 8), (2048, 32, 4), (2048, 256, 4), (1024, 64, 4):
+        width = min(width, most)
+        if elements // width < length:
+            looped.append(_option("looped", (elements // width, width), warps))
+    return whole + looped if length <= 256 else looped + whole
+
+
+def _option(method: str, tiles: tuple[int, ...], warps: int) -> KernelSchedule:
+    elements = tiles[0] * (tiles[1] if len(tiles) == 2 else 1)
+    return KernelSchedule(method=method, tiles=tiles, warps=max(1, min(warps, elements // 32)))
+
+
+def _scalars(frame: Frame) -> int:
+    count = 1
+    for var in frame.scalars:
+        count *= var.size
+    return count
