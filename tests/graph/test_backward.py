@@ -32,6 +32,7 @@ CASES = [
     ("return F.max_pool3d(x, 2), F.avg_pool3d(x, (2, 3, 2), 1, 1)", "pass", VOLUME),
     ("return F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 4, 3, 1, True, False)", "pass", IMAGE),
     ("return F.adaptive_avg_pool2d(x, (3, 2)), F.adaptive_max_pool2d(x, (1, 4))", "pass", IMAGE),
+    ("return F.interpolate(F.softshrink(x), scale_factor=(2, 3)), F.hardshrink(x)", "pass", IMAGE),
     ("return F.scaled_dot_product_attention(x, x.cos(), x.sin(), is_causal=True)", "pass", IMAGE),
 ]
 

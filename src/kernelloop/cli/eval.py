@@ -11,13 +11,14 @@ from kernelloop.core.config import validate
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
 from kernelloop.eval import Answers, Sampling, evaluate, read_answers, summary_lines, write_report
-from kernelloop.eval.answers import writers_answers
+from kernelloop.eval.answers import searched_answers, writers_answers
 from kernelloop.eval.turns import check_turns
 from kernelloop.graph.canonical import PromptStyle
 from kernelloop.policy import Generator
 from kernelloop.policy.prompt import Language
 from kernelloop.sandbox import Judge
 from kernelloop.sandbox.runtime import gpus
+from kernelloop.search.writer import BUDGET, MAX_BUDGET
 from kernelloop.tasks.decoder import Size
 from kernelloop.tasks.suite import load_suite
 
@@ -37,7 +38,15 @@ def command(
         list[str] | None, typer.Option(help="A model or adapter: a folder or a hub name. Repeat it to compare.")
     ] = None,
     answers: Annotated[
-        list[str] | None, typer.Option(help="A folder of ready answers, 'reference' or 'writer'. Repeat it to compare.")
+        list[str] | None,
+        typer.Option(help="A folder of ready answers, 'reference', 'writer' or 'search'. Repeat it to compare."),
+    ] = None,
+    budget: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_BUDGET, help="Verdicts for each task in search.", show_default=str(BUDGET)),
+    ] = None,
+    archive: Annotated[
+        Path | None, typer.Option(help="Where search keeps its candidates.", show_default="archive/ in --output")
     ] = None,
     size: Annotated[
         Size | None, typer.Option(help="Of decoder tasks: tiny runs on a CPU.", show_default="full")
@@ -79,6 +88,8 @@ def command(
     asking = common.given(turns=turns, prompt_style=prompt_style)
     if not model and (flags := given | asking | common.given(vllm=vllm or None, model_url=model_url)):
         raise UserError(f"--{next(iter(flags)).replace('_', '-')} is for --model: every ready answer is scored")
+    if "search" not in (answers or ()) and (flags := common.given(budget=budget, archive=archive)):
+        raise UserError(f"--{next(iter(flags))} is for --answers search")
     check_turns(asking.get("turns", 1))
     device, engine = judge_options["device"], judge_options.pop("engine")
     if language == "cuda" and engine not in (None, "live"):
@@ -104,11 +115,13 @@ def command(
     sources: dict[str, Generator | Answers] = {
         name: common.opened(name, model_url, vllm, device) for name in model or ()
     }
-    sources |= {folder: read_answers(folder, tasks) for folder in answers or () if folder != "writer"}
+    sources |= {folder: read_answers(folder, tasks) for folder in answers or () if folder not in ("writer", "search")}
 
     with Judge(settings) as judge:
         if "writer" in (answers or ()):
             sources["writer"] = writers_answers(tasks, judge)
+        if "search" in (answers or ()):
+            sources["search"] = searched_answers(tasks, judge, budget or BUDGET, archive or output / "archive")
         # A report compares each with the one before it, so ready answers come first, as the models' baseline.
         ordered = {name: sources[name] for name in [*(answers or ()), *(model or ())]}
         evaluation = evaluate(

@@ -8,8 +8,13 @@ from kernelloop.data.folder import Folder
 from kernelloop.data.imported import imported_samples
 from kernelloop.data.records import SampleKey, SampleRow, TaskRow
 from kernelloop.data.synthesis import NoRule, write_samples
+from kernelloop.data.synthesis.samples import described
 from kernelloop.data.teaching import teach
 from kernelloop.sandbox import Judge, Status
+from kernelloop.search import tune
+from kernelloop.tasks.synthesis import decoding
+
+SEARCH, ARCHIVE = "search", "archive"
 
 
 def generate(config: CurateConfig, judge: Judge | None, folder: Folder) -> None:
@@ -23,7 +28,12 @@ def generate(config: CurateConfig, judge: Judge | None, folder: Folder) -> None:
             if sample.key not in done:
                 journal.append(sample.model_dump())
         if config.teacher is None:
-            _write(config, [t for t in tasks.values() if t.split == "train" and t.name not in answered], done, journal)
+            waiting = [task for task in tasks.values() if task.split == "train" and task.name not in answered]
+            if config.writer == "search":
+                assert judge
+                _search(config, [task for task in waiting if not decoding.reply(task.program)], done, journal, judge)
+                waiting = [task for task in waiting if decoding.reply(task.program)]
+            _write(config, waiting, done, journal)
         else:
             assert judge
             teach(config, config.teacher, judge, folder, journal)
@@ -40,7 +50,40 @@ def _write(config: CurateConfig, tasks: list[TaskRow], done: set[SampleKey], jou
         except NoRule as error:
             skipped.append(f"{task.name}: {error}")
             continue
-        credit = {"provenance": task.provenance, "licence": task.licence}
-        journal.append(*(row.model_dump() | credit for row in samples if row.key not in done))
+        _save([row for row in samples if row.key not in done], task, journal)
+    _report(skipped)
+
+
+def _search(config: CurateConfig, tasks: list[TaskRow], done: set[SampleKey], journal: Journal, judge: Judge) -> None:
+    """One sample a task: the fastest that passed. The judge stage times it anew, free of the luck of being picked."""
+    skipped, tasks = [], [task for task in tasks if (task.name, SEARCH, 0, 0) not in done]
+    if not tasks:
+        return
+    archive = journal.path.parent / ARCHIVE
+    found = tune((task.task for task in tasks), judge, config.search_budget, archive, style=config.prompt_style)
+    for task, tuned in zip(tasks, track(found, "Searching", len(tasks)), strict=True):
+        if (best := tuned.candidate) is None:
+            skipped.append(f"{task.name}: {tuned.declined}")
+        elif tuned.verdict and tuned.verdict.status is Status.JUDGE_ERROR:
+            skipped.append(f"{task.name}: the judge failed; run the command again")
+        else:
+            row = SampleRow(
+                task_id=task.name,
+                sample=0,
+                reasoning=best.reasoning,
+                answer=best.code,
+                origin="rule-generated",
+                author=SEARCH,
+                schedule=described(best.schedule),
+            )
+            _save([row], task, journal)
+    _report(skipped)
+
+
+def _save(samples: list[SampleRow], task: TaskRow, journal: Journal) -> None:
+    journal.append(*(row.model_dump() | {"provenance": task.provenance, "licence": task.licence} for row in samples))
+
+
+def _report(skipped: list[str]) -> None:
     if skipped:
         say(f"The writer left {len(skipped):,} tasks unanswered, such as {skipped[0]}")

@@ -59,7 +59,8 @@ def curate(
 
 
 def needs_a_judge(config: CurateConfig, stages: Sequence[CurationStage]) -> bool:
-    return "tasks" in stages or "judge" in stages or ("generate" in stages and config.teacher is not None)
+    judges_answers = config.teacher is not None or config.writer == "search"
+    return "tasks" in stages or "judge" in stages or ("generate" in stages and judges_answers)
 
 
 def check_folder(config: CurateConfig, folder: Path, stages: Sequence[CurationStage]) -> None:

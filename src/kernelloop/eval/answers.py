@@ -1,16 +1,16 @@
-"""Ready answers in a folder, matched to tasks by file name."""
+"""Ready answers: those in a folder, matched to tasks by file name, and the writer's."""
 
-import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_text
 from kernelloop.core.progress import printable, say, track
-from kernelloop.data.synthesis import NoRule, Writer
 from kernelloop.sandbox import Judge
+from kernelloop.search import tune
+from kernelloop.search.writer import compiler_for, graphs_or_reasons
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task, kernelbench
 from kernelloop.tasks.decoder import DecoderTask
 from kernelloop.tasks.suite import python_files
@@ -23,6 +23,8 @@ class Answers:
     """For each task's name, the source of each of its answers by where it came from."""
 
     by_task: dict[str, dict[str, str]]
+    declined: dict[str, str] = field(default_factory=dict)
+    """Why the writer has no answer to a task."""
 
 
 def read_answers(folder: str | Path, tasks: Sequence[Task]) -> Answers:
@@ -59,15 +61,26 @@ def read_answers(folder: str | Path, tasks: Sequence[Task]) -> Answers:
 
 
 def writers_answers(tasks: Sequence[Task], judge: Judge) -> Answers:
-    """The rule-based writer's, each with the middle one of its fused schedules."""
-    found = {}
-    for task, graph in zip(tasks, track(judge.graph_many(tasks), "Writing", len(tasks)), strict=True):
-        with contextlib.suppress(NoRule):
-            if graph:
-                writer = Writer(graph, task.source, library=judge.settings.policy != "strict")
-                fused = [schedule for schedule in writer.schedules() if not schedule.split]
-                found[task.name] = {"rule-generated": writer.answer(fused[len(fused) // 2])}
-    return Answers(found)
+    """The compiler's first choices."""
+    answers = Answers({})
+    for task, graph in zip(tasks, track(graphs_or_reasons(tasks, judge), "Writing", len(tasks)), strict=True):
+        compiler = graph if isinstance(graph, str) else compiler_for(task, graph, judge.settings.policy)
+        if isinstance(compiler, str):
+            answers.declined[task.name] = compiler
+        else:
+            answers.by_task[task.name] = {"rule-generated": compiler.answer()}
+    return answers
+
+
+def searched_answers(tasks: Sequence[Task], judge: Judge, budget: int, archive: Path) -> Answers:
+    """The best that search finds. They are then judged like any others, so the luck of being picked does not count."""
+    answers = Answers({})
+    for found in track(tune(tasks, judge, budget, archive), "Searching", len(tasks)):
+        if found.candidate:
+            answers.by_task[found.task.name] = {f"rule-generated, best of {found.verdicts}": found.candidate.code}
+        else:
+            answers.declined[found.task.name] = found.declined
+    return answers
 
 
 def _short(task: Task) -> str:

@@ -137,10 +137,14 @@ def _prompts(
 
 
 def _ready(tasks: Sequence[Task], answers: Answers, judge: Judge) -> dict[str, list[Draft]]:
-    missing = {"verdict": _verdict(judge, Status.NO_CODE, "no answer was given for this task")}
+    def missing(task: Task) -> Draft:
+        reason = answers.declined.get(task.name, "")
+        message = f"the writer declines it: {reason}" if reason else "no answer was given for this task"
+        return {"verdict": _verdict(judge, Status.NO_CODE, message), "declined": reason}
+
     return {
         task.name: [{"file": file, "answer": code} for file, code in answers.by_task.get(task.name, {}).items()]
-        or [missing]
+        or [missing(task)]
         for task in tasks
     }
 

@@ -60,6 +60,8 @@ def _summarise(evaluation: Evaluation) -> dict[str, Any]:
                 score([sample.after(count) for sample in samples], timed=timed).model_dump(include=BY_TURN)
                 for count in range(1, evaluation.turns + 1)
             ]
+        if declined := {sample.task: sample.declined for sample in samples if sample.declined}:
+            models[name]["declined"] = declined
         models[name] |= decoder_scores(evaluation.tasks, samples)
     return {
         "suite": evaluation.suite,

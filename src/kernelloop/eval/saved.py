@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Mapping
 from concurrent.futures import as_completed
-from importlib.metadata import distributions
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -14,12 +13,10 @@ from kernelloop.core.journal import Journal
 from kernelloop.core.progress import Progress
 from kernelloop.policy import Completion, Generator, Messages, Sampling
 from kernelloop.sandbox import Judge, Status, Verdict
-from kernelloop.sandbox.runtime.identity import code_digest
+from kernelloop.search.disk import judge_identity
 from kernelloop.tasks import Task
 
 VERSION = 1
-_RESOURCES = {"jobs", "gpus", "workers_per_gpu", "cache_mb", "url", "outage_seconds"}
-"""The judge's settings that change no verdict."""
 Saved = TypeVar("Saved", Completion, Verdict)
 
 
@@ -49,7 +46,7 @@ def generate_once(
 
 def judge_once(journal: Journal, judge: Judge, pairs: list[tuple[Task, str]]) -> list[Verdict]:
     """A verdict for each task and answer, judged unless the journal has it. Equal pairs share one."""
-    how = _identify(judge)
+    how = _key(*judge_identity(judge))
     keys = [_key(how, task.digest, answer) for task, answer in pairs]
     distinct = dict(zip(keys, pairs, strict=True))
     verdicts = _read(journal, distinct, "verdict", Verdict)
@@ -69,13 +66,6 @@ def judge_once(journal: Journal, judge: Judge, pairs: list[tuple[Task, str]]) ->
             for future in futures:
                 future.cancel()
     return [verdicts[key] for key in keys]
-
-
-def _identify(judge: Judge) -> str:
-    """All that decides a verdict: the settings, the GPU, the libraries, and the judge's own code."""
-    settings = judge.settings.model_dump(exclude=_RESOURCES)
-    libraries = [sorted({found.version for found in distributions(name=name)}) for name in ("torch", "triton")]
-    return _key(settings, judge.gpu, libraries, code_digest())
 
 
 def _key(*parts: object) -> str:

@@ -7,6 +7,7 @@ from kernelloop.core.progress import printable
 from kernelloop.eval.metrics import GAPS
 
 MAX_GROUPS = 8
+MAX_DECLINED = 10
 
 
 def summary_lines(report: Mapping[str, Any]) -> list[str]:
@@ -26,6 +27,10 @@ def _suite(suite: Mapping[str, Any]) -> Iterator[str]:
             yield from (f"    {group or '(none)'}: {_figures(part)}" for group, part in score["groups"].items())
         for why, tasks in score["gaps"].items():
             yield f"    {len(tasks):,} of {score['tasks']:,} tasks {GAPS[why]}; they stay in every denominator"
+        declined = list(score.get("declined", {}).items())
+        yield from (f"    declined {task}: {reason[:240]}" for task, reason in declined[:MAX_DECLINED])
+        if len(declined) > MAX_DECLINED:
+            yield f"    the reasons for {len(declined) - MAX_DECLINED:,} more are in the reports"
 
 
 def _figures(score: Mapping[str, Any]) -> str:

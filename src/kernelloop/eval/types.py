@@ -44,6 +44,8 @@ class Sample(Record):
     """Where a ready answer came from."""
     answer: str | None = None
     """None if there was nothing to judge: no file, or a prompt that could not be put to the model."""
+    declined: str = Field(default="", exclude_if=lambda reason: not reason)
+    """Why the writer has no answer."""
     verdict: Verdict
     looped: bool | None = None
     """Whether it is correct at a second depth too, with no more launches for more layers. None if that is not known."""

@@ -1,6 +1,6 @@
 """The ops that autograd calls, in terms of plain ones, so that the graph of a backward pass needs no rules of its own.
 
-Most are PyTorch's own decompositions. It has none for the gradients of convolutions and pools.
+Most are PyTorch's own decompositions. It has none for the gradients of convolutions, pools and a few others.
 """
 
 import math
@@ -159,6 +159,20 @@ def _adaptive_backward(rank: int, pool: Callable[..., Tensor], settings: Callabl
     return rule
 
 
+def _nearest_backward(grad: Tensor, larger: Sizes, shape: Sizes, *scales: float | None) -> Any:
+    """Where each element was repeated a whole number of times, the sum over its copies."""
+    factors = [size // before for size, before in zip(larger, shape[2:], strict=True)]
+    whole = all(factor * before == size for factor, before, size in zip(factors, shape[2:], larger, strict=True))
+    if not whole or any(scale not in (None, factor) for scale, factor in zip(scales, factors, strict=False)):
+        return NotImplemented
+    split = [size for pair in zip(shape[2:], factors, strict=True) for size in pair]
+    return grad.reshape(*shape[:2], *split).sum(list(range(3, 2 + len(split), 2)))
+
+
+def _shrink_backward(grad: Tensor, x: Tensor, limit: float) -> Tensor:
+    return torch.where(x.abs() <= limit, 0.0, grad)
+
+
 def _scatter(adds: bool) -> Callable[..., Any]:
     """One index for each row, as the gradient of a maximum or of a label's pick has, is a comparison."""
 
@@ -183,6 +197,11 @@ def _in_place(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 _OWN: dict[Any, Callable[..., Any]] = {
     aten.convolution_backward.default: _convolution_backward,
+    aten.softshrink_backward.default: _shrink_backward,
+    aten.hardshrink_backward.default: _shrink_backward,
+    aten.upsample_nearest1d_backward.default: _nearest_backward,
+    aten.upsample_nearest2d_backward.default: _nearest_backward,
+    aten.upsample_nearest3d_backward.default: _nearest_backward,
     aten.scatter.src: _scatter(adds=False),
     aten.scatter.value: _scatter(adds=False),
     aten.scatter_add.default: _scatter(adds=True),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from kernelloop.policy.feedback import noting_cut_off
 from kernelloop.sandbox import Judge, Status, Verdict
 from kernelloop.search.types import Candidate, CandidateKey, Scored
 from kernelloop.tasks import Task
@@ -25,14 +26,17 @@ class MemoryArchive:
 
     def judge(self) -> None:
         final = {pair for pair, verdict in self._verdicts.items() if verdict.status is not Status.JUDGE_ERROR}
-        pairs = dict.fromkeys((candidate.task, candidate.code) for candidate in self._replies())
-        new = [pair for pair in pairs if pair not in final]
-        self._verdicts |= zip(new, self._judge.judge_many(new), strict=True)
+        new = {pair: each for each in self._replies() if (pair := (each.task, each.code)) not in final}
+        for candidate, verdict in zip(new.values(), self._judge.judge_many(list(new)), strict=True):
+            self._keep(candidate, verdict)
 
     def scored(self) -> Iterator[Scored]:
         for candidate in self._replies():
             if verdict := self._verdicts.get((candidate.task, candidate.code)):
-                yield candidate, verdict
+                yield candidate, noting_cut_off(verdict, bool(candidate.reply and candidate.reply.finish == "length"))
+
+    def _keep(self, candidate: Candidate, verdict: Verdict) -> None:
+        self._verdicts[candidate.task, candidate.code] = verdict
 
     def _replies(self) -> Iterator[Candidate]:
         return (each for each in self.candidates if not each.reply or each.reply.finish != "prompt_too_long")

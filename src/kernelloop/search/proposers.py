@@ -12,7 +12,7 @@ from kernelloop.policy.remote import Unanswered
 from kernelloop.policy.reply import split_reply
 from kernelloop.sandbox import Status
 from kernelloop.search.archive import ranked
-from kernelloop.search.types import Archive, Candidate, Scored
+from kernelloop.search.types import Archive, Candidate, CandidateKey, Scored
 from kernelloop.tasks import Task
 
 
@@ -22,6 +22,7 @@ class Question(NamedTuple):
     task: Task
     sample: int
     history: Messages
+    parent: CandidateKey | None = None
 
 
 Refinement = Callable[["ModelProposer", int, Iterable[Scored]], Iterable[Question]]
@@ -82,7 +83,8 @@ class ModelProposer:
 
     def _candidate(self, question: Question, round: int, reply: Completion) -> Candidate:
         reasoning, code = split_reply(reply.text, thinking=reply.thinking)
-        return Candidate(question.task, self.author, question.sample, round, reasoning, code, question.history, reply)
+        task, sample, history, parent = question
+        return Candidate(task, self.author, sample, round, reasoning, code, history, reply, parent=parent)
 
 
 def mend_each(tasks: Collection[Task]) -> Refinement:
@@ -92,7 +94,7 @@ def mend_each(tasks: Collection[Task]) -> Refinement:
         for last, verdict in scored:
             own = (last.author, last.round) == (proposer.author, round - 1)
             if own and last.task in tasks and verdict.status.answers_fault:
-                yield Question(last.task, last.sample, last.history + follow_up(last.code, verdict))
+                yield Question(last.task, last.sample, last.history + follow_up(last.code, verdict), last.key)
 
     return questions
 
@@ -109,8 +111,9 @@ def refine_best(count: int) -> Refinement:
             if candidate.task in by_task and verdict.status is not Status.JUDGE_ERROR:
                 by_task[candidate.task].append((candidate, verdict))
         for task, answers in by_task.items():
-            best = [follow_up(candidate.code, verdict) for candidate, verdict in ranked(answers)[:count]]
+            best = [(follow_up(each.code, verdict), each.key) for each, verdict in ranked(answers)[:count]]
             for sample in range(proposer.sampling.samples):
-                yield Question(task, sample, best[sample // 2 % len(best)] if best and sample % 2 == 0 else [])
+                history, parent = best[sample // 2 % len(best)] if best and sample % 2 == 0 else ([], None)
+                yield Question(task, sample, history, parent)
 
     return questions

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from kernelloop.compiler import Schedule
 from kernelloop.policy import Completion, Messages
 from kernelloop.sandbox import Verdict
 from kernelloop.tasks import Task
@@ -27,6 +28,10 @@ class Candidate:
     """The earlier answers that its author saw, each with the feedback on it."""
     reply: Completion | None = None
     """What a model wrote, as it came."""
+    schedule: Schedule = field(default_factory=dict)
+    """The writer's choice for each unit."""
+    parent: CandidateKey | None = None
+    """The candidate that it varies or mends."""
 
     @property
     def key(self) -> CandidateKey:

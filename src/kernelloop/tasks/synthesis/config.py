@@ -9,7 +9,7 @@ from kernelloop.core.errors import UserError
 from kernelloop.core.record import Record
 from kernelloop.graph.canonical import PromptStyle
 from kernelloop.tasks import decoder
-from kernelloop.tasks.synthesis.blocks import BlockFamily
+from kernelloop.tasks.synthesis.blocks import BUILDERS, BlockFamily
 from kernelloop.tasks.synthesis.op import Kind
 from kernelloop.tasks.synthesis.ops import OPS
 from kernelloop.tasks.synthesis.types import Size, Surface
@@ -45,6 +45,8 @@ class SynthesisConfig(Record):
     half_share: float = Field(default=0, ge=0, le=1)
     backward_share: float = Field(default=0, ge=0, le=1)
 
+    writer: Literal["chains", "compiler", "search"] | None = None
+    search_budget: int = Field(default=32, ge=1, le=1024)
     schedules: tuple[Count, Count] = (1, 2)
     split_share: float = Field(default=0.05, ge=0, le=1)
     library_share: float = Field(default=1, ge=0, le=1)
@@ -73,6 +75,12 @@ class SynthesisConfig(Record):
         if self.held_out_pairs and (self.length[1] < 2 or not chains):
             raise ValueError("held_out_pairs needs tasks of at least 2 steps, in a family of chains")
         return self
+
+    @property
+    def writes_chains(self) -> bool:
+        """Unless `writer` is set, the writer for chains answers as long as only chains that it knows are drawn."""
+        wide = self.half_share or self.backward_share or self.size == "large" or BUILDERS.keys() & set(self.families)
+        return self.writer == "chains" or not (self.writer or wide)
 
     def of_kind(self, kind: Kind) -> tuple[str, ...]:
         """The operators to draw from. For varied tasks, common ones stand there several times."""

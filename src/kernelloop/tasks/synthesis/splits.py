@@ -35,6 +35,7 @@ class Drawn(NamedTuple):
     program: str
     operators: int
     source: str
+    backward: bool = False
 
 
 def draw_tasks(config: SynthesisConfig) -> Iterator[tuple[Split, Task, Drawn]]:
@@ -105,12 +106,12 @@ def _candidates(
             if block and _chosen(config, key := f"{family} {block.key}", HELD_OUT_SHARE) == (split == "test"):
                 worn = patient and uses[key + form.suffix] >= repeats
                 if not worn:
-                    yield Drawn(name, key + form.suffix, block.operators, block.text(config.surface))
+                    yield Drawn(name, key + form.suffix, block.operators, block.text(config.surface), form.backward)
         elif (program := draw(rng, config, cast(Kind, family))) and _belongs(program, config, split, new_pair):
             worn = patient and uses[program.key + form.suffix] >= repeats
             if not worn and not reserved(program) and allows(program, form) and sound(program):
                 source = render(program, rng, config.surface, form)
-                yield Drawn(name, program.key + form.suffix, len(program.steps), source)
+                yield Drawn(name, program.key + form.suffix, len(program.steps), source, form.backward)
 
 
 def _belongs(program: Program, config: SynthesisConfig, split: Split, new_pair: bool) -> bool:

@@ -3,7 +3,7 @@
 import random
 from typing import Literal
 
-from kernelloop.tasks.synthesis.blocks.block import Block
+from kernelloop.tasks.synthesis.blocks.block import BlockDraft
 from kernelloop.tasks.synthesis.blocks.branches import branches
 from kernelloop.tasks.synthesis.blocks.convolutional import conv_block
 from kernelloop.tasks.synthesis.blocks.transformer import transformer
@@ -14,9 +14,9 @@ BlockFamily = Literal["branches", "transformer", "conv_block"]
 BUILDERS = {"branches": branches, "transformer": transformer, "conv_block": conv_block}
 
 
-def draw(rng: random.Random, family: str, size: Size, ops: tuple[str, ...], form: TaskForm) -> Block | None:
+def draw(rng: random.Random, family: str, size: Size, ops: tuple[str, ...], form: TaskForm) -> BlockDraft | None:
     """None if what was drawn does not fit together, or is of another size."""
-    block = Block(rng, size, ops, form)
+    block = BlockDraft(rng, size, ops, form)
     try:
         BUILDERS[family](block)
     except Misfit:

@@ -24,7 +24,7 @@ ACTIVATIONS = {
 }
 
 
-class Block:
+class BlockDraft:
     """The parts of one task. Its `words` name what it computes, whatever the sizes, as a program's key does."""
 
     def __init__(self, rng: random.Random, size: Size, ops: tuple[str, ...], form: TaskForm) -> None:

@@ -1,7 +1,7 @@
 """The `branches` family: a value forks, each branch goes its own way, and they are joined or returned side by side."""
 
 from kernelloop.tasks.synthesis import shape_rules, shapes
-from kernelloop.tasks.synthesis.blocks.block import Block
+from kernelloop.tasks.synthesis.blocks.block import BlockDraft
 from kernelloop.tasks.synthesis.op import applied_to
 from kernelloop.tasks.synthesis.ops import OPS
 from kernelloop.tasks.synthesis.screen import sound
@@ -18,7 +18,7 @@ ALONG_ROWS = {
 STATISTICS = {"mean": "{}.mean(dim={})", "sum": "{}.sum(dim={})", "max": "{}.amax(dim={})", "var": "{}.var(dim={})"}
 
 
-def branches(block: Block) -> None:
+def branches(block: BlockDraft) -> None:
     rng, count = block.rng, block.rng.choice((2, 2, 3))
     fork = block.choose("shared", "shared", "chunked", "interleaved")
     *outer, width = shapes.any_shape(rng, block.size, rng.choice((2, 2, 3, 3, 4)), image=False)
@@ -53,7 +53,7 @@ def branches(block: Block) -> None:
     block.returns(outputs)
 
 
-def _stem(block: Block, x: str, axes: list[str], shape: Shape) -> str:
+def _stem(block: BlockDraft, x: str, axes: list[str], shape: Shape) -> str:
     match block.choose("", "", "add_input", "linear", "layer_norm"):
         case "add_input":
             return block.let("h", f"{x} + {block.floats('skip', *axes)}")
@@ -65,13 +65,13 @@ def _stem(block: Block, x: str, axes: list[str], shape: Shape) -> str:
     return x
 
 
-def _linear(block: Block, value: str, shape: Shape, width: str) -> str:
+def _linear(block: BlockDraft, value: str, shape: Shape, width: str) -> str:
     need(shape[-1] ** 2 <= 2 * shapes.ELEMENTS[block.size][1])
     block.holds(*shape, taps=shape[-1])
     return f"{block.layer('linear', f'nn.Linear({width}, {width})')}({value})"
 
 
-def _branch(block: Block, name: str, value: str, shape: Shape) -> str:
+def _branch(block: BlockDraft, name: str, value: str, shape: Shape) -> str:
     """One or two steps, screened as a chain is."""
     rng, steps = block.rng, list[ProgramStep]()
     plain = [
@@ -100,7 +100,7 @@ def _branch(block: Block, name: str, value: str, shape: Shape) -> str:
     return value
 
 
-def _joined(block: Block, ends: list[str], shape: Shape) -> dict[str, Shape]:
+def _joined(block: BlockDraft, ends: list[str], shape: Shape) -> dict[str, Shape]:
     listed = ", ".join(ends)
     need(len(set(block.words[-len(ends) :])) == len(ends))
     match block.choose("apart", "apart", "summed", "gated", "concatenated", "stacked", "chosen"):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kernelloop.tasks.synthesis.blocks.block import Block
+from kernelloop.tasks.synthesis.blocks.block import BlockDraft
 from kernelloop.tasks.synthesis.shape_rules import need
 
 SIDES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
@@ -23,7 +23,7 @@ class _Image(NamedTuple):
     side: int
 
 
-def conv_block(block: Block) -> None:
+def conv_block(block: BlockDraft) -> None:
     net = _Network(block)
     parts = {
         "plain": net.plain,
@@ -51,7 +51,7 @@ def conv_block(block: Block) -> None:
 class _Network:
     """One draw of sizes, with one kind of norm and one activation. Each part takes an image and gives one."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: BlockDraft) -> None:
         self.block, self.rank = block, block.rng.choice((1, 2, 2, 2, 2, 3))
         self.batch = block.sized("batch", block.by_size((1, 2, 3), (1, 4, 8, 16, 32, 64, 128)))
         channels = block.sized("channels", block.by_size((3, 4, 8), (3, 4, 8, 16, 24, 32, 64, 128, 256, 512)))

@@ -1,13 +1,13 @@
 """The `transformer` family: attention, feed-forward layers, norms, embeddings and heads, alone or as a layer."""
 
-from kernelloop.tasks.synthesis.blocks.block import Block
+from kernelloop.tasks.synthesis.blocks.block import BlockDraft
 from kernelloop.tasks.synthesis.shape_rules import need
 from kernelloop.tasks.synthesis.shapes import ELEMENTS
 
 TOKENS = ("batch", "length", "width")
 
 
-def transformer(block: Block) -> None:
+def transformer(block: BlockDraft) -> None:
     model = _Transformer(block)
     part = block.choose("scores", "scores", "attention", "mlp", "mlp", "add_norm", "layer", "embedding", "head")
     shape = model.batch, model.length, model.width
@@ -38,7 +38,7 @@ def transformer(block: Block) -> None:
 class _Transformer:
     """One draw of sizes. Each method writes a part into the block, and returns the name of its result."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: BlockDraft) -> None:
         self.block = block
         self.batch = block.sized("batch", block.by_size((1, 2, 3), (1, 1, 2, 4, 8, 16, 32, 64, 128)))
         lengths = (1, 16, 77, 128, 197, 256, 512, 1000, 1024, 2048, 4096, 8192)

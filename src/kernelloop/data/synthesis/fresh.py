@@ -1,0 +1,68 @@
+"""An endless supply of tasks with answers, for pre-training. No judge sees them."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from kernelloop.compiler import NoRule
+from kernelloop.core.errors import UserError
+from kernelloop.data.synthesis.samples import WrittenSample, write
+from kernelloop.graph import Graph
+from kernelloop.graph.packing import unpack
+from kernelloop.tasks import Task
+from kernelloop.tasks.synthesis import decoding
+from kernelloop.tasks.synthesis.config import SynthesisConfig
+from kernelloop.tasks.synthesis.splits import draw_fresh
+
+MAX_DECLINED = 1000
+"""In a row."""
+
+
+class Pair(NamedTuple):
+    """A training task and the writer's answer."""
+
+    index: int  # type: ignore[assignment]
+    task: Task
+    graph: Graph
+    reasoning: str
+    answer: str
+
+
+def fresh_pairs(config: SynthesisConfig, start: int = 0, step: int = 1, stop: int | None = None) -> Iterator[Pair]:
+    """The pairs at these indices, but for those that the writer declines. Each follows from `config` and its index.
+
+    None has a test task's program. Nothing is timed, so `writer: search` gives the compiler's first choice.
+    """
+    declined = 0
+    for index in itertools.count(start, step) if stop is None else range(start, stop, step):
+        task, drawn = draw_fresh(config, index)
+        try:
+            graph = _traced(task, differentiates=drawn.backward)
+            reply = decoding.reply(drawn.program)
+            written = WrittenSample(*reply) if reply else next(write(config, task, graph))
+        except NoRule as error:
+            if (declined := declined + 1) == MAX_DECLINED:
+                raise UserError(f"the writer declined {declined:,} tasks in a row, the last because: {error}") from None
+            continue
+        declined = 0
+        yield Pair(index, task, graph, written.reasoning, written.answer)
+
+
+def _traced(task: Task, differentiates: bool) -> Graph:
+    """As the judge traces it, but in this process, since the text is our own. The caller's random state is kept."""
+    import torch
+
+    from kernelloop.sandbox.record.building import build, on_tape
+    from kernelloop.sandbox.record.tape import META, Tape
+    from kernelloop.sandbox.record.tensors import map_tensors
+    from kernelloop.sandbox.record.trace import trace_call
+
+    names: dict[str, Any] = {"__name__": __name__}
+    with torch.random.fork_rng(devices=[]), on_tape(Tape()):
+        exec(task.source, names)
+        model, weights = build(names["Model"], names["get_init_inputs"](), False, META)
+        inputs = map_tensors(lambda tensor: tensor.to(META), names["get_inputs"]())
+        graph = unpack(trace_call(model, weights, inputs, differentiates).packed_graph)
+    if isinstance(graph, str):
+        raise NoRule(graph)
+    return graph
