@@ -67,7 +67,7 @@ def test_an_exported_stage_tells_its_data_and_has_a_recipe_that_loads(after_sft,
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("sft.max_steps=3", r"\(sft.max_steps was 2 and is now 3\): choose another output, or delete \S+/sft$"),
+        ("sft.max_steps=1", r"\(sft.max_steps was 2 and is now 1\): choose another output, or delete \S+/sft$"),
         ("model.layers=3", "model.layers was 2 and is now 3"),
         ("curate.seed=1", r"delete \S+/data, \S+/sft$"),
         ("judge.policy=strict", "judge.policy was unset"),

@@ -39,7 +39,7 @@ def test_two_ranks_share_a_judge_stop_together_at_an_outage_and_continue(two_ran
     assert first[name]["sharded"] == name.startswith("fsdp")
     assert f"the judge is away. Step 1 is saved in {folder / name}/checkpoint-1" in first[name]["outage"]
     assert first[name]["optimiser_steps"] == [2]
-    assert [row["step"] for row in read_summary(folder / name).history] == [1, 2]
+    assert [row["step"] for row in read_summary(folder / name).history if "loss" in row] == [1, 2]
 
     rows = [json.loads(line) for line in (folder / name / "rollouts/step-000001.jsonl").read_text().splitlines()]
     assert [row["group"] for row in rows if row["turn"] == 0] == [0] * 8  # One group spans both ranks.
@@ -62,6 +62,16 @@ def test_sharded_sft_saves_a_whole_model(two_ranks, undecided):
     start, end = (load_file(folder / "model.safetensors") for folder in (undecided, two_ranks[0] / "sft"))
     assert {name: w.shape for name, w in start.items()} == {name: w.shape for name, w in end.items()}
     assert all(not torch.equal(end[name], start[name].bfloat16()) for name in start)
+
+
+@pytest.mark.parametrize("name", ["sft", "ddp_lora"])
+@pytest.mark.slow
+def test_ranks_validate_together_and_count_each_answer_once(two_ranks, name):
+    folder = two_ranks[0] / name
+    (reply,) = map(json.loads, (folder / "validation/step-000002.jsonl").read_text().splitlines())
+    assert read_summary(folder).history[-1]["eval_reward"] == reply["reward"]
+    best, last = (load_file(next(place.glob("*model.safetensors"))) for place in (folder / "best", folder))
+    assert best.keys() == last.keys()
 
 
 def test_a_launch_that_silently_starts_one_process_is_refused(tmp_path):

@@ -144,7 +144,11 @@ def test_ties_join_only_close_answers_to_one_task(double):
 
 def test_a_later_batch_is_judged_only_where_it_is_new_or_may_have_failed_by_chance(judge, double):
     asked = []
-    scorer = Scorer(SimpleNamespace(submit=lambda task, answer: asked.append(answer) or judge.submit(task, answer)))
+    scorer = Scorer(
+        SimpleNamespace(
+            settings=judge.settings, submit=lambda task, answer: asked.append(answer) or judge.submit(task, answer)
+        )
+    )
     crash = double.right.replace("return y", "raise MemoryError")
     other = Task("other", double.task.source.replace("2.0", "7.0"))
     first = scorer([(double.task, code) for code in (double.right, double.wrong, crash)])
@@ -191,7 +195,9 @@ def call(function, task, replies, last_tokens=None):
 
 def test_a_batch_is_judged_logged_and_kept(judge, double, tmp_path):
     asked = []
-    counting = SimpleNamespace(submit=lambda task, answer: asked.append(answer) or judge.submit(task, answer))
+    counting = SimpleNamespace(
+        settings=judge.settings, submit=lambda task, answer: asked.append(answer) or judge.submit(task, answer)
+    )
     function = JudgeReward(counting, [double.task], group_size=2, end_tokens={END}, folder=tmp_path)
     right, wrong = format_reply("a", double.right), format_reply("a", double.wrong)
     unfinished = right.replace("</think>", "")

@@ -61,11 +61,13 @@ def test_a_server_with_raw_log_probabilities_is_refused(monkeypatch, tmp_path):
             self.end_headers()
             self.wfile.write(json.dumps({"data": [{"id": "m"}], "vllm_config": {"model_config": settings}}).encode())
 
+    monkeypatch.setattr("os.environ", {key: value for key, value in os.environ.items() if key != "VLLM_HOST_IP"})
     monkeypatch.setattr(vllm_client, "is_vllm_available", lambda **_: True)
     with HTTPServer(("127.0.0.1", 0), Server) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         args = trainer.arguments(GrpoConfig(use_vllm=True, vllm_server_port=server.server_port), tmp_path, "cpu")
         assert trainer.server_context(args) == 4096
+        assert os.environ["VLLM_HOST_IP"] == "127.0.0.1"
         settings["logprobs_mode"] = "raw_logprobs"
         with pytest.raises(UserError, match="--logprobs-mode processed_logprobs"):
             trainer.server_context(args)
@@ -86,8 +88,19 @@ def test_later_turns_take_one_reply_a_prompt_and_the_sampled_tokens_log_probabil
         assert num_generations == 1  # With more, a server would answer only every so many of the prompts.
         return prompts, [(5, 6)], [[[-0.5], [-1.5]]], None, None
 
-    stand_in = SimpleNamespace(args=SimpleNamespace(use_vllm=True), vllm_generation=SimpleNamespace(generate=generate))
+    args = SimpleNamespace(use_vllm=True, vllm_mode="colocate")
+    stand_in = SimpleNamespace(args=args, vllm_generation=SimpleNamespace(generate=generate))
     assert rollouts.generate(stand_in, [[1]]) == ([[5, 6]], [[-0.5, -1.5]])
+
+
+def test_no_request_to_a_server_holds_more_prompts_than_it_takes():
+    def generate(prompts, images, num_generations):
+        assert 4 * len(prompts) <= 1024  # TRL joins the prompts of the four ranks.
+        return prompts, prompts, [[[-0.5]]] * len(prompts), None, None
+
+    args, prompts = SimpleNamespace(use_vllm=True, vllm_mode="server", world_size=4), [[n] for n in range(600)]
+    stand_in = SimpleNamespace(args=args, vllm_generation=SimpleNamespace(generate=generate))
+    assert rollouts.generate(stand_in, prompts) == (prompts, [[-0.5]] * 600)
 
 
 def test_evaluation_keeps_to_the_context_reads_the_end_and_frees_the_gpu(vllm, undecided):
@@ -113,3 +126,4 @@ def test_evaluation_keeps_to_the_context_reads_the_end_and_frees_the_gpu(vllm, u
     first, second = seen["settings"]
     assert (first.max_tokens, second.max_tokens, seen["max_model_len"], seen["closed"]) == (50, 10, 512, True)
     assert first.seed != second.seed and first.temperature == 0.8
+    assert (os.environ["VLLM_USE_FLASHINFER_SAMPLER"], os.environ["VLLM_HOST_IP"]) == ("0", "127.0.0.1")

@@ -19,7 +19,13 @@ rank, found, train = int(os.environ["RANK"]), {}, GRPOTrainer.train
 SIZES = {"per_device_train_batch_size": 4, "num_generations": 8, "max_completion_length": 100, "temperature": 0.6}
 RUNS = {
     "ddp": {},
-    "ddp_lora": {"lora": {"rank": 2}, "sampler": "pass_rate"},
+    "ddp_lora": {
+        "lora": {"rank": 2},
+        "sampler": "pass_rate",
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "eval_data": task,
+    },
     "fsdp": {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}},
     "fsdp_lora": {"fsdp": True, "lora": {"rank": 2}, "turns": 2},
 }
@@ -60,5 +66,7 @@ with Judge(Settings(device="cpu")) if rank == 0 else nullcontext() as judge:
 
 flags = {"model": model, "data": samples, "output_dir": f"{out}/sft", "device": "cpu", "save_dtype": "bfloat16"}
 flags |= {"fsdp": "true", "muon": "false", "max_steps": 2, "per_device_train_batch_size": 1, "warmup_steps": 0}
+flags |= {"eval_strategy": "steps", "eval_steps": 1, "eval_data": samples, "save_steps": 1}
+flags |= {"fsdp_config": "{state_dict_type: SHARDED_STATE_DICT}", "gradient_accumulation_steps": 2}
 sft([f"--config={Path(__file__).parents[2]}/sft/smoke.yaml", *(f"--{key}={value}" for key, value in flags.items())])
 Path(out, f"rank{rank}.json").write_text(json.dumps(found))

@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import Field
 
-from kernelloop.cli.common import errors_as_lines
+from kernelloop.cli.common import CHECKS, errors_as_lines
 from kernelloop.core.config import override, read_yaml, validate
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_jsonl
@@ -24,14 +24,15 @@ from kernelloop.sft import SftConfig, train_sft
 from kernelloop.tasks import Task
 from kernelloop.tasks.suite import load_suite
 from kernelloop.training.config import Model, TrainConfig, check_model, name_or
+from kernelloop.training.held_out import curated_tasks
 from kernelloop.training.inputs import LazyJudge, curated
-from kernelloop.training.launch import is_main_rank
-from kernelloop.training.output import Summary
+from kernelloop.training.launch import is_main_rank, spare_gpus
+from kernelloop.training.output import BEST, Summary, read_best
 
 Config = TypeVar("Config", bound=TrainConfig)
 
 # The flags that all commands that judge have.
-_JUDGE_KEYS = ("device", "timeout", "sanitize", "narrow_products", "outage_seconds", "unsafe_no_jail")
+_JUDGE_KEYS = ("device", "timeout", "protocol", "baseline", *CHECKS, "outage_seconds", "unsafe_no_jail")
 _JUDGE_FLAGS = {"judge": "judge.url"} | {name: f"judge.{name}" for name in _JUDGE_KEYS}
 
 
@@ -61,7 +62,8 @@ def sft(argv: Sequence[str] | None = None) -> None:
     job, config = _parse(SftConfig, "Fine-tune a model on judged kernels.", argv)
     with LazyJudge(job.judge) as judge:
         data = job.file(SFT_SAMPLES, judge)
-    _report(job, train_sft(config, job.model, data, Path(job.output_dir), job.judge.device))
+    with LazyJudge(spare_gpus(job.judge)) as judge:
+        _report(job, train_sft(config, job.model, data, Path(job.output_dir), job.judge.device, judge))
 
 
 @errors_as_lines()
@@ -72,7 +74,8 @@ def grpo(argv: Sequence[str] | None = None) -> None:
         if not is_main_rank():
             judge.close()  # This rank may have curated. In training, all share the first rank's judge.
         shared = judge() if is_main_rank() else None
-        _report(job, train_grpo(config, job.model, tasks, shared, Path(job.output_dir), job.judge.device))
+        held_out = curated_tasks(job.file(RL_TASKS, judge).parent) if config.validates else []
+        _report(job, train_grpo(config, job.model, tasks, shared, Path(job.output_dir), job.judge.device, held_out))
 
 
 @errors_as_lines()
@@ -127,7 +130,7 @@ def _overrides(flags: Sequence[str]) -> list[str]:
 
 def _quoted(key: str, value: str) -> str:
     """A path stays as it was typed, even if it looks like a number or holds ` #` or `: `."""
-    is_path = key in ("output_dir", "model", "data") and not re.fullmatch(r"\{.*\}", value)
+    is_path = key in ("output_dir", "model", "data", "eval_data") and not re.fullmatch(r"\{.*\}", value)
     return "'" + value.replace("'", "''") + "'" if is_path else value
 
 
@@ -135,3 +138,5 @@ def _report(job: TrainingJob, summary: Summary) -> None:
     if is_main_rank():
         waiting = "" if summary.judge_share is None else f", {summary.judge_share:.0%} of it waiting for the judge"
         say(f"The model is in {job.output_dir} ({summary.steps:,} steps in {summary.seconds:.0f} s{waiting})")
+        if best := read_best(Path(job.output_dir)):
+            say(f"The best, of step {best.step:,} ({best.metric} {best.value:.4g}), is in {Path(job.output_dir, BEST)}")

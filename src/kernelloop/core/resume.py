@@ -30,8 +30,13 @@ def guard(saved: Any, now: Any, refusal: Callable[[Change], str], may_change: Ke
     A key that the saved settings lack has its default. So a new key needs no entry anywhere, as long as its default
     is what the code did before the key existed.
     """
-    for change in _changes(saved, now, may_change or {}, ""):
+    for change in changes(saved, now, may_change):
         raise UserError(refusal(change))
+
+
+def changes(saved: Any, now: Any, may_change: Keys | None = None) -> Iterator[Change]:
+    """Every difference that `guard` would refuse."""
+    return _changes(saved, now, may_change or {}, "")
 
 
 def _changes(saved: Any, now: Any, may_change: Keys, key: str) -> Iterator[Change]:

@@ -19,26 +19,34 @@ from kernelloop.sandbox import Settings
 from kernelloop.sft import train_sft
 from kernelloop.training import launch
 from kernelloop.training.config import Scratch, base_of, check_model
+from kernelloop.training.held_out import curated_tasks
 from kernelloop.training.inputs import LazyJudge, curated
 from kernelloop.training.output import Summary, has_progress, read_summary
+from kernelloop.training.ownership import finished, may_change
+from kernelloop.training.provenance import JUDGE_RULES
 
 Stage = Literal["curate", "sft", "grpo", "evaluate"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
+VALIDATION_CURVES = {
+    "eval_loss": "held-out loss",
+    "eval_judge/correct": "held-out correct",
+    "eval_judge/speedup": "held-out speedup",
+}
 CURVES = {
-    "sft": {"loss": "loss", "mean_token_accuracy": "tokens right"},
+    "sft": {"loss": "loss", "mean_token_accuracy": "tokens right"} | VALIDATION_CURVES,
     "grpo": {
         "reward": "reward",
         "judge/correct": "correct",
         "judge/speedup": "speedup",
         "judge/equal_groups": "groups with equal rewards",
         "judge/wait_seconds": "seconds waiting for the judge",
-    },
+    }
+    | VALIDATION_CURVES,
 }
 
 FUNNEL = ("samples", "judged", "pairs", "rl_tasks", "test_tasks")
-JUDGE_RULES = {"policy", "protocol", "baseline", "narrow_products"}
-MAY_CHANGE = {"grpo": LIMITS, "judge": dict.fromkeys(Settings.model_fields.keys() - JUDGE_RULES, True)}
+MAY_CHANGE = {"grpo": LIMITS, "judge": dict.fromkeys(Settings.model_fields.keys() - set(JUDGE_RULES), True)}
 
 
 def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[str, Any] | None:
@@ -51,7 +59,11 @@ def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[s
         raise UserError("grpo.lora: GRPO goes on training SFT's adapter, so remove this key")
     with Journal(folder / "recipe.jsonl") as journal, LazyJudge(recipe.grpo.judge_settings(recipe.judge)) as judge:
         _record(recipe, folder, journal)
-        todo = [stage for stage in ("sft", "grpo") if stage in wanted and read_summary(folder / stage) is None]
+        todo = [
+            stage
+            for stage in ("sft", "grpo")
+            if stage in wanted and not finished(folder / stage, getattr(recipe, stage))
+        ]
 
         def data(name: str) -> Path:
             return curated(recipe.curate, judge, folder / "data", name)
@@ -63,9 +75,10 @@ def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[s
                 curate(recipe.curate, judge(), folder / "data")
             samples = data(SFT_SAMPLES)
         if "sft" in todo:
-            train_sft(recipe.sft, recipe.model, samples, folder / "sft", recipe.judge.device)
+            train_sft(recipe.sft, recipe.model, samples, folder / "sft", recipe.judge.device, judge)
         if "grpo" in todo:
-            train_grpo(recipe.grpo, str(folder / "sft"), read_tasks(data(RL_TASKS)), judge(), folder / "grpo")
+            tasks, held_out = read_tasks(data(RL_TASKS)), curated_tasks(folder / "data")
+            train_grpo(recipe.grpo, str(folder / "sft"), tasks, judge(), folder / "grpo", held_out=held_out)
         if until != "evaluate":
             return None
         tasks = read_tasks(data(TEST_TASKS))
@@ -88,10 +101,14 @@ def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
     }
     keys = {"data": ["judge", "curate"], "sft": ["model", "sft"], "grpo": ["grpo"], "eval": ["evaluate"]}
     refusal = "{} holds a run of another recipe ({}): choose another output, or delete {}"
+    free = MAY_CHANGE | {
+        "sft": may_change(folder / "sft", recipe.sft, extend=not begun["grpo"]),
+        "grpo": {**LIMITS, **may_change(folder / "grpo", recipe.grpo)},
+    }
     for index, name in enumerate(keys):
         if earlier and (stale := ", ".join(str(folder / later) for later in list(keys)[index:] if begun[later])):
             saved, now = ({key: side.get(key) for key in keys[name]} for side in (earlier[0], dict(recipe)))
-            guard(saved, now, lambda change: refusal.format(folder, change, stale), MAY_CHANGE)
+            guard(saved, now, lambda change: refusal.format(folder, change, stale), free)
     if earlier != [values := recipe.model_dump(mode="json", exclude=MAY_CHANGE)]:
         journal.append({"version": 1, "recipe": values})
 

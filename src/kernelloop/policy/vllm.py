@@ -21,7 +21,7 @@ from kernelloop.sandbox.types import Device
 BATCH = 1024
 """Replies are handed over, and so saved, this many at a time."""
 MEMORY_SHARE = 0.8
-"""Less than vLLM's own 0.92, since the judge's idle workers hold some of the GPU."""
+"""Less than vLLM's own share, which is 0.92 or all, since the judge's idle workers hold some of the GPU."""
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -34,6 +34,13 @@ def require_vllm(device: Device | None) -> None:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # The judge's threads would not survive a fork.
+    # FlashInfer's sampler is compiled with nvcc when vLLM starts. It serves only top-k and top-p, which we never use.
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+
+
+def keep_to_loopback() -> None:
+    """vLLM's processes, and a trainer that sends them weights, would otherwise meet at the machine's outer address."""
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 
 
 class VllmModel(LocalModel):
@@ -41,6 +48,7 @@ class VllmModel(LocalModel):
 
     def __init__(self, name: str | Path, device: Device | None = None) -> None:
         require_vllm(device)
+        keep_to_loopback()
         super().__init__(name, device)
 
     @cached_property

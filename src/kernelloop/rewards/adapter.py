@@ -97,7 +97,7 @@ class JudgeReward:
         wait, self._logged_wait = self.waited - self._logged_wait, self.waited
         for name, value in (metrics(batch, self.group_size, self.turns) | {"wait_seconds": wait}).items():
             log_metric(f"judge/{name}", value)
-        self._save(batch, trainer_state.global_step if trainer_state else 0)
+        self.save(batch, trainer_state.global_step if trainer_state else 0)
         self._check_unscored(batch)
         for listener in self.listeners:
             listener(batch)
@@ -160,7 +160,7 @@ class JudgeReward:
                 values.append(None if advantage is None else mean + advantage)
         return rollouts, values
 
-    def _save(self, batch: list[Rollout], step: int) -> None:
+    def save(self, batch: list[Rollout], step: int) -> None:
         """One file a batch, so that a step which is repeated after a kill replaces its own rows."""
         if self.folder is None:
             return

@@ -43,6 +43,8 @@ class RewardConfig(Record):
     """Answers to a task in one batch count as equally fast within the share `tie` of their time plus this."""
     max_unscored: float = Field(default=0.2, ge=0, le=1)
     """Training stops when a larger share of the recent answers has no reward."""
+    patience: float = Field(default=0.25, gt=0, le=1)
+    """The share of the judge's timeout that a batch waits for its last few verdicts. 1 waits for them all."""
     batch_seconds: float = Field(default=1500.0, gt=0, le=86_400)
     """Training stops when the judge needs longer for a batch. Other ranks would give up after 1,800 s."""
 

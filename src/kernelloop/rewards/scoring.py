@@ -2,20 +2,18 @@
 
 import hashlib
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
-from concurrent.futures import wait
 from typing import NamedTuple
 
-from kernelloop.core.errors import JudgeOutage
 from kernelloop.policy.feedback import noting_cut_off
 from kernelloop.policy.prompt import Language
 from kernelloop.rewards.groups import tied
 from kernelloop.rewards.presets import DEFAULT, Attempt, Parts, RewardConfig, parts
+from kernelloop.rewards.waiting import BatchWaiter, Pair
 from kernelloop.sandbox import Judge, Status, Verdict
 from kernelloop.tasks import Task
 
-Pair = tuple[Task, str]
 _IMPORTS_TRITON = re.compile(r"^\s*(import|from)\s+triton\b", re.MULTILINE)
 REMEMBERED = 20_000
 LASTING = (Status.CORRECT, Status.WRONG, Status.FALLBACK, Status.COMPILE_ERROR)
@@ -37,6 +35,7 @@ class Scorer:
     def __init__(self, judge: Judge, config: RewardConfig = DEFAULT, language: Language = "triton") -> None:
         self.judge, self.config, self.language = judge, config, language
         self._earlier: OrderedDict[bytes, Verdict] = OrderedDict()
+        self._waiter = BatchWaiter(judge, config)
 
     def __call__(self, pairs: Sequence[Pair], replies: Sequence[ReplyFacts] = ()) -> list[tuple[Verdict, Parts | None]]:
         """Each answer's verdict, and the parts of its reward. Equal answers are judged once, across batches too.
@@ -46,7 +45,7 @@ class Scorer:
         verdicts = {pair: found for pair in pairs if (found := wrong_language(pair[1], self.language))}
         keys = {pair: _key(*pair) for pair in pairs}
         verdicts |= {pair: self._earlier[key] for pair, key in keys.items() if key in self._earlier}
-        verdicts |= self._ask(pair for pair in keys if pair not in verdicts)
+        verdicts |= self._waiter.verdicts(Counter(pairs), verdicts)
         self._remember((keys[pair], verdict) for pair, verdict in verdicts.items() if verdict.status in LASTING)
         attempts = tied([Attempt(verdict, *pair) for pair, verdict in verdicts.items()], self.config)
         evened = {pair: attempt.verdict for pair, attempt in zip(verdicts, attempts, strict=True)}
@@ -66,19 +65,6 @@ class Scorer:
             self._earlier.move_to_end(key)
         while len(self._earlier) > REMEMBERED:
             self._earlier.popitem(last=False)
-
-    def _ask(self, pairs: Iterable[Pair]) -> dict[Pair, Verdict]:
-        futures = {pair: self.judge.submit(*pair) for pair in pairs}
-        late = wait(futures.values(), self.config.batch_seconds, return_when="FIRST_EXCEPTION").not_done
-        for future in late:
-            future.cancel()
-        verdicts = {pair: future.result() for pair, future in futures.items() if future not in late}
-        if late:  # They get no reward of 0: an answer that waits in the queue has done nothing wrong.
-            raise JudgeOutage(
-                f"the judge left {len(late)} of {len(futures)} answers open after {self.config.batch_seconds:g} s: "
-                "lower judge.timeout or the batch size, or raise reward.batch_seconds"
-            )
-        return verdicts
 
 
 def wrong_language(code: str, language: Language) -> Verdict | None:

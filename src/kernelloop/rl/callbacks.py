@@ -2,6 +2,7 @@
 
 import html
 import json
+import time
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from kernelloop.core.progress import say
 from kernelloop.rewards import JudgeReward
 from kernelloop.rewards.groups import Rollout
 from kernelloop.rl.sampler import TaskSampler
-from kernelloop.training.output import last_checkpoint
+from kernelloop.training.output import GENERATING, WAITING, last_checkpoint, read_summary
 
 STATE = "rollouts.json"
 COLUMNS = ("task", "status", "reward", "speedup", "message", "reply")
@@ -23,29 +24,44 @@ BARREN_LOGS = 10
 
 
 class RolloutState(TrainerCallback):
-    """Puts the sampler and the time waited into each checkpoint. It must run before the checkpoint is sealed."""
+    """Puts the sampler and the time spent on rollouts into each checkpoint. It must run before that is sealed."""
 
     def __init__(self, reward: JudgeReward, sampler: TaskSampler | None) -> None:
-        self.reward, self.sampler, self._earlier = reward, sampler, 0.0
+        self.reward, self.sampler = reward, sampler
+        self._earlier_wait = self._generating = 0.0
+        self._at_step = {WAITING: 0.0, GENERATING: 0.0}
+        reward.listeners.append(self._batch_judged)
 
-    @property
-    def waited(self) -> float:
-        return self._earlier + self.reward.waited
+    def spent(self) -> dict[str, float]:
+        """Seconds up to the last finished step: the wait that ends in an outage belongs to no step."""
+        return self._at_step
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if checkpoint := last_checkpoint(Path(args.output_dir)):
+        checkpoint = last_checkpoint(Path(args.output_dir))
+        if checkpoint and (summary := read_summary(checkpoint)):  # Only the final weights were left of the run.
+            self._earlier_wait = summary.judge_seconds or 0.0
+        elif checkpoint:
             saved = json.loads(read_text(checkpoint / STATE))
-            self._earlier = saved["judge_seconds"]
+            self._earlier_wait, self._generating = saved["judge_seconds"], saved.get("generation_seconds", 0.0)
             if self.sampler:
                 self.sampler.state = saved["sampler"]
-        self._at_step = self.waited
+        self.on_step_end(args, state, control)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._began = time.monotonic() - self.reward.waited
+
+    on_substep_end = on_step_begin  # A batch may be generated for any pass of a step.
+
+    def _batch_judged(self, _: list[Rollout]) -> None:
+        self._generating += time.monotonic() - self.reward.waited - self._began
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._at_step = self.waited  # The wait that ends in an outage belongs to no step.
+        self._at_step = {WAITING: self._earlier_wait + self.reward.waited, GENERATING: self._generating}
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if args.should_save:
-            saved = {"version": 1, "judge_seconds": self._at_step, "sampler": self.sampler and self.sampler.state}
+            seconds = {"judge_seconds": self._at_step[WAITING], "generation_seconds": self._at_step[GENERATING]}
+            saved = {"version": 1, **seconds, "sampler": self.sampler and self.sampler.state}
             write_atomic(Path(args.output_dir) / f"checkpoint-{state.global_step}" / STATE, json.dumps(saved))
 
 

@@ -17,7 +17,7 @@ from kernelloop.training import launch
 from kernelloop.training.config import TrainConfig
 
 _CASTS = "continuous batching casts the weights that are being trained"
-LIMITS: Keys = {"reward": {"max_unscored": True, "batch_seconds": True}} | dict.fromkeys(
+LIMITS: Keys = {"reward": {"max_unscored": True, "batch_seconds": True, "patience": True}} | dict.fromkeys(
     ["ddp_timeout", "vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout"], True
 )
 """These say only where things are and when to give up, so they may change while a run lasts."""

@@ -10,8 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from transformers import StoppingCriteria, StoppingCriteriaList
-from trl.models import unwrap_model_for_generation
+from transformers import StoppingCriteria
 
 from kernelloop.policy import Messages
 from kernelloop.policy.feedback import follow_up
@@ -19,7 +18,10 @@ from kernelloop.rewards import JudgeReward
 from kernelloop.rewards.groups import Rollout, chunks
 from kernelloop.rl.sampler import TaskSampler
 from kernelloop.tasks import Task
-from kernelloop.training import models
+from kernelloop.training import models, trainers
+
+SERVER_PROMPTS = 1024
+"""vLLM's server refuses a request with more, unless it was started with another `VLLM_MAX_COMPLETION_PROMPTS`."""
 
 
 class Rollouts:
@@ -40,11 +42,14 @@ class Rollouts:
 
     def __call__(self, prompts: Sequence[Messages], trainer: Any) -> dict[str, Any]:
         """One row for each of `prompts`, which TRL has repeated already, whatever its documentation says."""
+        return self.play(trainer, self._choose(prompts, trainer)[:: self.reward.turns])
+
+    def play(self, trainer: Any, tasks: Sequence[Task]) -> dict[str, Any]:
+        """One trajectory for each of `tasks`, as columns with a row for each turn."""
         turns = self.reward.turns
-        tasks = self._choose(prompts, trainer)[::turns]
         histories: list[Messages] = [[] for _ in tasks]
         columns: dict[str, list[Any]] = {
-            name: [None] * len(prompts) for name in ("prompt_ids", "completion_ids", "logprobs", "rollout")
+            name: [None] * (len(tasks) * turns) for name in ("prompt_ids", "completion_ids", "logprobs", "rollout")
         }
 
         def prepare(row: int, reply: list[int]) -> None:
@@ -102,23 +107,15 @@ def generate(
     trainer: Any, prompts: list[list[int]], ended: Callable[[int, list[int]], None] | None = None
 ) -> tuple[list[list[int]], list[Any]]:
     """A reply to each prompt, sampled as TRL would sample it, and from vLLM its tokens' log-probabilities."""
-    if trainer.args.use_vllm:
-        _, replies, logprobs, *_ = trainer.vllm_generation.generate(prompts=prompts, images=None, num_generations=1)
-        return [list(ids) for ids in replies], [[choices[0] for choices in reply] for reply in logprobs]
-    width, config, device = max(map(len, prompts)), trainer.generation_config, trainer.accelerator.device
-    ids = torch.tensor([[config.pad_token_id] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
-    unwrapped = unwrap_model_for_generation(
-        trainer.model_wrapped,
-        trainer.accelerator,
-        generation_kwargs=trainer.generation_kwargs,
-        gradient_checkpointing_kwargs=trainer.args.gradient_checkpointing_kwargs,
-    )
-    watch = StoppingCriteriaList([Endings(width, trainer.eos_token_ids, ended)] if ended else [])
-    with unwrapped as model, torch.no_grad():
-        whole = model.generate(input_ids=ids, attention_mask=mask, generation_config=config, stopping_criteria=watch)
-    rows = whole[:, width:].tolist()
-    ends = [
-        next((place for place, token in enumerate(row) if token in trainer.eos_token_ids), len(row)) for row in rows
-    ]
-    return [row[: end + 1] for row, end in zip(rows, ends, strict=True)], [None] * len(rows)
+    if not trainer.args.use_vllm:
+        watchers = [Endings(max(map(len, prompts)), trainer.eos_token_ids, ended)] if ended else []
+        replies = trainers.generate(trainer, prompts, trainer.generation_config, trainer.generation_kwargs, watchers)
+        return replies, [None] * len(replies)
+    # All ranks' prompts reach a server as one request. Each rank has as many, so all make as many requests.
+    most = max(1, SERVER_PROMPTS // trainer.args.world_size) if trainer.args.vllm_mode == "server" else len(prompts)
+    replies, logprobs = [], list[Any]()
+    for part in chunks(prompts, most):
+        _, ids, chances, *_ = trainer.vllm_generation.generate(prompts=part, images=None, num_generations=1)
+        replies += map(list, ids)
+        logprobs += ([choices[0] for choices in reply] for reply in chances)
+    return replies, logprobs

@@ -22,7 +22,10 @@ class SftConfig(TrainConfig):
         "packing_strategy": "the others cut samples",
         "eos_token": "the chat template decides it",
     }
+    validation_metrics: ClassVar[tuple[str, ...]] = ("loss", "mean_token_accuracy", *TrainConfig.validation_metrics)
 
+    eval_judge: bool = True
+    """Validation also has the model's answers judged. Without that it measures only the loss."""
     renamed_copies: int | None = Field(default=None, ge=1, le=64)
     compile_layers: bool = False
     """Compile one layer for any length, and use it for all."""

@@ -1,5 +1,8 @@
-"""What the trainers lack: a wall-clock budget, checkpoints that are known to be whole, and our progress bar."""
+"""What the trainers lack: a wall-clock budget, checkpoints that are known to be whole, a log and a progress bar."""
 
+import json
+import math
+import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,9 +13,15 @@ from accelerate.utils import gather_object, wait_for_everyone
 from transformers import TrainerCallback
 
 from kernelloop.core.errors import UserError
+from kernelloop.core.files import write_atomic
+from kernelloop.core.journal import Journal, read_journal
 from kernelloop.core.progress import Progress, say
 from kernelloop.training.config import TrainConfig
-from kernelloop.training.output import seal
+from kernelloop.training.output import LOG, seal
+
+STOP_FILE = "KERNELLOOP_STOP_FILE"
+"""Names a file. Once that exists, training saves and stops. A signal would not get through every launcher."""
+VALIDATION_SHOWN = ("eval_loss", "eval_reward", "eval_judge/correct", "eval_judge/speedup")
 
 
 class ClockCallback(TrainerCallback):
@@ -21,7 +30,8 @@ class ClockCallback(TrainerCallback):
     def __init__(self, config: TrainConfig, spent: float, stride: int) -> None:
         self.budget, self.save_seconds, self.stride = config.max_seconds, config.save_seconds, stride
         self.seconds = self._saved = self._stride_began = spent
-        self._origin = 0.0
+        self._origin, self._stopping = 0.0, False
+        self._saves_last = config.keep_optimizer or config.keeps_checkpoints
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._origin = time.monotonic() - self.seconds
@@ -42,21 +52,86 @@ class ClockCallback(TrainerCallback):
         scheduler.lr_lambdas = [hurried(schedule) for schedule in scheduler.lr_lambdas]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.seconds = max(gather_object([time.monotonic() - self._origin]))  # All ranks must decide alike.
+        self._read_clock()
         if state.global_step % self.stride == 0:
             stride_seconds, self._stride_began = self.seconds - self._stride_began, self.seconds
             if self.budget is not None and self.seconds + stride_seconds / 2 >= self.budget:
                 control.should_training_stop = True
             if self.seconds - self._saved >= self.save_seconds:
                 control.should_save = True
+            if os.environ.get(STOP_FILE) and not control.should_training_stop:
+                self._stopping = any(gather_object([Path(os.environ[STOP_FILE]).exists()]))
+                if self._stopping:
+                    control.should_save = True
         if control.should_training_stop:
-            control.should_log, control.should_save = True, False  # The final model is saved next.
+            control.should_log, control.should_save = True, self._saves_last
+            control.should_evaluate = args.eval_strategy == "steps"  # By the epoch, the trainer does so next.
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._read_clock()
+
+    def _read_clock(self) -> None:
+        self.seconds = max(gather_object([time.monotonic() - self._origin]))  # All ranks must decide alike.
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._saved = self.seconds
         wait_for_everyone()
         if args.should_save:
             seal(Path(args.output_dir) / f"checkpoint-{state.global_step}", self.seconds)
+        if self._stopping:
+            wait_for_everyone()  # The launcher ends every rank as soon as one has left.
+            raise UserError(
+                f"training stopped, since {os.environ[STOP_FILE]} exists. Step {state.global_step} is saved: "
+                "without that file, the same command continues from there"
+            )
+
+
+class NewLimits(TrainerCallback):
+    """A checkpoint holds the intervals and the learning rate of the settings that saved it. This puts today's in."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        state.compute_steps(args, state.max_steps)
+        scheduler = getattr(parts["lr_scheduler"], "scheduler", parts["lr_scheduler"])
+        if state.global_step and hasattr(scheduler, "lr_lambdas"):
+            step = scheduler.last_epoch = scheduler.last_epoch or state.global_step
+            rates = [rate * factor(step) for rate, factor in zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)]
+            for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
+            scheduler._last_lr = rates  # The trainer logs this one.
+
+
+class RunLog(TrainerCallback):
+    """Appends each log to `log.jsonl` as it comes, with the seconds so far and `spent`, some of their parts."""
+
+    def __init__(self, stack: ExitStack, clock: ClockCallback, spent: Callable[[], dict[str, float]]) -> None:
+        self.stack, self.clock, self.spent = stack, clock, spent
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Steps after the checkpoint are made again, so their rows go."""
+        path, step = Path(args.output_dir) / LOG, state.global_step
+        rows = [row for row in read_journal(path) if step and row.get("step", 0) <= step]
+        rows = rows or [{"version": 1} | row for row in history(state)]
+        write_atomic(path, (json.dumps(row) + "\n" for row in rows))
+        self.journal = self.stack.enter_context(Journal(path))
+
+    def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if row := _public(state.log_history[-1]):
+            seconds = self.clock.seconds + row.get("eval_runtime", 0.0)  # The clock is read after this log.
+            self.journal.append(
+                {"version": 1, **row, "max_steps": state.max_steps, "seconds": seconds, "spent": self.spent()}
+            )
+
+
+def history(state: Any) -> list[dict[str, Any]]:
+    """The logs of training and of validation."""
+    return [row for row in map(_public, state.log_history) if row]
+
+
+def _public(row: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN. The trainer's closing log is left out."""
+    if not {"loss", "eval_runtime"} & row.keys():
+        return {}
+    return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
 
 
 class ProgressBar(TrainerCallback):
@@ -77,3 +152,8 @@ class ProgressBar(TrainerCallback):
         logs = parts["logs"]
         if notes := [text.format(logs[key]) for key, text in self.shown.items() if logs.get(key) is not None]:
             self.progress.advance(0, ", ".join(notes))
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        found = parts["metrics"]
+        if scores := [f"{key} {found[key]:.4g}" for key in VALIDATION_SHOWN if found.get(key) is not None]:
+            say(f"{self.title}: validation at step {state.global_step}: {', '.join(scores)}")

@@ -30,18 +30,32 @@ FROM_RULES = (
 )
 
 
+def run_card(stage: str, step: int, base: str | None) -> str:
+    """The card in a run's own folders, where `base` is the model under an adapter. `kernelloop export` says more."""
+    adapter = [f"It is a LoRA adapter for {plain(_on_the_hub(base) or Path(base).name)}."] if base else []
+    trained = f"It has had {step:,} steps of {stage}. `kernelloop export` gives it a card with its data and scores."
+    return "\n\n".join([*_opening(base, None, "peft" if base else "transformers"), *adapter, trained]) + "\n"
+
+
+def _on_the_hub(name: str | None) -> str | None:
+    return name if name and not Path(name).exists() else None
+
+
+def _opening(base: str | None, licence: str | None, library: str = "transformers") -> list[str]:
+    head = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["kernelloop", "triton"]}
+    head |= {key: value for key, value in {"license": licence, "base_model": _on_the_hub(base)}.items() if value}
+    front = "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in head.items()), "---"])
+    return [front, "# A model that writes GPU kernels", USE]
+
+
 def card_files(name: str, base: str | None, licence: str | None, reports: Sequence[Path]) -> dict[str, str]:
     """The card, and beside it the recipe if `name` is a stage of `kernelloop run`."""
     own = [Path(name) / file for file in (CARD, RECIPE)]
     if not (licence or reports) and all(file.is_file() for file in own):  # It was exported before.
         return {file.name: read_text(file) for file in own}
-    on_the_hub = base if base and not Path(base).exists() else None
-    head = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["kernelloop", "triton"]}
-    head |= {key: value for key, value in {"license": licence, "base_model": on_the_hub}.items() if value}
-    front = "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in head.items()), "---"])
-    parts, files, folder = [front, "# A model that writes GPU kernels", USE], {}, Path(name).resolve()
+    parts, files, folder = _opening(base, licence), {}, Path(name).resolve()
     if base:
-        parts.append(f"It is a LoRA adapter merged into {plain(on_the_hub or Path(base).name)}.")
+        parts.append(f"It is a LoRA adapter merged into {plain(_on_the_hub(base) or Path(base).name)}.")
     if summary := read_summary(folder):
         stage = "SFT" if summary.judge_share is None else "GRPO"
         parts.append(f"Its last stage was {stage}: {summary.steps:,} steps on {summary.rows:,} rows.")

@@ -73,6 +73,8 @@ class TrainConfig(BaseModel):
         "ignore_data_skip": "a run that continues would begin its data again",
         "deepspeed": "use fsdp",
     }
+    validation_metrics: ClassVar[tuple[str, ...]] = ("reward", "judge/correct", "judge/speedup", "judge/best_speedup")
+    """What may choose the best model. The first does by default."""
 
     seed: int = Field(default=0, ge=0, lt=2**32)
     lora: Lora | None = None
@@ -83,6 +85,16 @@ class TrainConfig(BaseModel):
     save_seconds: float = Field(default=300.0, gt=0)
     save_dtype: Literal["float32", "bfloat16", "float16"] | None = None
     shard_megabytes: int | None = Field(default=None, ge=1)
+    eval_data: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
+    """What to validate on. By default: what curation held out, or else a few tasks that are taken from the data."""
+    eval_tasks: int | None = Field(default=None, ge=1)
+    """How many held-out tasks each validation answers."""
+    keep_steps: int | None = Field(default=None, ge=1)
+    """Keep the model of every so many steps for good."""
+    keep_optimizer: bool = True
+    """Keep the last step's checkpoint when the run ends, so that it can be extended as if it had never stopped."""
+    allow_change: bool = False
+    """Continue a run although its judge's rules or its reward have changed."""
 
     @model_validator(mode="before")
     @classmethod
@@ -93,6 +105,37 @@ class TrainConfig(BaseModel):
         for key in options.keys() & cls.refused.keys():
             raise ValueError(f"{key} cannot be set here: {cls.refused[key]}")
         return values | trainer_options(cls.trainer).model_validate(options).model_dump(exclude_unset=True)
+
+    @model_validator(mode="after")
+    def _check_validation(self) -> Self:
+        if not self.validates and (self.eval_data or self.options.get("load_best_model_at_end")):
+            raise ValueError("eval_data and load_best_model_at_end need validation: set eval_strategy and eval_steps")
+        if self.validates and self.best_metric.removeprefix("eval_") not in self.validation_metrics:
+            raise ValueError(f"metric_for_best_model: give one of {', '.join(self.validation_metrics)}")
+        if self.options.get("save_strategy") == "best":
+            raise ValueError("save_strategy: a run that validates always keeps its best model, in best/")
+        return self
+
+    @property
+    def validates(self) -> bool:
+        return self.options.get("eval_strategy", "no") != "no" or bool(self.options.get("eval_on_start"))
+
+    @property
+    def best_metric(self) -> str:
+        return "eval_" + (self.options.get("metric_for_best_model") or self.validation_metrics[0]).removeprefix("eval_")
+
+    @property
+    def more_is_better(self) -> bool:
+        said = self.options.get("greater_is_better")
+        return self.best_metric != "eval_loss" if said is None else bool(said)
+
+    @property
+    def keeps_checkpoints(self) -> bool:
+        """Whether the user asked for checkpoints, which then outlast the run."""
+        return (
+            bool({"save_steps", "save_total_limit"} & self.options.keys())
+            or self.options.get("save_strategy") == "epoch"
+        )
 
     @property
     def options(self) -> dict[str, Any]:

@@ -1,9 +1,7 @@
 """Running a TRL trainer from its last whole checkpoint to a saved model."""
 
 import ctypes
-import math
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -12,17 +10,17 @@ from typing import Any
 import datasets
 import torch
 import transformers
-from accelerate.utils import DistributedType, is_peft_model, save_fsdp_model, save_fsdp_optimizer
-from transformers import AutoModelForCausalLM, PrinterCallback, ProgressCallback
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from accelerate.utils import DistributedType, is_peft_model
+from transformers import PrinterCallback, ProgressCallback, TrainerControl, TrainerState
 
 from kernelloop.core.errors import JudgeOutage, UserError
-from kernelloop.core.files import write_atomic
+from kernelloop.core.files import replacing
 from kernelloop.core.progress import say
 from kernelloop.training import output
-from kernelloop.training.callbacks import ClockCallback, ProgressBar
+from kernelloop.training.callbacks import ClockCallback, NewLimits, ProgressBar, RunLog, history
 from kernelloop.training.config import TrainConfig
 from kernelloop.training.muon import Muon
+from kernelloop.training.saving import KeptModels, save_checkpoint, save_final, saving
 
 # Ranks on a CPU load their optimiser to the device "cpu:0", which PyTorch does not know, and so could never continue.
 torch.serialization.register_package(19, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None)
@@ -40,7 +38,7 @@ def arguments(kind: type, options: dict[str, Any], folder: Path, device: str | N
     checkpointing = (
         "activation_checkpointing" if hasattr(kind, "activation_checkpointing") else "gradient_checkpointing"
     )
-    defaults = {
+    defaults: dict[str, Any] = {
         "use_cpu": not gpu,
         "bf16": gpu and not options.get("fp16") and torch.cuda.is_bf16_supported(including_emulation=False),
         "dataloader_pin_memory": gpu,
@@ -49,6 +47,15 @@ def arguments(kind: type, options: dict[str, Any], folder: Path, device: str | N
         "save_steps": 10**9,  # The clock saves.
         checkpointing: options.get("gradient_checkpointing", False),
     }
+    if options.get("fsdp"):  # Otherwise each rank holds every weight's whole gradient until the step's last pass.
+        defaults["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+        if isinstance(given := options.get("accelerator_config"), dict):
+            options = options | {"accelerator_config": defaults["accelerator_config"] | given}
+    # `KeptModels` chooses the best model. Only a learning rate that follows the validation needs the trainer to know.
+    ours = ["load_best_model_at_end"]
+    if options.get("lr_scheduler_type") not in ("reduce_lr_on_plateau", "greedy"):
+        ours += ["metric_for_best_model", "greater_is_better"]
+    options = {key: value for key, value in options.items() if key not in ours}
     try:
         args = kind(**defaults | options, output_dir=str(folder))
     except (ValueError, TypeError, ImportError, RuntimeError) as error:
@@ -78,15 +85,45 @@ def fit(
     *,
     too_long: int,
     stride: int = 1,
-    waited: Callable[[], float] | None = None,
+    spent: Callable[[], dict[str, float]] = dict,
 ) -> output.Summary:
-    """Train, save the model in the output folder, and clear the checkpoints away."""
+    """Train, save the model in the output folder, and clear the checkpoints away. `spent` gives parts of the time."""
     folder = Path(trainer.args.output_dir)
     trainer.accelerator.wait_for_everyone()
-    checkpoint = output.last_checkpoint(folder)
-    if checkpoint and not (checkpoint / TRAINER_STATE_NAME).exists():
-        raise UserError(f"{checkpoint} has lost its step, so training cannot continue from it: delete it")
+    if checkpoint := output.last_checkpoint(folder):
+        _prepare_to_continue(trainer, checkpoint)
     clock = ClockCallback(config, output.seconds_spent(checkpoint), stride)
+    prepare(trainer, config)
+    for callback in (NewLimits(), clock, KeptModels(trainer, config, getattr(trainer, "measured_on", ""))):
+        trainer.add_callback(callback)
+    with ExitStack() as stack:
+        if trainer.is_world_process_zero():
+            trainer.add_callback(RunLog(stack, clock, spent))
+            trainer.add_callback(ProgressBar(stack, title, shown))
+            if "wandb" in trainer.args.report_to:
+                stack.enter_context(_wandb_run(trainer.args, title))
+        _train(trainer, checkpoint)
+
+    waited = spent().get(output.WAITING)
+    summary = output.Summary(
+        steps=trainer.state.global_step,
+        seconds=clock.seconds,
+        rows=len(trainer.train_dataset),
+        too_long=too_long,
+        judge_seconds=waited,
+        judge_share=waited and waited / clock.seconds,
+        history=history(trainer.state),
+    )
+    save_final(trainer, config, folder)
+    if trainer.args.should_save:
+        output.close(folder, summary, config.keeps_checkpoints, config.keep_optimizer)
+    release_gpu()
+    trainer.accelerator.wait_for_everyone()
+    return summary
+
+
+def prepare(trainer: Any, config: TrainConfig) -> None:
+    """Give a trainer its optimiser, and silence it."""
     if config.muon:
         if trainer.is_fsdp_enabled:
             raise UserError("muon needs whole matrices, which fsdp splits")
@@ -95,37 +132,43 @@ def fit(
         _keep_freed_memory()
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)
-    trainer.add_callback(clock)
-    with ExitStack() as stack:
-        if trainer.is_world_process_zero():
-            trainer.add_callback(ProgressBar(stack, title, shown))
-            if "wandb" in trainer.args.report_to:
-                stack.enter_context(_wandb_run(trainer.args, title))
-        try:
-            trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-        except JudgeOutage as error:
-            raise JudgeOutage(f"training stopped: {error}. {_save_checkpoint(trainer)}") from None
 
-    history = [
-        {key: _finite(value) for key, value in row.items()} for row in trainer.state.log_history if "loss" in row
-    ]
-    summary = output.Summary(
-        steps=trainer.state.global_step,
-        seconds=clock.seconds,
-        rows=len(trainer.train_dataset),
-        too_long=too_long,
-        judge_seconds=waited and waited(),
-        judge_share=waited and waited() / clock.seconds,
-        history=history,
-    )
-    _save(trainer, config, folder)
-    if trainer.args.should_save:
-        write_atomic(folder / output.SUMMARY, summary.model_dump_json(indent=1))
-        for leftover in [*output.checkpoints(folder), folder / "base"]:
-            shutil.rmtree(leftover, ignore_errors=True)
-    release_gpu()
+
+def _prepare_to_continue(trainer: Any, checkpoint: Path) -> None:
+    logged, trainer.resumed_step = output.saved_history(checkpoint), output.step_of(checkpoint)
+    if trainer.args.should_save and not (checkpoint / output.TRAINER_STATE).exists():  # It holds only final weights.
+        state = TrainerState(
+            epoch=output.reached(checkpoint).epoch,
+            global_step=trainer.resumed_step,
+            log_history=logged,
+            train_batch_size=trainer.args.train_batch_size,
+            stateful_callbacks=[TrainerControl()],  # type: ignore[list-item]
+        )
+        state.compute_steps(trainer.args, max(trainer.args.max_steps, 1))
+        with replacing(checkpoint / output.TRAINER_STATE) as draft:
+            state.save_to_json(str(draft))
+    if is_peft_model(trainer.model) and (checkpoint / "ref").is_dir():
+        # Beside the frozen copy that a KL term adds, the trainer would not load the adapter that is being trained.
+        from peft import load_peft_weights, set_peft_model_state_dict
+
+        set_peft_model_state_dict(trainer.model, load_peft_weights(str(checkpoint), device="cpu"))
     trainer.accelerator.wait_for_everyone()
-    return summary
+
+
+def _train(trainer: Any, checkpoint: Path | None) -> None:
+    try:
+        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+    except JudgeOutage as error:
+        raise JudgeOutage(f"training stopped: {error}. {save_checkpoint(trainer)}") from None
+    except UserError:
+        raise
+    except Exception:
+        control = trainer.control  # A step ends with a log, a validation and a checkpoint, and each clears its flag.
+        if control.should_log or control.should_evaluate or not control.should_save:
+            raise
+        folder = Path(trainer.args.output_dir)
+        with saving(folder / f"checkpoint-{trainer.state.global_step}", folder):
+            raise
 
 
 def _keep_freed_memory() -> None:
@@ -157,49 +200,3 @@ def _wandb_run(args: Any, title: str) -> Any:
         return wandb.init(project=project, dir=folder, name=args.run_name, job_type=title, mode=mode)
     except wandb.Error as error:
         raise UserError(f"wandb cannot start: {error}") from None
-
-
-def _save_checkpoint(trainer: Any) -> str:
-    """Save the last finished step from within the next, which the trainer has no public way to do, and say so."""
-    step, accelerator = trainer.state.global_step, trainer.accelerator
-    if step == 0:
-        return "No step had been made: the same command starts again"
-    folder = Path(trainer.args.output_dir) / f"checkpoint-{step}"
-    sealed = (folder / output.SEAL).exists()
-    accelerator.wait_for_everyone()  # All have looked before one seals it.
-    if not sealed:
-        trainer.save_model(str(folder))
-        if trainer.is_fsdp_enabled:
-            plugin = accelerator.state.fsdp_plugin
-            save_fsdp_model(plugin, accelerator, trainer.model, str(folder), adapter_only=True)
-            save_fsdp_optimizer(plugin, accelerator, trainer.optimizer, trainer.model, str(folder))
-        elif trainer.args.should_save:
-            torch.save(trainer.optimizer.state_dict(), folder / OPTIMIZER_NAME)
-        if trainer.args.should_save:
-            torch.save(trainer.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
-            trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))
-        trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
-        accelerator.wait_for_everyone()  # The launcher ends every rank as soon as one has left.
-    return f"Step {step} is saved in {folder}: the same command continues from there"
-
-
-def _save(trainer: Any, config: TrainConfig, folder: Path) -> None:
-    """The trainer gathers the weights from wherever they are, but cannot choose their type or their shards."""
-    trainer.model.config.use_cache = True  # Training turned it off, and inference would be very slow without it.
-    if trainer.is_fsdp_enabled:  # Under any other type, the trainer would save nothing.
-        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-    if is_peft_model(trainer.model) or not (config.save_dtype or config.shard_megabytes):
-        trainer.save_model(str(folder))
-        return
-    draft = folder / "checkpoint-0"  # Never sealed, so it is cleared away whatever happens.
-    trainer.save_model(str(draft))
-    if trainer.args.should_save:
-        model = AutoModelForCausalLM.from_pretrained(
-            draft, dtype=config.save_dtype or "auto", trust_remote_code=trainer.args.trust_remote_code
-        )
-        model.save_pretrained(folder, max_shard_size=f"{config.shard_megabytes or 50_000}MB")
-        trainer.processing_class.save_pretrained(folder)
-
-
-def _finite(value: Any) -> Any:
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -15,6 +15,7 @@ from kernelloop.policy.rows import context_of
 from kernelloop.training import scratch
 from kernelloop.training.config import Lora, Scratch, base_of
 from kernelloop.training.output import last_checkpoint
+from kernelloop.training.saving import saving
 
 # For models that have no chat template. It is saved with the trained model, so inference uses it too.
 PLAIN_TEMPLATE = (
@@ -31,8 +32,12 @@ def locate(model: str | Scratch, texts: Callable[[], Sequence[str]], args: Any) 
         return located(model)
     folder = Path(args.output_dir) / "base"
     with args.main_process_first(local=False):
-        if args.process_index == 0 and not (folder.exists() and last_checkpoint(folder.parent)):
-            scratch.create(model, scratch.train_tokenizer(texts(), model), folder, args.seed)
+        checkpoint = last_checkpoint(folder.parent)
+        if args.process_index == 0 and not (folder.exists() and checkpoint):
+            # A run that is extended has cleared this folder away, and must keep the tokenizer that it has.
+            tokenizer = load_tokenizer(str(folder.parent)) if checkpoint else scratch.train_tokenizer(texts(), model)
+            with saving(folder, folder.parent):
+                scratch.create(model, tokenizer, folder, args.seed)
     return str(folder)
 
 

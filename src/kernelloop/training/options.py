@@ -30,6 +30,9 @@ _BOUNDS: dict[str, dict[str, Any]] = {
     "generation_batch_size": {"ge": 2},
     "steps_per_generation": {"ge": 1},
     "temperature": {"gt": 0},
+    "eval_steps": {"ge": 0},
+    "per_device_eval_batch_size": {"ge": 1},
+    "num_generations_eval": {"ge": 1},
     # The trainer deletes old checkpoints before the new one is known to be whole.
     "save_total_limit": {"ge": 2},
 }

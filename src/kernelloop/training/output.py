@@ -1,27 +1,23 @@
-"""A training run's folder: whose it is, how far the run came, and which checkpoints are whole."""
+"""A training run's folder: its files, how far the run came, and which checkpoints are whole."""
 
-import hashlib
 import json
-import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import ValidationError
 
-from kernelloop.core.errors import UserError
+from kernelloop.core.errors import UserError, cannot
 from kernelloop.core.files import read_text, write_atomic
-from kernelloop.core.journal import Journal
 from kernelloop.core.record import Record
-from kernelloop.core.resume import Keys, guard
-from kernelloop.training.config import Scratch, TrainConfig
-from kernelloop.training.launch import is_main_rank
 
-SETTINGS = "settings.jsonl"
-SUMMARY = "training.json"
-SEAL = "whole.json"
+SETTINGS, SUMMARY, LOG = "settings.jsonl", "training.json", "log.jsonl"
+SEAL, TRAINER_STATE = "whole.json", "trainer_state.json"
+BEST, BEST_SCORE, KEPT, RESUME = "best", "best.json", "kept", "resume"
+ROLLOUTS, VALIDATED = "rollouts", "validation"
+WAITING, GENERATING = "waiting for the judge", "generating"
+"""Parts of a run's time, as its log names them."""
+_WEIGHTS = ("*.safetensors", "*.safetensors.index.json", "*config.json")
 
 
 class Summary(Record):
@@ -39,6 +35,25 @@ class Summary(Record):
     history: list[dict[str, Any]]
 
 
+class BestScore(Record):
+    """The validation that the model in `best/` won."""
+
+    version: Literal[1] = 1
+    step: int
+    metric: str
+    value: float
+    measured_on: str
+    """Identifies the held-out data and the judge's rules. Only scores that share it are compared."""
+
+
+class Reached(NamedTuple):
+    """How far the saved part of a run goes."""
+
+    step: int = 0
+    epoch: float = 0.0
+    seconds: float = 0.0
+
+
 def read_summary(folder: Path) -> Summary | None:
     if not (folder / SUMMARY).exists():
         return None
@@ -48,10 +63,21 @@ def read_summary(folder: Path) -> Summary | None:
         raise UserError(f"{folder / SUMMARY} is damaged, or from another version: choose another output") from None
 
 
+def read_best(folder: Path) -> BestScore | None:
+    if not (path := folder / BEST / BEST_SCORE).exists():
+        return None
+    with cannot(f"read {path}", ValidationError):
+        return BestScore.model_validate_json(read_text(path))
+
+
 def checkpoints(folder: Path) -> list[Path]:
     """Whole or not, oldest first."""
     found = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdecimal()]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
 def last_checkpoint(folder: Path) -> Path | None:
@@ -63,36 +89,73 @@ def seal(checkpoint: Path, seconds: float) -> None:
     write_atomic(checkpoint / SEAL, json.dumps({"version": 1, "seconds": seconds}))
 
 
+def drop_unsealed(folder: Path) -> None:
+    for checkpoint in checkpoints(folder):
+        if not (checkpoint / SEAL).exists():
+            shutil.rmtree(checkpoint, ignore_errors=True)
+
+
 def seconds_spent(checkpoint: Path | None) -> float:
-    return json.loads(read_text(checkpoint / SEAL))["seconds"] if checkpoint else 0.0
+    if checkpoint is None:
+        return 0.0
+    with cannot(f"read {checkpoint / SEAL}", ValueError, LookupError, TypeError):
+        return float(json.loads(read_text(checkpoint / SEAL))["seconds"])
+
+
+def saved_history(checkpoint: Path) -> list[dict[str, Any]]:
+    """All that was logged up to a checkpoint."""
+    if not (checkpoint / TRAINER_STATE).exists():
+        if summary := read_summary(checkpoint):  # `reopen` made it.
+            return summary.history
+        raise UserError(f"{checkpoint} has lost its step, so training cannot continue from it: delete it")
+    with cannot(f"read {checkpoint / TRAINER_STATE}", ValueError, LookupError, TypeError):
+        return list(json.loads(read_text(checkpoint / TRAINER_STATE))["log_history"])
 
 
 def has_progress(folder: Path) -> bool:
     return (folder / SUMMARY).exists() or last_checkpoint(folder) is not None
 
 
-@contextmanager
-def claim(
-    folder: Path, config: TrainConfig, model: str | Scratch, data: str, may_change: Keys | None = None
-) -> Iterator[None]:
-    """Hold `folder` for one run, and refuse it if it holds the work of another. `data` is text that identifies it."""
-    if not is_main_rank():
-        yield
-        return
-    holds_model = checkpoints(folder) or any(folder.glob("*config.json")) or (folder / "base").exists()
-    if holds_model and not (folder / SETTINGS).exists() and not (folder / SUMMARY).exists():
-        raise UserError(f"{folder} holds a model that kernelloop did not train there: choose another output")
-    if isinstance(model, str) and Path(model).is_dir():
-        model = os.path.relpath(model, folder)  # So that a run's folder can move.
-    settings = config.model_copy(update={"model": model, "data": hashlib.sha256(data.encode()).hexdigest()[:16]})
-    with Journal(folder / SETTINGS) as journal:
-        earlier = [row.get("settings") for row in journal][-1:]
-        if earlier and has_progress(folder):
-            refusal = "{} holds a run with other settings ({}): choose another output"
-            guard(earlier[0], settings, lambda change: refusal.format(folder, change), may_change)
-        if earlier != [values := settings.model_dump(mode="json", exclude=may_change)]:
-            journal.append({"version": 1, "settings": values})
+def reached(folder: Path) -> Reached:
+    if summary := read_summary(folder):
+        step, seconds, history = summary.steps, summary.seconds, summary.history
+    elif checkpoint := last_checkpoint(folder):
+        step, seconds, history = step_of(checkpoint), seconds_spent(checkpoint), saved_history(checkpoint)
+    else:
+        return Reached()
+    return Reached(step, max((row.get("epoch") or 0.0 for row in history), default=0.0), seconds)
+
+
+def close(folder: Path, summary: Summary, keep_checkpoints: bool, keep_last: bool) -> None:
+    """Mark a run as finished. Of checkpoints that do not stay, the last step's may become `resume/`."""
+    write_atomic(folder / SUMMARY, summary.model_dump_json(indent=1))
+    drop_unsealed(folder)
+    for leftover in (folder / "base", folder / RESUME):
+        shutil.rmtree(leftover, ignore_errors=True)
+    if not keep_checkpoints:
         for checkpoint in checkpoints(folder):
-            if not (checkpoint / SEAL).exists():
-                shutil.rmtree(checkpoint)
-        yield
+            if keep_last and step_of(checkpoint) == summary.steps:
+                checkpoint.rename(folder / RESUME)
+            else:
+                (checkpoint / SEAL).unlink()
+        drop_unsealed(folder)
+
+
+def can_resume(folder: Path, summary: Summary) -> bool:
+    """Whether a finished run still has its optimiser."""
+    return any((folder / name / SEAL).exists() for name in (RESUME, f"checkpoint-{summary.steps}"))
+
+
+def reopen(folder: Path, summary: Summary) -> None:
+    """Make a finished run one that stopped at its last step. With no saved optimiser, its weights alone serve."""
+    checkpoint = folder / f"checkpoint-{summary.steps}"
+    with cannot(f"write {checkpoint}"):
+        drop_unsealed(folder)
+        if not can_resume(folder, summary):
+            checkpoint.mkdir()
+            for path in {path for pattern in (*_WEIGHTS, SUMMARY) for path in folder.glob(pattern)}:
+                shutil.copy(path, checkpoint)
+            seal(checkpoint, summary.seconds)
+        elif not checkpoint.exists():
+            (folder / RESUME).rename(checkpoint)
+        (folder / SUMMARY).unlink()
