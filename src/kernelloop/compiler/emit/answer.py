@@ -35,6 +35,8 @@ def write_answer(graph: Graph, model: ModelClass, steps: Steps) -> str:
     imports = ["import torch", "import torch.nn as nn", "import triton", "import triton.language as tl"]
     if any("libdevice." in text for text in definitions):
         imports.append("from triton.language.extra import libdevice")
+    if any(descriptor for kernel in kernels.values() for _, descriptor in kernel.operands):
+        imports.append("from triton.tools.tensor_descriptor import TensorDescriptor")
     taken = [text for text in model.definitions if not text.startswith(("import ", "from "))]
     imports = [*(text for text in model.definitions if text not in taken and text not in imports), *imports]
     forward = _forward(graph, model, steps, kernels)

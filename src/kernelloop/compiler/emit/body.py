@@ -41,6 +41,9 @@ class Binding(NamedTuple):
     axes: Axes = SCALAR
     ragged: bool = False
     """Whether some lanes are beyond its size."""
+    start: str = "0"
+    block: int = 1
+    """For a variable along a tile: its first lane's value, and how many lanes there are."""
     parents: frozenset[Var] = frozenset()
     """For an index that was loaded or computed: the variables that it came from."""
 
@@ -76,8 +79,10 @@ class Body:
         self.add(f"{name} = {value.text}")
         return Expression(name, value.axes)
 
-    def bind(self, var: Var, text: str, axes: Axes | None = None, ragged: bool = False) -> None:
-        self.bindings[var] = Binding(text, self.depth, axes or {}, ragged)
+    def bind(
+        self, var: Var, text: str, axes: Axes = SCALAR, ragged: bool = False, start: str = "0", block: int = 1
+    ) -> None:
+        self.bindings[var] = Binding(text, self.depth, axes, ragged, start, block)
 
     def lanes(self, length: str, axis: int) -> str:
         """The numbers from 0 along one axis of a tile."""

@@ -7,7 +7,6 @@ from kernelloop.compiler.emit.text import Names, called, indented, noun, number
 from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.plan.fusion import FusedKernel, reads_of
-from kernelloop.compiler.plan.kernels import operands_of
 from kernelloop.compiler.plan.steps import Steps, library_name
 from kernelloop.compiler.plan.strides import channels_last, has_order
 from kernelloop.compiler.schedule import KernelSchedule, cdiv
@@ -51,7 +50,13 @@ class ForwardWriter:
             if isinstance(tensor.op, ops.Scatter):
                 self.lines.append(f"{self._held[tensor]}.copy_({self._text(tensor.args[0])})")
         source = self._kernels[name]
-        arguments = [*map(self._text, [*operands_of(kernel), *kernel.writes]), *source.options]
+        arguments = []
+        for place, descriptor in source.operands:
+            text = self._text(kernel.reads[place])
+            if descriptor:
+                text = f"TensorDescriptor({text}, {', '.join(str(list(each)) for each in descriptor[1:])})"
+            arguments.append(text)
+        arguments += [*map(self._text, kernel.writes), *source.options]
         self.lines += called(f"{name}[({source.programs},)]", arguments, INDENT)
 
     def _allocate(self, tensor: Tensor) -> str:

@@ -1,9 +1,11 @@
 """One fused kernel as a Triton function."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from kernelloop.compiler.emit.body import Body, Expression
+from kernelloop.compiler.emit.descriptors import Descriptor, Descriptors
 from kernelloop.compiler.emit.products import Products
 from kernelloop.compiler.emit.reductions import Reductions
 from kernelloop.compiler.emit.text import Names, called, indented, noun
@@ -14,7 +16,7 @@ from kernelloop.compiler.ir.index import Var, offset, vars_of
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.plan.frame import INT32_LIMIT
 from kernelloop.compiler.plan.fusion import FusedKernel
-from kernelloop.compiler.plan.kernels import Tiling, operands_of
+from kernelloop.compiler.plan.kernels import Tiling
 from kernelloop.compiler.plan.strides import Strides
 from kernelloop.compiler.schedule import cdiv
 
@@ -29,6 +31,8 @@ class KernelSource:
 
     text: str
     programs: int
+    operands: tuple[tuple[int, Descriptor | None], ...]
+    """For each of its first parameters: a place among the kernel's reads, and the descriptor if it takes one."""
     options: tuple[str, ...]
 
 
@@ -45,9 +49,9 @@ class KernelWriter:
         self._blocks = dict(zip(frame.tiles, tiling.blocks, strict=True))
         self._order = frame.tiles[::-1] if tiling.swapped else frame.tiles
         self._lengths = {axis: LENGTHS[var.name] for axis, var in enumerate(self._order)}
-        names = Names([*(var.name for var in frame.tiles), *LENGTHS.values(), "program", "multiply"])
+        names = Names([*(var.name for var in frame.tiles), *LENGTHS.values(), "program", "pair", "multiply"])
         stems = Names()
-        self._reads = {tensor: f"{stems.new(noun(tensor))}_ptr" for tensor in operands_of(kernel)}
+        self._reads = {tensor: f"{stems.new(noun(tensor))}_ptr" for tensor in kernel.reads}
         self._writes = {each: f"{stems.new(noun(each))}_ptr" for each in kernel.writes[:-1]}
         self._writes[kernel.writes[-1]] = f"{stems.new('out')}_ptr"
         names.taken |= {*self._reads.values(), *self._writes.values()}
@@ -56,7 +60,8 @@ class KernelWriter:
         axis = self._order.index(frame.across) if frame.across else 0
         block = self._blocks[frame.across] if frame.across else 1
         self._reductions = Reductions(self._values, kernel, axis, self._lengths.get(axis, ""), block)
-        products = Products(self._values, self._lengths, int(tiling.swapped))
+        self._descriptors = Descriptors(self._values, strides)
+        products = Products(self._values, self._descriptors, self._lengths, int(tiling.swapped))
         self._values.loopers = {
             ops.Reduce: self._reductions.reduce,
             ops.Scan: self._reductions.scan,
@@ -70,14 +75,19 @@ class KernelWriter:
         programs = self._place_program()
         self._store_all()
         lengths = [LENGTHS[var.name] for var in self._frame.tiles]
-        parameters = [*self._reads.values(), *self._writes.values(), *(f"{each}: tl.constexpr" for each in lengths)]
+        used, reads = set(re.findall(r"\w+_ptr", "\n".join(self._body.scopes[0].lines))), self._kernel.reads
+        operands: dict[str, tuple[int, Descriptor | None]] = {
+            text: (reads.index(descriptor.tensor), descriptor) for descriptor, text in self._descriptors.names.items()
+        }
+        operands |= {text: (place, None) for place, text in enumerate(self._reads.values()) if text in used}
+        parameters = [*operands, *self._writes.values(), *(f"{each}: tl.constexpr" for each in lengths)]
         lines = ["@triton.jit", *called(f"def {name}", parameters, 0, ":")]
         lines += indented([f'"""{self._summary()}"""', *self._body.scopes[0].lines])
         options = [f"{length}={block}" for length, block in zip(lengths, self._tiling.blocks, strict=True)]
         options.append(f"num_warps={self._tiling.warps}")
         if self._frame.products:
             options.append(f"num_stages={self._tiling.stages}")
-        return KernelSource("\n".join(lines) + "\n", programs, tuple(options))
+        return KernelSource("\n".join(lines) + "\n", programs, tuple(operands.values()), tuple(options))
 
     def _summary(self) -> str:
         root = self._kernel.writes[-1]
@@ -121,9 +131,10 @@ class KernelWriter:
         length, lanes = self._lengths[axis], self._body.lanes(self._lengths[axis], axis)
         if tile and var.size >= INT32_LIMIT:
             tile = f"tl.cast({tile}, tl.int64)"
+        start = f"{tile} * {length}" if tile else "0"
         if var.size > 1:
-            self._body.add(f"{var.name} = {tile} * {length} + {lanes}" if tile else f"{var.name} = {lanes}")
-        self._body.bind(var, var.name, {axis: length}, var.size % self._blocks[var] > 0)
+            self._body.add(f"{var.name} = {start} + {lanes}" if tile else f"{var.name} = {lanes}")
+        self._body.bind(var, var.name, {axis: length}, var.size % self._blocks[var] > 0, start, self._blocks[var])
 
     def _store_all(self) -> None:
         stores, reductions = self._frame.stores, self._reductions

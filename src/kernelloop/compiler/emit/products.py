@@ -5,13 +5,15 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelloop.compiler.emit.body import Expression
+from kernelloop.compiler.emit.body import Binding, Expression
+from kernelloop.compiler.emit.descriptors import Descriptors
 from kernelloop.compiler.emit.reductions import finite
 from kernelloop.compiler.emit.text import noun, triton_type
 from kernelloop.compiler.emit.values import Guards, Values
 from kernelloop.compiler.ir import access, ops
 from kernelloop.compiler.ir.access import Guard
 from kernelloop.compiler.ir.index import ZERO, Index, Indices, Var, unflatten, vars_of
+from kernelloop.compiler.ir.scalars import PRODUCT
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.schedule import cdiv, power_of_two
 
@@ -26,76 +28,106 @@ class TapRule(NamedTuple):
     first: Index
     skip: int
     steps: int
-    guards: Guards = ()
+    taps: int
+    reaches: Guard
+    """Fails where no tap at all reaches the result."""
 
 
 class Products:
     """Writes them for one kernel. `lengths` names a tile's two axes, and its rows lie along `row_axis`."""
 
-    def __init__(self, values: Values, lengths: dict[int, str], row_axis: int) -> None:
-        self._values, self._body, self._lengths, self._row_axis = values, values.body, lengths, row_axis
+    def __init__(self, values: Values, descriptors: Descriptors, lengths: dict[int, str], row_axis: int) -> None:
+        self._values, self._descriptors, self._body = values, descriptors, values.body
+        self._lengths, self._row_axis = lengths, row_axis
 
     def matmul(self, tensor: Tensor, at: Indices, guards: Guards) -> Expression:
         assert isinstance(tensor.op, ops.Matmul)
-        (a, b), size = tensor.args, tensor.args[0].shape[-1]
-        block = max(16, power_of_two(size)) if isinstance(tensor.op, ops.Scores) else tensor.op.schedule.tiles[2]
+        (a, b), size, chosen = tensor.args, tensor.args[0].shape[-1], tensor.op.schedule
+        block = max(16, power_of_two(size)) if isinstance(tensor.op, ops.Scores) else chosen.tiles[2]
         roles, steps = access.roles(tensor, at), cdiv(size, block)
         lengths = self._lengths | self._body.axes(vars_of((*roles.m, roles.n)))
         total = self._zeros(noun(tensor), lengths) if steps > 1 else None
-        left, right = self._depth_lanes(block)
+        by_tma = "tma" in chosen.method and size % block == 0
         with self._steps(steps, str(steps), False) as step:
-            operands = []
-            for operand, lane, axis in (a, left, self._row_axis), (b, right, 1 - self._row_axis):
-                k = step * block + lane
-                inner = (*at[:-1], k) if lane is left else (*roles.batch, k, roles.n)
-                own = (*guards, Guard(k, size))
-                operands.append(self._operand(operand, inner, own, {axis: lengths[axis], 1 - axis: str(block)}))
+            left, right = self._terms(step, size, block, size % block == 0)
+            operands = [
+                (by_tma and self._descriptors.matrix(operand, inner))
+                or self._operand(operand, inner, guards, {axis: lengths[axis], 1 - axis: str(block)})
+                for operand, inner, axis in (
+                    (a, (*at[:-1], left), self._row_axis),
+                    (b, (*roles.batch, right, roles.n), 1 - self._row_axis),
+                )
+            ]
             total = self._dot(noun(tensor), operands, total, lengths)
         return self._narrowed(total, at)
 
     def conv(self, tensor: Tensor, at: Indices, guards: Guards) -> Expression:
+        """If neighbouring pixels differ in their phase, the even ones and the odd ones are each a product."""
+        body, axis = self._body, self._row_axis
+        pixel = next((var for var in vars_of(access.phases(tensor, at)) if body.bindings[var].axes), None)
+        if pixel is None:
+            return self._narrowed(self._conv(tensor, at, guards, self._lengths), at)
+        whole, pair, length = body.bindings[pixel], Var("pair", pixel.size // 2), f"{self._lengths[axis]} // 2"
+        start = "" if whole.start == "0" else f"{whole.start} // 2 + "
+        if pair.size > 1:
+            body.add(f"pair = {start}{body.lanes(length, axis)}")
+        body.bind(pair, "pair", {axis: length}, whole.ragged, f"{whole.start} // 2", whole.block // 2)
+        halves = []
+        for phase in 0, 1:
+            values = {pixel: (pair.index * 2 if pair.size > 1 else ZERO) + phase}
+            kept = tuple(Guard(guard.at.substitute(values), guard.size) for guard in guards)
+            inner = tuple(part.substitute(values) for part in at)
+            halves.append(self._conv(tensor, inner, kept, self._lengths | {axis: length}).text)
+        text = "tl.interleave({}, {})" if axis == 1 else "tl.interleave({}.T, {}.T).T"
+        return self._narrowed(body.assign(noun(tensor), Expression(text.format(*halves), self._lengths)), at)
+
+    def _conv(self, tensor: Tensor, at: Indices, guards: Guards, lengths: dict[int, str]) -> Expression:
         """The summed axis runs over the taps, and within each over the channels."""
         op, (x, weight), body = tensor.op, tensor.args, self._body
         assert isinstance(op, ops.Conv)
         roles, block, channels = access.roles(tensor, at), op.schedule.tiles[2], x.shape[1] // op.groups
         rules = [_tap_rule(op, axis, at[axis + 2], weight.shape[axis + 2]) for axis in range(tensor.rank - 2)]
-        shape = [*(rule.steps for rule in rules), channels]
-        size, total = math.prod(shape), self._zeros(noun(tensor), self._lengths)
-        uneven = any(taps % rule.skip for taps, rule in zip(weight.shape[2:], rules, strict=True))
-        counts = self._tap_counts(rules, weight) if uneven and channels % block == 0 else None
-        steps = cdiv(size, block)
+        shape, letters = [*(rule.steps for rule in rules), channels], "dhw"[-len(rules) :]
+        size, total = math.prod(shape), self._zeros(noun(tensor), lengths)
+        in_blocks, steps = channels % block == 0, cdiv(size, block)
+        uneven = any(rule.first.bounds[1] + (rule.steps - 1) * rule.skip >= rule.taps for rule in rules)
+        counts = self._tap_counts(rules) if uneven and in_blocks else []
         count = " * ".join(each for each in [*counts, str(channels // block)] if each != "1") if counts else str(steps)
-        left, right = self._depth_lanes(block)
+        by_tma = "tma" in op.schedule.method and in_blocks and all(rule.reaches.always for rule in rules)
         unrolled = op.schedule.stages == 1 and steps <= MAX_UNROLLED and not counts
-        with self._steps(steps, count or "1", unrolled) as step:
-            operands = []
-            counted = self._counted(step, channels // block, counts, rules) if counts else None
-            for lane, axis in (left, self._row_axis), (right, 1 - self._row_axis):
-                k = step * block + lane
+        for letter, place in zip(letters, at[2:], strict=True):
+            body.name_atom(place, letter)
+        with self._steps(steps, count or "1", unrolled, bool(counts)) as step:
+            operands, counted = [], self._counted(step, channels // block, counts, rules)
+            for term, axis in zip(
+                self._terms(step, size, block, in_blocks), (self._row_axis, 1 - self._row_axis), strict=True
+            ):
+                *taps, channel = unflatten(term, shape)
                 if counted:
-                    *taps, channel = *counted[:-1], counted[-1] * block + lane
-                    own = list(guards)
-                else:
-                    *taps, channel = unflatten(k, shape)
-                    own = [*guards, Guard(k, size)]
-                    body.name_atom(channel, "in_channel")
-                own += [guard for rule in rules for guard in rule.guards]
-                if lane is left:
+                    taps, channel = counted, term % channels
+                reached = [rule.first + tap * rule.skip for rule, tap in zip(rules, taps, strict=True)]
+                own = [*guards, *(rule.reaches for rule in rules)]
+                own += map(Guard, reached, weight.shape[2:]) if uneven and not counts else ()
+                if axis == self._row_axis:
+                    for letter, tap in zip(letters, taps, strict=True):
+                        body.name_atom(tap, f"tap_{letter}")
                     places = [rule.start + tap * rule.move for rule, tap in zip(rules, taps, strict=True)]
                     own += map(Guard, places, x.shape[2:])
                     operand, inner = x, (at[0], roles.batch[0] * channels + channel, *places)
+                    copied = by_tma and self._descriptors.patch(x, inner)
+                elif op.flat_weight:
+                    (var,), whole = term.vars, Var("k", steps * block)
+                    body.bindings[whole] = body.bindings[var]._replace(ragged=False)
+                    operand, inner, term, copied = weight.base, (at[1], whole.index), whole.index, None
                 else:
-                    places = [rule.first + tap * rule.skip for rule, tap in zip(rules, taps, strict=True)]
                     pair = (roles.batch[0] * channels + channel, roles.n) if op.transposed else (at[1], channel)
-                    operand, inner = weight, (*pair, *places)
-                if uneven and not counted:
-                    reached = (rule.first + tap * rule.skip for rule, tap in zip(rules, taps, strict=True))
-                    own += map(Guard, reached, weight.shape[2:])
-                operands.append(
-                    self._operand(operand, inner, tuple(own), {axis: self._lengths[axis], 1 - axis: str(block)})
-                )
-            self._dot(noun(tensor), operands, total, self._lengths)
-        return self._narrowed(total, at)
+                    reached = list(map(self._in_range, reached, weight.shape[2:])) if counts else reached
+                    operand, inner = weight, (*pair, *reached)
+                    copied = by_tma and self._descriptors.matrix(weight, inner)
+                axes = {axis: lengths[axis], 1 - axis: str(block)}
+                operands.append(copied or self._operand(operand, inner, tuple(own), axes, term))
+            self._dot(noun(tensor), operands, total, lengths)
+        return total
 
     def attention(self, tensor: Tensor, at: Indices, guards: Guards) -> Expression:
         """Flash attention: a running maximum and sum for each query, over tiles of keys."""
@@ -129,18 +161,26 @@ class Products:
             body.add(f"{result} = tl.dot({weights}, {right}, {result} * {decay})")
         return self._narrowed(body.assign("attention", Expression(f"{result} / {total}", self._lengths)), at)
 
-    def _depth_lanes(self, block: int) -> tuple[Index, Index]:
-        """The summed axis within a step: as the operand with the rows has it, and as the other does."""
-        body, lanes = self._body, [Var("k", block), Var("k", block)]
-        name = body.once(("k", block), [], lambda: body.assign("k", Expression(f"tl.arange(0, {block})"))).text
-        with body.outside(0):
-            for axis, text in enumerate([f"{name}[:, None]", f"{name}[None, :]"]):
-                body.bind(lanes[axis], text, {axis: str(block)})
-        return lanes[1 - self._row_axis].index, lanes[self._row_axis].index
+    def _terms(self, step: Index, size: int, block: int, in_blocks: bool) -> tuple[Index, Index]:
+        """The summed axis in this step: as the operand with the rows has it, and as the other does.
+
+        With `in_blocks` the step and the lane stay apart, so that what only the step decides is a scalar.
+        """
+        body, lanes = self._body, f"tl.arange(0, {block})"
+        terms = [Var("k", block if in_blocks else size) for _ in range(2)]
+        if in_blocks or step == ZERO:
+            name, depth = body.once(("k", block), [], lambda: body.assign("k", Expression(lanes))).text, 0
+        else:
+            name, depth = body.assign("k", Expression(f"{body.index(step * block).text} + {lanes}")).text, body.depth
+        for axis, text in enumerate([f"{name}[:, None]", f"{name}[None, :]"]):
+            ragged = terms[axis].size % block > 0
+            body.bindings[terms[axis]] = Binding(text, depth, {axis: str(block)}, ragged, block=block)
+        left, right = (terms[axis].index for axis in (1 - self._row_axis, self._row_axis))
+        return (left + step * block, right + step * block) if in_blocks else (left, right)
 
     @contextlib.contextmanager
-    def _steps(self, most: int, count: str, unrolled: bool) -> Iterator[Index]:
-        if most == 1:
+    def _steps(self, most: int, count: str, unrolled: bool, may_be_none: bool = False) -> Iterator[Index]:
+        if most == 1 and not may_be_none:
             yield ZERO
             return
         step = Var(self._body.names.new("step"), most)
@@ -148,37 +188,46 @@ class Products:
             self._body.bind(step, step.name)
             yield step.index
 
-    def _tap_counts(self, rules: list[TapRule], weight: Tensor) -> list[str]:
+    def _tap_counts(self, rules: list[TapRule]) -> list[str]:
         """How many taps reach this program's phase, along each axis."""
         counts = []
-        for rule, taps in zip(rules, weight.shape[2:], strict=True):
-            count = self._body.index((rule.first * -1 + taps + rule.skip - 1) // rule.skip)
+        for rule in rules:
+            count = self._body.index((rule.first * -1 + rule.taps + rule.skip - 1) // rule.skip)
             counts.append(count.text if count.is_literal else self._body.assign("taps", count).text)
         return counts
 
     def _counted(self, step: Index, blocks: int, counts: list[str], rules: list[TapRule]) -> list[Index]:
-        """A step's taps and its block of channels, where only the running program knows how many taps there are."""
-        found, rest = [step % blocks], self._body.index(step // blocks).within(2)
-        for count, rule in zip(counts[::-1], rules[::-1], strict=True):
+        """A step's taps, where only the running program knows how many there are."""
+        found: list[Index] = []
+        rest = self._body.index(step // blocks).within(PRODUCT) if counts else ""
+        for count, rule, letter in zip(counts[::-1], rules[::-1], "whd", strict=False):
             tap = Var("tap", rule.steps)
             if rule.steps > 1:
-                self._body.bind(tap, self._body.assign("tap", Expression(f"{rest} % {count}")).text)
+                self._body.bind(tap, self._body.assign(f"tap_{letter}", Expression(f"{rest} % {count}")).text)
                 rest = f"{rest} // {count}"
             found.insert(0, tap.index if rule.steps > 1 else ZERO)
         return found
 
-    def _operand(self, tensor: Tensor, at: Indices, guards: Guards, axes: dict[int, str]) -> str:
+    def _in_range(self, tap: Index, taps: int) -> Index:
+        """A tap that the loop's own count keeps in range, as a variable whose size says so."""
+        if tap.bounds[1] < taps:
+            return tap
+        var = Var("tap", taps)
+        self._body.bind(var, self._body.assign("tap", self._body.index(tap)).text)
+        return var.index
+
+    def _operand(self, tensor: Tensor, at: Indices, guards: Guards, axes: dict[int, str], term: Index = ZERO) -> str:
         """A tile of it, with zeros wherever it has no element."""
-        body, used = self._body, vars_of(at)
-        tiled = {var for var in used if body.bindings[var].axes}
+        body, used = self._body, vars_of(at) | term.vars
         guards = tuple(
             guard
             for guard in dict.fromkeys(guards)
-            if not guard.always and all(body.axes([var]).items() <= axes.items() for var in guard.at.vars)
-            if all(var in tiled or var.name == "k" or not body.bindings[var].axes for var in guard.at.vars)
+            if not guard.always and all(var in used or not body.bindings[var].axes for var in guard.at.vars)
         )
+        summed = frozenset(var for var in used if var.name in ("k", "key"))
         used = used.union(*(guard.at.vars for guard in guards))
-        value = body.once((tensor, at, guards, "operand"), used, lambda: self._values.load(tensor, at, guards, "0.0"))
+        key = tensor, at, guards, "operand"
+        value = body.once(key, used, lambda: self._values.load(tensor, at, guards, "0.0", summed))
         if value.axes.keys() == axes.keys():
             return value.text
         return f"tl.broadcast_to({value.text}, {body.shape(axes)})"
@@ -204,10 +253,11 @@ class Products:
 def _tap_rule(op: ops.Conv, axis: int, place: Index, taps: int) -> TapRule:
     s, p, d = op.stride[axis], op.padding[axis], op.dilation[axis]
     if not op.transposed:
-        return TapRule(place * s - p, d, ZERO, 1, taps)
+        return TapRule(place * s - p, d, ZERO, 1, taps, taps, Guard(ZERO, 1))
     # Input i reaches i * s - p + k * d. So k * d must leave the same remainder by s as place + p does.
     common, phase = math.gcd(s, d), (place + p) % s
     skip = s // common
     first = phase // common * pow(d // common, -1, skip) % skip
     start = (place + p) // s + (ZERO if d == 1 else (phase - first * d) // s)
-    return TapRule(start, -(d // common), first, skip, cdiv(taps, skip), (Guard(phase % common, 1),))
+    steps = max(1, cdiv(taps - first.bounds[0], skip))
+    return TapRule(start, -(d // common), first, skip, steps, taps, Guard(phase % common, 1))

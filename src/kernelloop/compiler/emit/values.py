@@ -61,14 +61,21 @@ class Values:
             guards = tuple(guard for guard in guards if not related.isdisjoint(guard.at.vars))
         return guards, used.union(*(guard.at.vars for guard in guards))
 
-    def load(self, tensor: Tensor, at: Indices, guards: Guards, other: str | None = None) -> Expression:
-        """From a stored tensor, or a view of one, in the dtype that it is stored in."""
+    def load(
+        self,
+        tensor: Tensor,
+        at: Indices,
+        guards: Guards,
+        other: str | None = None,
+        summed: frozenset[Var] = frozenset(),
+    ) -> Expression:
+        """From a stored tensor or a view of one, in its own dtype. Lanes beyond a `summed` variable get `other` too."""
         while isinstance(tensor.op, ops.View):
             tensor, at = tensor.args[0], access.through_view(tensor, at)
         place = offset(at, self._strides(tensor))
         if other is None:
             guards, _ = self.relevant((place,), guards)
-        mask = self.body.mask(place.vars, guards)
+        mask = self.body.mask(place.vars | summed, guards)
         axes = {**self.body.axes(place.vars), **(mask.axes if mask else {})}
         arguments = [self.body.pointer(self.pointers[tensor], place, axes)]
         if mask:

@@ -177,6 +177,8 @@ class Conv(Product):
     dilation: Ints
     groups: int = 1
     transposed: bool = False
+    flat_weight: bool = False
+    """The weight is a view of a matrix with a row for each output channel: taps, then channels, then zeros."""
 
 
 @dataclass(frozen=True)

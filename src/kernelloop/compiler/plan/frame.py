@@ -1,14 +1,16 @@
 """A kernel's frame: which axes its programs divide among them, which lie along its tiles, and which it reduces."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from kernelloop.compiler.ir import access, ops
 from kernelloop.compiler.ir.access import Guard, Read
-from kernelloop.compiler.ir.index import Atom, Index, Indices, Var, offset, unflatten, vars_of, volume
+from kernelloop.compiler.ir.index import ZERO, Atom, Index, Indices, Var, offset, unflatten, vars_of, volume
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.plan.strides import Strides
 from kernelloop.compiler.plan.survey import Misfit, Survey
+from kernelloop.compiler.schedule import cdiv
 
 INT32_LIMIT = 2**31 - 2**20
 """A little below what 32 bits hold, since a last tile reaches beyond its axis."""
@@ -16,6 +18,7 @@ MAX_WHOLE = 256
 """The longest axis that a product's tile can hold whole, and so reduce."""
 MIN_WHOLE = 32
 """The shortest piece of a longer axis that is worth a tile of its own."""
+MAX_PADDING = 1.5
 LARGE_IMAGE = 2048
 """From this many pixels on, tiles stay inside one image: little is wasted, and offsets stay small."""
 
@@ -61,29 +64,41 @@ def frame_for(stored: Sequence[Tensor], is_loaded: Callable[[Tensor], bool], str
     """For a kernel that stores these tensors, each of which is needed for the last. Raises `Misfit`."""
     survey = Survey(stored[-1], lambda tensor: tensor not in stored and is_loaded(tensor))
     stores = [*(_covering(survey, tensor) for tensor in stored[:-1]), Read(stored[-1], survey.at)]
+    values: dict[Var, Index] = {}
+    phases, guards = list(survey.phases), list(survey.guards)
+    scalars = [var for var in survey.own if var not in phases]
     if survey.products:
         groups = _around_products(survey)
+        if paired := _paired_phase(survey, groups[0], strides):
+            phases.remove(paired)
+        if patch := _patch(survey, groups[0], paired):
+            groups[0] = [inner for _, inner in patch.values()]
+            for var, (outer, inner) in patch.items():
+                values[var] = (outer.index * inner.size if outer.size > 1 else ZERO) + inner.index
+                guards += [Guard(var.index, var.size)] if var.size % inner.size else []
+                scalars += [outer] if outer.size > 1 else []
+        groups[0] += [paired] if paired else []
         names = ("pixel", "channel") if isinstance(survey.products[0].tensor.op, ops.Conv) else ("row", "col")
     else:
         groups = _around_memory(survey, stores, strides)
         names = ("row", "col") if len(groups) == 2 else ("index",)
-    values: dict[Var, Index] = {}
-    tiles = []
+    tiles, along = [], {}
     for name, group in zip(names, groups, strict=False):
         tiles.append(Var(name, volume(group)))
-        values |= zip(group, unflatten(tiles[-1].index, [var.size for var in group]), strict=True)
+        along |= zip(group, unflatten(tiles[-1].index, [var.size for var in group]), strict=True)
+    values = along | {var: value.substitute(along) for var, value in values.items()}
 
     def placed(at: Indices) -> Indices:
         return tuple(part.substitute(values) for part in at)
 
-    guards = tuple(Guard(guard.at.substitute(values), guard.size) for guard in survey.guards)
+    ragged = tuple(Guard(guard.at.substitute(values), guard.size) for guard in guards)
     return Frame(
         tiles=tiles,
-        scalars=[var for var in survey.own if var not in values and var not in survey.phases],
-        phases=survey.phases,
+        scalars=[var for var in scalars if var not in values],
+        phases=phases,
         across=tiles[groups.index(survey.across)] if survey.across else None,
         part=survey.part,
-        stores=[Read(store.tensor, placed(store.at), guards) for store in stores],
+        stores=[Read(store.tensor, placed(store.at), ragged) for store in stores],
         products=[*dict.fromkeys(product.tensor for product in survey.products)],
         reductions=survey.reductions,
         taps=volume(survey.loops),
@@ -130,6 +145,50 @@ def _around_products(survey: Survey) -> list[list[Var]]:
     if not (rows and columns) and first is not survey.root and min(first.shape) > 1:
         raise Misfit(first)
     return [rows, columns]
+
+
+def _paired_phase(survey: Survey, rows: list[Var], strides: Strides) -> Var | None:
+    """The last axis's phase of a transposed convolution, if one tile must hold both to write whole lines."""
+    conv, at, _ = survey.products[0]
+    if not isinstance(conv.op, ops.Conv) or len(survey.products) > 1 or survey.loops or rows == survey.across:
+        return None
+    found = access.phases(conv, at)
+    if not found or conv.op.stride[-1] != 2 or len(found[-1].vars) != 1 or isinstance(survey.root.op, ops.Scatter):
+        return None
+    (phase,) = found[-1].vars
+    alone = phase in survey.phases and phase.size == 2 and phase not in vars_of(at[:-1])
+    return phase if alone and offset(survey.at, strides(survey.root)).step(phase) == 1 else None
+
+
+def _patch(survey: Survey, rows: list[Var], paired: Var | None) -> dict[Var, tuple[Var, Var]]:
+    """For a convolution by TMA, whose tile is a box of pixels: the last two axes, each as boxes and places in one."""
+    conv, at, _ = survey.products[0]
+    op = conv.op
+    if not isinstance(op, ops.Conv) or "tma" not in op.schedule.method or survey.loops or rows == survey.across:
+        return {}
+    axes = [axis for axis in range(2, conv.rank) if at[axis].vars.intersection(rows)][-2:]
+    found = rows[len(rows) - len(axes) :]
+    for axis, var in zip(axes, found, strict=False):
+        stride = op.stride[axis - 2]
+        if (
+            at[axis].vars.intersection(rows) != {var}
+            or at[axis].step(var) != stride
+            or not (op.transposed or stride == 1)
+        ):
+            return {}
+    if not axes or len(found) < len(axes):
+        return {}
+    pixels = op.schedule.tiles[0] // (2 if paired else 1)
+    boxes = [(1 << shift, pixels >> shift) for shift in range(pixels.bit_length() - 3)] if axes[1:] else [(pixels,)]
+
+    def padded(box: tuple[int, ...]) -> int:
+        return math.prod(cdiv(var.size, side) * side for var, side in zip(found, box, strict=True))
+
+    box = min(boxes or [(1, pixels)], key=padded)
+    if padded(box) > MAX_PADDING * volume(found):
+        return {}
+    sides = zip(found, box, strict=True)
+    return {var: (Var(f"{var.name[0]}_tile", cdiv(var.size, n)), Var(var.name, n)) for var, n in sides}
 
 
 def _around_memory(survey: Survey, stores: list[Read], strides: Strides) -> list[list[Var]]:

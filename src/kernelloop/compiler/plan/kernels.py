@@ -30,15 +30,6 @@ class Tiling:
     unit: str = ""
 
 
-def operands_of(kernel: FusedKernel) -> list[Tensor]:
-    """What its code reads. A scatter's base is copied ahead of the launch."""
-    root = kernel.writes[-1]
-    if not isinstance(root.op, ops.Scatter):
-        return kernel.reads
-    used = {arg.base for tensor in kernel.inside if not isinstance(tensor.op, ops.View) for arg in _used(tensor)}
-    return [read for read in kernel.reads if read in used]
-
-
 def signature(kernel: FusedKernel, strides: Strides) -> tuple[object, ...]:
     """Equal for kernels whose code is equal but for names."""
     places = {tensor: place for place, tensor in enumerate([*kernel.reads, *kernel.inside])}
@@ -95,8 +86,4 @@ def _around_product(frame: Frame) -> Tiling:
         warps = 8 if blocks[0] * blocks[1] * (2 if frame.taps > 1 else 1) > 128 * 128 else warps
         depth = sum(each.op.schedule.tiles[2] * ITEM_SIZE[each.args[0].dtype] for each in frame.products)  # type: ignore[attr-defined]
         stages = max(1, min(stages, SHARED_MEMORY // (sum(blocks) * depth)))
-    return Tiling(tuple(blocks), warps, stages, chosen.method.startswith("swapped"), product.op.unit)
-
-
-def _used(tensor: Tensor) -> tuple[Tensor, ...]:
-    return tensor.args[1:] if isinstance(tensor.op, ops.Scatter) else tensor.args
+    return Tiling(tuple(blocks), warps, stages, "swapped" in chosen.method, product.op.unit)

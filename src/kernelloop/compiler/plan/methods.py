@@ -14,7 +14,7 @@ from kernelloop.compiler.plan.products import Surroundings, extents
 from kernelloop.compiler.plan.strides import Strides, channels_last, copied
 from kernelloop.compiler.rewrite import direct
 from kernelloop.compiler.rewrite.affine import stored_anyway
-from kernelloop.compiler.schedule import Chooser, KernelSchedule, Unit
+from kernelloop.compiler.schedule import Chooser, KernelSchedule, Unit, cdiv
 
 WORTH_PACKING = 1 << 14
 """With this many pixels, a launch that puts a convolution's weights in the order of their use pays for itself."""
@@ -69,7 +69,12 @@ class Methods:
             x, weight = self._arranged(x, order, name), self._arranged(weight, order, name)
         else:
             x = self._arranged(x, last, name) if choice.layout else x
-            if extents(conv).m >= WORTH_PACKING or choice.layout:
+            size = extents(conv)
+            if size.m >= WORTH_PACKING and size.k % choice.tiles[2] and not op.transposed:
+                op, flat = replace(op, flat_weight=True), build.permute(weight, last)
+                rows = self._padded(build.reshape(flat, (weight.shape[0], size.k)), choice.tiles[2], name)
+                weight = build.permute(build.reshape(rows, flat.shape), [last.index(axis) for axis in range(conv.rank)])
+            elif size.m >= WORTH_PACKING or choice.layout:
                 weight = self._arranged(weight, (1, *last[1:-1], 0) if op.transposed else last, name)
         return replace(conv, op=replace(op, schedule=choice, unit=name), args=(x, weight))
 
@@ -117,8 +122,12 @@ class Methods:
         *others, step = self._strides(tensor)
         if step == 1 and not any(stride % 4 for stride in others):
             return tensor
+        return self._padded(tensor, 16, unit)
+
+    def _padded(self, tensor: Tensor, multiple: int, unit: str) -> Tensor:
+        """A view of a dense copy, whose last axis is filled up with zeros."""
         depth = tensor.shape[-1]
-        padded = build.pad(tensor, [0] * tensor.rank, build.resized(tensor.shape, -1, -(-depth // 16) * 16))
+        padded = build.pad(tensor, [0] * tensor.rank, build.resized(tensor.shape, -1, cdiv(depth, multiple) * multiple))
         return build.narrow(self._arranged(padded, range(tensor.rank), unit), -1, 0, depth)
 
 

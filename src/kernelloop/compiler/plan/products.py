@@ -1,5 +1,6 @@
 """The methods and tiles that a product may have, the first choice first. The rules are fitted to an H100."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -62,52 +63,62 @@ def conv_options(conv: Tensor, around: Surroundings) -> list[KernelSchedule]:
     if size.n == 1 or channels * size.n <= 4:
         return [DIRECT, *library]
     few = channels < 16
-    tiles: list[Tile] = [(128, 128, 32, 8, 3), (256, 128, 32, 8, 3), (128, 128, 32, 4, 3), (128, 128, 16, 4, 4)]
-    tiles += [(256, 64, 32, 8, 3), (64, 64, 32, 4, 3)]
-    short: list[Tile] = [(128, 64, 16, 4, 1), (256, 64, 16, 8, 1), (128, 64, 32, 4, 1), (256, 64, 16, 4, 1)]
-    short += [(128, 128, 16, 8, 1), (64, 64, 16, 4, 1), (128, 64, 16, 4, 3)]
-    step = max(16, channels & -channels) if not few else 32
-    own: list[KernelSchedule] = []
-    for method, layout in ("fused", "channels_last"), ("fused", ""), ("swapped", ""), ("swapped", "channels_last"):
-        chosen = short if few else tiles
-        own += [_fitted(method, layout, (m, n, min(k, step), w, s), size, conv.dtype) for m, n, k, w, s in chosen]
-    if few and not around.channels_last:
-        own.sort(key=lambda option: option.layout != "")
+    step = max(16, channels & -channels) * (4 // ITEM_SIZE[conv.dtype]) if not few else 32
+
+    def own(method: str, layout: str, *tiles: Tile) -> list[KernelSchedule]:
+        wide = 4 // ITEM_SIZE[conv.dtype] if channels % 64 == 0 else 1
+        return [_fitted(method, layout, (m, n, min(k * wide, step), w, s), size, conv.dtype) for m, n, k, w, s in tiles]
+
+    if few:
+        short: list[Tile] = [(128, 64, 16, 4, 1), (256, 64, 16, 4, 1), (128, 64, 32, 4, 1), (128, 64, 16, 4, 3)]
+        short += [(256, 64, 16, 8, 1), (64, 64, 16, 4, 1)]
+        fused = own("fused", "", *short) + own("swapped", "", *short)
+        for method in "fused", "swapped":
+            fused += own(method, "channels_last", *short[:4])
+    else:
+        long: list[Tile] = [(128, 128, 32, 4, 3), (256, 128, 32, 8, 3), (128, 128, 32, 8, 3), (256, 128, 32, 4, 3)]
+        long += [(128, 128, 16, 4, 4), (64, 64, 32, 4, 3)]
+        fused = [
+            each
+            for method in ("tma", "tma_swapped", "fused", "swapped")
+            for each in own(method, "channels_last", *long)
+        ]
+        fused += [
+            each for method in ("fused", "swapped") for each in own(method, "", long[0], long[4], (128, 128, 16, 4, 1))
+        ]
     if around.normalised:
-        twice = [option.model_copy(update={"method": f"{option.method}_twice"}) for option in own[:3]]
-        own = [*own[:1], *twice, *own[1:]]
+        twice = [option.model_copy(update={"method": f"{option.method}_twice"}) for option in fused[:2]]
+        fused = [*fused[:1], *twice, *fused[1:]]
     if few or around.shrinks:
-        return [*own[:1], *library, *own[1:]]
-    return library + own
+        return [*fused[:1], *library, *fused[1:]]
+    return library + fused
 
 
 def matmul_options(matmul: Tensor, around: Surroundings) -> list[KernelSchedule]:
-    size = extents(matmul)
+    size, dtype = extents(matmul), matmul.args[0].dtype
     library = [LIBRARY] if around.library else []
     if min(size.m, size.n) == 1 or size.k < 4:
         return [DIRECT, *library]
-    depth = 128 // ITEM_SIZE[matmul.args[0].dtype]
-    tiles: list[Tile] = [(128, 256, depth, 8, 3), (128, 128, depth, 8, 4), (256, 128, depth, 8, 4)]
-    tiles += [(128, 128, depth, 4, 3), (64, 128, depth, 4, 4), (64, 64, depth, 4, 4), (32, 32, 2 * depth, 4, 3)]
+    depth = 128 // ITEM_SIZE[dtype]
+    tiles: list[Tile] = [(128, 256, depth, 8, 3), (128, 128, depth, 4, 3), (256, 128, depth, 8, 4)]
+    tiles += [(128, 128, depth, 8, 4), (64, 128, depth, 4, 4), (64, 64, depth, 4, 4), (32, 32, 2 * depth, 4, 3)]
     if size.k <= 4 * depth:
         tiles.insert(0, (64, 128, depth, 4, 2))
-    layouts = ["packed", ""] if matmul.args[0].dtype == "float32" and min(size.m, size.n) >= 512 else [""]
-    own = [_fitted("fused", layout, tile, size, matmul.args[0].dtype) for layout in layouts for tile in tiles]
+    layout = "packed" if dtype == "float32" and min(size.m, size.n) >= 512 else ""
+    methods = ["tma", "fused"] if size.k % depth == 0 and size.flops > 1e9 else ["fused"]
+    own = [_fitted(method, layout, tile, size, dtype) for method in methods for tile in tiles]
+    own += [_fitted(method, "", tile, size, dtype) for method in (methods[0], "swapped") for tile in tiles[:2]]
     own.sort(key=lambda option: -min(_programs(option, size), MULTIPROCESSORS - 4))
     split = []
-    for option in (
-        _fitted("fused", "", tiles[1], size, matmul.dtype),
-        _fitted("fused", "", tiles[-2], size, matmul.dtype),
-    ):
-        for waves in 1, 2:
-            splits = math.gcd(
-                power_of_two(waves * MULTIPROCESSORS // _programs(option, size) + 1) // 2, size.k // depth
-            )
+    for method, tile in itertools.product(dict.fromkeys([*methods, "swapped"]), (tiles[1], tiles[-2])):
+        option = _fitted(method, "", tile, size, dtype)
+        for waves in 2, 1:
+            wanted = power_of_two(waves * MULTIPROCESSORS // _programs(option, size) + 1) // 2
+            splits = math.gcd(wanted, size.k // depth) if wanted else 1
             if splits > 1 and size.k % depth == 0 and size.k // splits >= 4 * depth:
                 split.append(option.model_copy(update={"splits": splits}))
     own = split + own if size.k >= 8 * max(size.m, size.n) else own + split
-    small = size.flops < 1e8 and min(size.m, size.n) <= 16
-    if small:
+    if size.flops < 1e8 and min(size.m, size.n) <= 16:
         return [DIRECT, *library, *own] if size.m * size.n <= 4096 or not library else [*library, *own, DIRECT]
     return library + own
 
