@@ -12,6 +12,7 @@ from rich.console import Console
 T = TypeVar("T")
 
 SECONDS_BETWEEN_LINES = 20.0
+_UNITS = ((86_400, "days"), (3600, "h"), (60, "min"))
 UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 """Control characters, line breaks, marks that reverse text, and halves of characters, which cannot be encoded."""
 
@@ -24,6 +25,12 @@ def printable(text: str) -> str:
 def say(text: str) -> None:
     """One line of plain text on standard error, above any bar."""
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    """In the largest unit of which it is at least two."""
+    size, unit = next((pair for pair in _UNITS if seconds >= 2 * pair[0]), (1, "s"))
+    return f"{seconds / size:.3g} {unit}"
 
 
 class Progress:

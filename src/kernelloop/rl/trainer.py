@@ -113,10 +113,7 @@ def run(
     if args.should_log:
         say(f"GRPO: {counts}")
 
-    policy = models.load_model(name, tokenizer, config.lora, args, init)
-    if args.bf16:
-        # Under autocast, float32 embeddings make the whole KV cache float32, and each step of generation casts it all.
-        policy.get_input_embeddings().register_forward_hook(lambda _, __, vectors: vectors.to(torch.bfloat16))
+    policy = for_generation(models.load_model(name, tokenizer, config.lora, args, init), args)
     group_size = args.num_generations // config.turns
 
     def reward_for(tasks: Iterable[Task], scorer: Any, name: str, group_size: int) -> JudgeReward:
@@ -152,6 +149,13 @@ def run(
     stride = math.lcm(passes, args.gradient_accumulation_steps) // args.gradient_accumulation_steps
     too_long = len(prompts) - len(kept)
     return loop.fit(trainer, config, "GRPO", SHOWN, too_long=too_long, stride=stride, spent=saved.spent)
+
+
+def for_generation(policy: Any, args: Any) -> Any:
+    """Under autocast, float32 embeddings make the whole KV cache float32, and each step of generation casts it all."""
+    if args.bf16:
+        policy.get_input_embeddings().register_forward_hook(lambda _, __, vectors: vectors.to(torch.bfloat16))
+    return policy
 
 
 def _dataset(prompts: Mapping[Task, Messages]) -> Dataset:

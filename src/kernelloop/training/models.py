@@ -59,10 +59,14 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedToke
     return tokenizer
 
 
-def context_length(name: str, trust_remote_code: bool = False) -> int:
+def architecture(name: str, trust_remote_code: bool = False) -> Any:
+    """The configuration of a model, or of an adapter's base."""
     with loading(name):
-        config = AutoConfig.from_pretrained(base_of(name) or located(name), trust_remote_code=trust_remote_code)
-    return context_of(config) or 1 << 20
+        return AutoConfig.from_pretrained(base_of(name) or located(name), trust_remote_code=trust_remote_code)
+
+
+def context_length(name: str, trust_remote_code: bool = False) -> int:
+    return context_of(architecture(name, trust_remote_code)) or 1 << 20
 
 
 def render(tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Messages], **options: Any) -> list[str]:
@@ -78,9 +82,9 @@ def encode(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[lis
 
 
 def load_model(name: str, tokenizer: PreTrainedTokenizerBase, lora: Lora | None, args: Any, init: Any = None) -> Any:
-    """The model to train. Weights that learn are float32, since small updates vanish in bfloat16."""
+    """The model to train."""
     base = base_of(name) or name
-    dtype = torch.bfloat16 if (lora or base != name) and args.bf16 else torch.float32
+    dtype = weight_type(bool(lora) or base != name, args.bf16)
     options = {"dtype": dtype, "trust_remote_code": args.trust_remote_code} | (init or {})
     set_seed(args.seed)
     with loading(name):
@@ -89,21 +93,32 @@ def load_model(name: str, tokenizer: PreTrainedTokenizerBase, lora: Lora | None,
             str(Path(base).resolve()) if Path(base).is_dir() else base, **options
         )
         end_with(model, tokenizer)
-        if lora is None and base == name:
+        if lora:
+            return with_adapter(model, lora)
+        if base == name:
             return model
 
-        from peft import LoraConfig, PeftModel, get_peft_model
+        from peft import PeftModel
 
-        if lora is None:
-            return PeftModel.from_pretrained(model, name, is_trainable=True)
-        adapter = LoraConfig(
-            task_type="CAUSAL_LM",
-            r=lora.rank,
-            lora_alpha=lora.alpha,
-            lora_dropout=lora.dropout,
-            target_modules=lora.targets,
-        )
-        return get_peft_model(model, adapter)
+        return PeftModel.from_pretrained(model, name, is_trainable=True)
+
+
+def weight_type(frozen: bool, bf16: bool) -> torch.dtype:
+    """Weights that learn are float32, since small updates vanish in bfloat16."""
+    return torch.bfloat16 if frozen and bf16 else torch.float32
+
+
+def with_adapter(model: Any, lora: Lora) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    adapter = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=lora.targets,
+    )
+    return get_peft_model(model, adapter)
 
 
 def compile_layers(model: Any) -> None:

@@ -73,10 +73,9 @@ def _is_boilerplate(line: str) -> bool:
     return line.endswith("\n") and line.isascii() and bool(line.strip()) and not _VARIABLE_LINE.search(line)
 
 
-def create(shape: Scratch, tokenizer: PreTrainedTokenizerBase, folder: Path, seed: int) -> None:
-    """Save an untrained model. The same arguments give the same weights."""
-    config = LlamaConfig(
-        vocab_size=-(-len(tokenizer) // 64) * 64,
+def architecture(shape: Scratch, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> LlamaConfig:
+    return LlamaConfig(
+        vocab_size=-(-vocabulary // 64) * 64,
         hidden_size=shape.width,
         intermediate_size=-(-shape.width * 8 // 3 // 64) * 64,
         num_hidden_layers=shape.layers,
@@ -87,8 +86,12 @@ def create(shape: Scratch, tokenizer: PreTrainedTokenizerBase, folder: Path, see
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,
     )
+
+
+def create(shape: Scratch, tokenizer: PreTrainedTokenizerBase, folder: Path, seed: int) -> None:
+    """Save an untrained model. The same arguments give the same weights."""
     logging.disable_progress_bar()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        LlamaForCausalLM(config).save_pretrained(folder)
+        LlamaForCausalLM(architecture(shape, tokenizer, len(tokenizer))).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
