@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from kernelloop.core.journal import read_journal
-from kernelloop.eval import Answers, Sampling, evaluate, read_answers, score, write_report
-from kernelloop.eval.answers import writers_answers
+from kernelloop.eval import Answers, Sampling, evaluate, read_answers, score, summary_lines, write_report
+from kernelloop.eval.answers import searched_answers, writers_answers
 from kernelloop.policy import Completion, format_reply
 from kernelloop.sandbox import Admission, Verdict
 from kernelloop.sandbox.service import running
@@ -252,6 +252,12 @@ def test_tasks_are_scored_by_family_and_difficulty(judge, tmp_path):
 
 def test_the_writer_is_scored_with_what_it_cannot_answer(judge, tmp_path):
     tasks = [TRIPLE, Task("sorted", TASK.format("x.sort()[0]"))]
-    result = evaluate(tasks, {"writer": writers_answers(tasks, judge)}, judge, tmp_path)
-    scored = score(result.samples["writer"], timed=False)
-    assert (scored.correct, scored.gaps) == (0.5, {"missing": ["sorted"]})
+    answers = {"writer": writers_answers(tasks, judge), "search": searched_answers(tasks, judge, 4, tmp_path / "kept")}
+    result = evaluate(tasks, answers, judge, tmp_path)
+    report = write_report(tmp_path, result)
+    for name in answers:
+        scored = score(result.samples[name], timed=False)
+        assert (scored.correct, scored.gaps) == (0.5, {"missing": ["sorted"]})
+        assert "aten.sort" in (reason := report["models"][name]["declined"]["sorted"])
+    assert summary_lines(report).count(f"    declined sorted: {reason}") == 2
+    assert "the writer declines it: " in (tmp_path / "report.html").read_text()

@@ -1,0 +1,61 @@
+"""Which writer answers in curation, and the pairs for pre-training."""
+
+import pytest
+import torch
+
+from kernelloop import Task
+from kernelloop.data import CurateConfig, curate
+from kernelloop.data.records import TaskRow
+from kernelloop.data.synthesis import NoRule, fresh_pairs, synthesise, write_samples
+
+NARROW = {"families": ["pointwise"], "ops": ["relu", "sigmoid", "abs", "add"], "surface": "plain", "constants": 2}
+
+
+def test_fresh_pairs_follow_from_their_indices_and_hold_no_test_program():
+    config, state = CurateConfig(length=(2, 2), tasks=1, test_tasks=3, **NARROW), torch.get_rng_state()
+    pairs = list(fresh_pairs(config, stop=40))
+    assert [pair.index for pair in pairs] == list(range(40))
+    assert list(fresh_pairs(config, 31, 3, 40)) == pairs[31::3]
+    assert torch.equal(state, torch.get_rng_state())
+
+    def forward(source):
+        return source.partition("def forward")[2].partition("\n\n")[0]
+
+    tested = {forward(row.source) for row in synthesise(config) if row.split == "test"}
+    assert len(tested) == 3 and not tested & {forward(pair.task.source) for pair in pairs}
+
+
+@pytest.mark.slow
+def test_fresh_blocks_have_the_judges_graphs_and_pass_it(judge):
+    families = ("branches", "transformer", "conv_block")
+    pairs = list(fresh_pairs(CurateConfig(families=families, backward_share=0.5, half_share=0.3), stop=4))
+    assert len(pairs) == 4 and {pair.task.group.endswith("_backward") for pair in pairs} == {True, False}
+    assert list(judge.graph_many(pair.task for pair in pairs)) == [pair.graph for pair in pairs]
+    verdicts = list(judge.judge_many((pair.task, pair.answer) for pair in pairs))
+    assert [verdict.message for verdict in verdicts if verdict.status.answers_fault] == []
+    assert sum(verdict.correct for verdict in verdicts) >= 3  # Admission refuses a few draws.
+
+
+def test_the_compiler_answers_an_import_that_is_no_chain_unless_chains_are_asked_for(judge, module):
+    task = Task("two", module("return x.relu(), x.sum(1)", shapes=[(64, 1024)]))
+    row = TaskRow(name=task.name, source=task.source, split="train", program="", operators=2)
+    row = row.with_graph(judge.graph(task))
+    samples = write_samples(CurateConfig(schedules=(2, 2)), row)
+    assert len({sample.answer for sample in samples}) == len({sample.schedule for sample in samples}) == 2
+    assert judge.judge(task, samples[1].answer).correct
+    with pytest.raises(NoRule):
+        write_samples(CurateConfig(writer="chains"), row)
+
+
+@pytest.mark.slow
+def test_searchs_best_becomes_the_pair(judge, tmp_path, rows):
+    config = CurateConfig(writer="search", tasks=2, test_tasks=1, families=["branches"])
+    for _ in range(2):
+        curate(config, judge, tmp_path)
+    samples = rows(tmp_path / "samples.jsonl")
+    assert [(row["author"], row["origin"]) for row in samples] == [("search", "rule-generated")] * 2
+    archived = [row for file in (tmp_path / "archive/cpu").glob("*.jsonl") for row in rows(file) if row["verdict"]]
+    assert {(row["code"], row["reasoning"]) for row in archived} == {
+        (row["answer"], row["reasoning"]) for row in samples
+    }
+    assert len(rows(tmp_path / "sft.jsonl")) == 2
