@@ -37,7 +37,8 @@ def test_plain_transformers_gets_a_correct_kernel_from_it(judge):
 
 @pytest.mark.slow
 def test_the_command_uses_it_unless_a_server_is_named(command, judge, tmp_path):
-    done = command(TASK, "--output", kernel := tmp_path / "kernel.py")
+    done = command(TASK, "--output", kernel := tmp_path / "kernel.py", "--proposer", SHIPPED)
+    assert json.loads(done.stdout)["origin"] == SHIPPED
     assert (done.returncode, json.loads(done.stdout)["status"]) == (0, "correct"), done.stderr
     assert judge.judge(Task.load(TASK), kernel.read_text()).correct
     refused = command(TASK, "--output", kernel, "--model-url", "http://127.0.0.1:1/v1")
@@ -47,15 +48,15 @@ def test_the_command_uses_it_unless_a_server_is_named(command, judge, tmp_path):
 @pytest.mark.parametrize("module", [nn.Sequential(nn.LayerNorm(256), nn.GELU()), nn.LayerNorm(256)])
 def test_it_answers_a_module(judge, module):
     weight = nn.init.normal_(next(module.parameters()))
-    written = write(module, [torch.randn(16, 256)], judge=judge, budget=FEW_AT_A_TIME)
+    written = write(module, [torch.randn(16, 256)], model=SHIPPED, judge=judge, budget=FEW_AT_A_TIME)
     assert written.verdict.correct and torch.equal(next(written.load(module).parameters()), weight)
 
 
 def test_blanks_at_the_ends_of_lines_change_nothing(judge):
     task = Task.load(TASK)
     padded = Task(task.name, task.source.replace("\n", " \t \n"))
-    with_blanks, without = (write(each, judge=judge, budget=FEW_AT_A_TIME).source for each in (padded, task))
-    assert with_blanks == without
+    with_blanks, without = (write(each, model=SHIPPED, judge=judge, budget=FEW_AT_A_TIME) for each in (padded, task))
+    assert with_blanks.source == without.source
 
 
 def test_exporting_it_keeps_its_card(tmp_path):

@@ -12,11 +12,17 @@ from torch import nn
 from kernelloop import Judge, Settings, Task, UserError, Verdict
 from kernelloop.cli import main
 from kernelloop.inference import Budget, Unsolved, Written, write
-from kernelloop.inference.modules import task_of
-from kernelloop.inference.solving import solve
+from kernelloop.inference.calls import Call
+from kernelloop.inference.capture import capture
+from kernelloop.inference.solving import Search
+from kernelloop.inference.standalone.runtime import load_source
 from kernelloop.policy import Completion, format_reply
 from kernelloop.sandbox.service import running
 from kernelloop.sandbox.types import StepProfile
+
+
+def task_of(module, inputs):
+    return capture(module, Call.of(inputs)).task
 
 
 class Replies:
@@ -84,8 +90,9 @@ def test_with_times_the_fastest_goes_back_with_its_profile_and_wins(double):
 
     speeds = iter(["1.0", "3.0", "4.0", "2.0"])
     model, prompt = Replies(lambda _: f"class ModelNew: ... # {next(speeds)}"), [{"role": "user", "content": ""}]
-    found = solve(double.task, prompt, model, Timing(), Budget(samples=2, rounds=2, refine=1))
-    assert [verdict.speedup for _, verdict in found] == [4, 3, 2, 1]
+    search = Search(double.task, Timing(), Budget(samples=2, rounds=2, refine=1))
+    search.ask_model("model", model, prompt)
+    assert [verdict.speedup for _, verdict in search.answers()] == [4, 3, 2, 1]
     _, said, told = model.asked[2]
     assert "# 3.0" in said["content"]
     assert "line 9, k: 0.002 ms, 2,000 GB/s over its tensors, 32 registers, 8 bytes spilled" in told["content"]
@@ -184,7 +191,9 @@ def test_a_module_is_answered_and_gets_its_weights_back(double, judge):
     )
     module = Scale()
     written = write(module, [torch.randn(4, 16)], model=Replies(lambda _: answer), judge=judge)
-    assert torch.equal(written.load(module).w, module.gain.flatten())
+    assert written.load(module).gain is module.gain
+    kernels = load_source(written.source).build_kernels(weights := {"gain": module.gain})
+    assert torch.equal(kernels.bound_to(weights, module.gain.device).w, module.gain.flatten())
 
 
 def test_a_module_that_cannot_be_traced_is_refused():
@@ -192,7 +201,7 @@ def test_a_module_that_cannot_be_traced_is_refused():
         def forward(self, x):
             return x if x.sum() > 0 else -x
 
-    with pytest.raises(UserError, match=r"cannot turn Branching into a task .*write it as a task file"):
+    with pytest.raises(UserError, match=r"cannot turn Branching into a task .*line \d+, `return x if.*as a task file"):
         task_of(Branching(), [torch.randn(3)])
 
 

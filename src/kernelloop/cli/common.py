@@ -71,10 +71,13 @@ def settings(base: Settings | None = None, **options: Any) -> Settings:
 
 
 def opened(model: str, url: str | None, vllm: bool, device: Device | None) -> Generator:
+    return open_model(model_spec(model, url, vllm), device)
+
+
+def model_spec(model: str, url: str | None, vllm: bool) -> ModelSpec:
     if url and model == SHIPPED:
         raise UserError("--model-url needs --model: the name that the server has for it")
-    spec = validate(ModelSpec, {"model": model, "url": url, "vllm": vllm}, "--model-url" if url else "--model")
-    return open_model(spec, device)
+    return validate(ModelSpec, {"model": model, "url": url, "vllm": vllm}, "--model-url" if url else "--model")
 
 
 @contextmanager

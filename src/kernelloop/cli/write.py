@@ -1,9 +1,9 @@
-"""`kernelloop write` and `kernelloop export`."""
+"""`kernelloop write`, `kernelloop optimize` and `kernelloop export`."""
 
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -11,13 +11,15 @@ from kernelloop import inference
 from kernelloop.cli import common
 from kernelloop.core.config import validate
 from kernelloop.core.errors import UserError
-from kernelloop.core.progress import say
+from kernelloop.core.progress import printable, say
+from kernelloop.inference.optimizing.options import OptimizeOptions
+from kernelloop.inference.solving import Authors
 from kernelloop.policy import SHIPPED
 from kernelloop.sandbox import Judge
 from kernelloop.tasks import Task
 from kernelloop.training import export as exporting
 
-DEFAULT = inference.Budget()
+DEFAULT, OPTIMIZING = inference.Budget(), OptimizeOptions()
 
 
 @common.judging(*common.CHECKS, "baseline", "extra_shapes")
@@ -26,13 +28,21 @@ def write(
     task: Annotated[Path, typer.Argument(help="A file that defines Model, get_inputs and get_init_inputs.")],
     output: Annotated[Path, typer.Option(help="The file for the kernel.")],
     model: Annotated[
-        str, typer.Option(help="A model or adapter: a folder, a hub name, or a name on --model-url.")
-    ] = SHIPPED,
+        str | None, typer.Option(help="A model or adapter: a folder, a hub name, or a name on --model-url.")
+    ] = None,
+    proposer: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Who else is asked: writer, shipped or a model; may be repeated.",
+            show_default="writer and shipped, without --model",
+        ),
+    ] = None,
     model_url: common.UrlOption = None,
     vllm: common.VllmOption = False,
     samples: Annotated[int, typer.Option(help="Replies a round.")] = DEFAULT.samples,
     rounds: int = DEFAULT.rounds,
     refine: Annotated[int, typer.Option(help="How many of the best answers go back to the model.")] = DEFAULT.refine,
+    verdicts: Annotated[int, typer.Option(help="How many schedules the writer may try.")] = DEFAULT.verdicts,
     seconds: Annotated[float | None, typer.Option(help="Start no round after this long.")] = None,
     temperature: float = DEFAULT.temperature,
     max_new_tokens: Annotated[int, typer.Option(help="The longest reply.")] = DEFAULT.max_new_tokens,
@@ -44,14 +54,16 @@ def write(
     if output.is_dir() or (output.exists() and output.samefile(task)):
         raise UserError(f"{output} is {'a folder' if output.is_dir() else 'the task'}: name a file for the kernel")
     limits = {"samples": samples, "rounds": rounds, "refine": refine, "seconds": seconds, "seed": seed}
-    limits |= {"temperature": temperature, "max_new_tokens": max_new_tokens}
+    limits |= {"temperature": temperature, "max_new_tokens": max_new_tokens, "verdicts": verdicts}
     budget = validate(inference.Budget, limits, "options")
     judge_options.update(profile=True, sanitize=True)
     settings = common.settings(**judge_options)
-    generator = common.opened(model, model_url, vllm, settings.device)
+    named = model or (SHIPPED if model_url or vllm else None)
+    spec = common.model_spec(named, model_url, vllm) if named else None
+    Authors.of(spec, proposer, settings.device)  # A model that does not exist is refused before the judge starts.
     try:
         with Judge(settings) as judge:
-            written = inference.write(loaded, model=generator, judge=judge, budget=budget)
+            written = inference.write(loaded, model=spec, proposers=proposer, judge=judge, budget=budget)
     except inference.Unsolved as unsolved:
         reason = " ".join(str(unsolved).split())
         say(f"No kernel was written: {reason}")
@@ -59,10 +71,36 @@ def write(
             print(json.dumps({"version": 1, "output": None, "reason": reason}))
         sys.exit(1)
     written.save(output)
-    (say if as_json else typer.echo)(f"Wrote {output}. {written.summary}")
+    (say if as_json else typer.echo)(printable(f"Wrote {output}, by {written.origin}. {written.summary}"))
     if as_json:
-        found = {"output": str(output), "confirmed": written.confirmed}
+        found = {"output": str(output), "confirmed": written.confirmed, "origin": written.origin}
+        found |= {"fragments": written.fragments, "speedup_over_compile": written.speedup_over_compile}
         print(json.dumps(written.verdict.model_dump(mode="json") | found))
+
+
+def optimize(
+    model: Annotated[str, typer.Argument(help="A Hugging Face model for text or images: a folder or a hub name.")],
+    batch: Annotated[int, typer.Option(min=1, max=1 << 16)] = 1,
+    tokens: Annotated[int, typer.Option(min=1, max=1 << 20, help="The length of each text.")] = 128,
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto",
+    device: common.DeviceOption = None,
+    output: Annotated[Path | None, typer.Option(help="The folder for the kernels.", show_default="the cache")] = None,
+    seconds: Annotated[float, typer.Option(help="Start no fragment's search after this long.")] = OPTIMIZING.seconds,
+    verdicts: Annotated[int, typer.Option(help="Schedules to try for each fragment.")] = OPTIMIZING.verdicts,
+    cuda_graphs: Annotated[bool, typer.Option("--cuda-graphs", help="Leave the host's time out.")] = False,
+    random_weights: Annotated[bool, typer.Option("--random-weights", help="Read only the configuration.")] = False,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Find and save kernels for one forward pass of a model, and print what became of each fragment."""
+    given = {"folder": output, "seconds": seconds, "verdicts": verdicts, "cuda_graphs": cuda_graphs, "quiet": True}
+    options = validate(OptimizeOptions, given, "options")
+    if output and output.exists() and not output.is_dir():
+        raise UserError(f"{output} is not a folder")
+
+    from kernelloop.inference.optimizing.pretrained import optimize_pretrained
+
+    report = optimize_pretrained(model, batch, tokens, dtype, device, random_weights, options)
+    print(json.dumps(report.as_json()) if as_json else report)
 
 
 def export(

@@ -1,20 +1,28 @@
-"""The search behind `write`: its budget, when it ends, and what it says if nothing passed."""
+"""The search behind `write`: who proposes, its budget, when it ends, and what it says if nothing passed."""
 
 import math
 import time
 from collections import Counter
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Self
 
 from pydantic import Field
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
-from kernelloop.policy import Generator, Messages
+from kernelloop.policy import SHIPPED, Generator, Messages, ModelSpec, open_model
 from kernelloop.policy.generation import SampleCount, Sampling, Temperature
+from kernelloop.policy.prompt import prompt_for, style_of
 from kernelloop.sandbox import Judge, Status
-from kernelloop.search import MemoryArchive, ModelProposer, ranked, refine_best, search
-from kernelloop.search.types import Scored
+from kernelloop.sandbox.types import Device
+from kernelloop.search import MemoryArchive, ModelProposer, WriterProposer, ranked, refine_best, search
+from kernelloop.search.types import Candidate, Scored
+from kernelloop.search.writer import BUDGET, MAX_BUDGET, graphs_or_reasons
 from kernelloop.tasks import Task
+
+WRITER = "writer"
+Model = str | Path | ModelSpec | Generator
 
 
 class Unsolved(UserError):
@@ -22,7 +30,7 @@ class Unsolved(UserError):
 
 
 class Budget(Sampling):
-    """How much `write` may try. `samples` counts the replies of one round."""
+    """How much `write` may try. `samples` counts a model's replies in one round."""
 
     _same_prompt: ClassVar[bool] = False
 
@@ -33,33 +41,101 @@ class Budget(Sampling):
     """How many of the best answers go back to the model in a later round."""
     seconds: float | None = Field(default=None, gt=0)
     """No round starts after this long."""
+    verdicts: int = Field(default=BUDGET, ge=1, le=MAX_BUDGET)
+    """How many schedules the writer may try."""
 
 
-def solve(task: Task, prompt: Messages, model: Generator, judge: Judge, budget: Budget) -> list[Scored]:
-    """The correct answers, fastest first. Raises `Unsolved` if there is none."""
-    archive, deadline = MemoryArchive(judge), time.monotonic() + (budget.seconds or math.inf)
+class Authors(NamedTuple):
+    """Who may answer: the rule-based writer, and models by name."""
 
-    def done() -> bool:
-        if not (scored := list(archive.scored())):
-            tokens = max((each.reply.prompt_tokens for each in archive.candidates if each.reply), default=0)
-            raise Unsolved(f"the prompt's {tokens:,} tokens leave no room in the model's context")
-        best = next((verdict for _, verdict in ranked(scored) if verdict.correct), None)
-        say(f"So far: {_counts(scored)}" + (f"; the best is {best.speedup:.2f}x" if best and best.speedup else ""))
-        untimed = best is not None and best.speedup is None  # Then no answer can be shown to be better.
-        return untimed or time.monotonic() > deadline
+    writer: bool
+    models: Mapping[str, Generator]
 
-    proposer = ModelProposer(model, "the model", {task: prompt}, budget, refine_best(budget.refine))
-    search([proposer], archive, budget.rounds, done=done)
-    answers = ranked(scored := list(archive.scored()))
-    if correct := [(candidate, verdict) for candidate, verdict in answers if verdict.correct]:
-        return correct
-    verdicts = [verdict for _, verdict in answers]
-    if verdicts and all(verdict.status is Status.JUDGE_ERROR for verdict in verdicts):
-        raise UserError(f"the judge failed on every answer: {verdicts[0].message[:300]}")
-    nearest = f"; the nearest was {verdicts[0].status}: {verdicts[0].message[:300]}" if verdicts else ""
-    raise Unsolved(f"none of the model's {len(scored)} replies passed the judge ({_counts(scored)}){nearest}")
+    @classmethod
+    def of(cls, model: Model | None, proposers: Sequence[Model] | None, device: Device | None = None) -> Self:
+        """All that are named. If none is, the writer and the shipped model."""
+        named = [proposers] if isinstance(proposers, str | Path) else list(proposers or ())
+        named += [] if model is None else [model]
+        if not named and proposers is not None:
+            raise UserError(f"proposers is empty: name {WRITER}, {SHIPPED} or a model")
+        models: dict[str, Generator] = {}
+        for each in (each for each in named or [SHIPPED] if each != WRITER):
+            name = str(each) if isinstance(each, str | Path) else each.model if isinstance(each, ModelSpec) else "model"
+            models[f"{name} {len(models) + 1}" if name in models else name] = open_model(each, device)
+        return cls(WRITER in named or not named, models)
 
 
-def _counts(scored: list[Scored]) -> str:
-    statuses = Counter(verdict.status for _, verdict in scored)
-    return ", ".join(f"{count} {status}" for status, count in statuses.most_common())
+class Search:
+    """One task's candidates, from each author in turn. A model's later rounds follow up the best, whoever wrote it."""
+
+    def __init__(self, task: Task, judge: Judge, budget: Budget, deadline: float | None = None) -> None:
+        self._task, self._judge, self._budget = task, judge, budget
+        self.deadline = deadline or time.monotonic() + (budget.seconds or math.inf)
+        self._archive, self._failures = MemoryArchive(judge), list[str]()
+
+    def ask(self, authors: Authors, tracer: Judge) -> None:
+        """`tracer` is the judge that already knows the task."""
+        if authors.writer:
+            self.ask_writer()
+        for name, model in authors.models.items():
+            if not (self._correct() and self._done()):
+                self.ask_model(
+                    name, model, prompt_for(self._task, tracer.trace(self._task), tracer, style=style_of(model))
+                )
+
+    def ask_writer(self) -> None:
+        (graph,) = graphs_or_reasons([self._task], self._judge)
+        writer = WriterProposer(
+            {} if isinstance(graph, str) else {self._task: graph}, self._judge, self._budget.verdicts
+        )
+        if reason := graph if isinstance(graph, str) else writer.declined.get(self._task):
+            say(f"The writer declines {self._task.name}: {reason}")
+            self._failures.append(f"the writer declines it: {reason}")
+            return
+        search([writer], self._archive, writer.rounds, done=self._done)
+        self._note("the writer's {} answers", writer.author)
+
+    def ask_model(self, name: str, model: Generator, prompt: Messages) -> None:
+        def own() -> list[Candidate]:
+            return [each for each in self._archive.candidates if each.author == name]
+
+        def too_long() -> bool:
+            return all(each.reply and each.reply.finish == "prompt_too_long" for each in own())
+
+        proposer = ModelProposer(model, name, {self._task: prompt}, self._budget, refine_best(self._budget.refine))
+        search([proposer], self._archive, self._budget.rounds, done=lambda: too_long() or self._done())
+        if too_long():
+            tokens = max((each.reply.prompt_tokens for each in own() if each.reply), default=0)
+            self._failures.append(f"the prompt's {tokens:,} tokens leave no room in the model's context")
+        else:
+            self._note("the model's {} replies", name)
+
+    def answers(self) -> list[Scored]:
+        """The correct ones, fastest first. Raises `Unsolved` if there is none."""
+        if correct := self._correct():
+            return correct
+        verdicts = [verdict for _, verdict in ranked(self._archive.scored())]
+        if verdicts and all(verdict.status is Status.JUDGE_ERROR for verdict in verdicts):
+            raise UserError(f"the judge failed on every answer: {verdicts[0].message[:300]}")
+        nearest = [f"the nearest was {verdict.status}: {verdict.message[:300]}" for verdict in verdicts[:1]]
+        raise Unsolved("; ".join(self._failures + nearest))
+
+    def _correct(self) -> list[Scored]:
+        return [(candidate, verdict) for candidate, verdict in ranked(self._archive.scored()) if verdict.correct]
+
+    def _done(self) -> bool:
+        """Without times, no answer can be shown to be better than the first correct one."""
+        return any(verdict.speedup is None for _, verdict in self._correct()) or time.monotonic() > self.deadline
+
+    def _note(self, what: str, author: str) -> None:
+        verdicts = [verdict for candidate, verdict in self._archive.scored() if candidate.author == author]
+        what, statuses = what.format(len(verdicts)), Counter(verdict.status for verdict in verdicts)
+        counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
+        best = max((verdict.speedup or 0 for verdict in verdicts), default=0)
+        say(f"Of {what}: {counts}" + (f"; the best is {best:.2f}x" if best else ""))
+        self._failures.append(f"none of {what} passed the judge ({counts})")
+
+
+def origin_of(candidate: Candidate) -> str:
+    """`writer`, or the model's name."""
+    return candidate.author if candidate.reply else WRITER

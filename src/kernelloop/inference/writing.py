@@ -2,26 +2,28 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import write_atomic
-from kernelloop.core.progress import say
-from kernelloop.inference.solving import Budget, Unsolved, solve
-from kernelloop.policy import SHIPPED, Generator, ModelSpec, open_model
-from kernelloop.policy.prompt import prompt_for
+from kernelloop.core.progress import printable, say
+from kernelloop.graph.fragments import cut
+from kernelloop.inference.solving import WRITER, Authors, Budget, Model, Search, Unsolved, origin_of
 from kernelloop.sandbox import Judge, Settings, Verdict
 from kernelloop.sandbox.runtime.judgement import INTERPRETED_ELEMENTS
-from kernelloop.search.types import Scored
 from kernelloop.tasks import Task
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from kernelloop.inference.capture import Captured
+
 CONFIRMATIONS = 3
+OPERATORS_FOR_A_MODEL = 6
+MAX_FRAGMENTS = 64
 
 
 @dataclass(frozen=True)
@@ -34,41 +36,65 @@ class Written:
     verdict: Verdict
     confirmed: bool
     """Whether `source` also passed under the `live` engine, which takes a GPU."""
+    origin: str = ""
+    """`writer`, or the model's name. The authors of a task's fragments are joined by ` + `."""
+    fragments: int = 0
+    """How many fragments it was written in, if not whole."""
+    captured: "Captured | None" = field(default=None, repr=False, compare=False)
 
     @property
     def summary(self) -> str:
         return _summary(self.verdict)
 
+    @property
+    def speedup_over_compile(self) -> float | None:
+        return _over(self.verdict).get("torch.compile")
+
     def save(self, path: str | Path) -> None:
         write_atomic(path, self.source)
 
-    def load(self, weights_from: "nn.Module") -> "nn.Module":
-        """`ModelNew` with that module's weights. This runs the task's and the model's Python outside the jail."""
-        from kernelloop.inference.modules import load
+    def load(self, weights_from: "nn.Module | Callable[..., Any]") -> "nn.Module":
+        """A module to use in that one's place, with the same weights. Calls that are not the task's run in PyTorch.
 
-        return load(self.task, self.source, weights_from)
+        This runs the task's and the answer's Python outside the jail.
+        """
+        from kernelloop.inference.loading import load
+
+        return load(self.task, self.source, weights_from, self.captured)
+
+
+class _Found(NamedTuple):
+    """A correct answer, as the kernels' part of a file."""
+
+    kernels: str
+    verdict: Verdict
+    origin: str
+    fragments: int = 0
 
 
 def write(
-    task: "Task | nn.Module",
+    task: "Task | nn.Module | Callable[..., Any]",
     example_inputs: Sequence[Any] | None = None,
+    example_kwargs: Mapping[str, Any] | None = None,
     *,
-    model: str | Path | ModelSpec | Generator = SHIPPED,
+    model: Model | None = None,
+    proposers: Sequence[Model] | None = None,
     judge: Judge | None = None,
     budget: Budget | None = None,
 ) -> Written:
-    """The fastest correct answer that `model` finds within `budget`. Raises `Unsolved` if it finds none.
+    """The fastest correct answer that is found within `budget`. Raises `Unsolved` if there is none.
 
-    A module needs `example_inputs`. Answers are always sanitized, but a judge of your own gives hardware feedback
-    only with the setting `profile`.
+    `model` and `proposers`, which may name `"writer"`, are asked; without either, the writer and the shipped model.
+    A module or a function needs examples. Answers are always sanitized, but a judge of your own gives hardware
+    feedback only with the setting `profile`.
     """
+    captured = None
     if not isinstance(task, Task):
-        from kernelloop.inference.modules import task_of
-
-        task = task_of(task, example_inputs)
-    elif example_inputs is not None:
+        captured = _capture(task, example_inputs, example_kwargs)
+        task = captured.task
+    elif example_inputs is not None or example_kwargs is not None:
         raise UserError("example_inputs are for a module: a task has get_inputs()")
-    model = open_model(model, judge.model_device if judge else None)
+    authors = Authors.of(model, proposers, judge.model_device if judge else None)
     with contextlib.nullcontext(judge) if judge else Judge(Settings(profile=True, sanitize=True)) as judge:
         trace = judge.trace(task)
         if judge.gpu is None and trace.largest() > INTERPRETED_ELEMENTS:
@@ -78,13 +104,24 @@ def write(
             )
         if not (admission := judge.admit(task)).admitted:
             raise UserError(f"{task.name}: {admission.reason}")
-        prompt = prompt_for(task, trace, judge)
-        with _sanitizing(judge) as strict:
-            correct = solve(task, prompt, model, strict, budget or Budget())
-        return _confirmed(task, correct, judge)
+        with sanitizing(judge) as strict:
+            found = _search(task, authors, judge, strict, budget or Budget())
+        return _confirmed(task, found, judge, captured)
 
 
-def _sanitizing(judge: Judge) -> contextlib.AbstractContextManager[Judge]:
+def _capture(module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> "Captured":
+    from kernelloop.inference.calls import Call, as_module
+    from kernelloop.inference.capture import capture
+    from kernelloop.inference.twin import original_of
+
+    if not callable(module):
+        raise UserError(f"expected a Task, an nn.Module or a function, not a {type(module).__name__}")
+    if args is None and kwargs is None:
+        raise UserError("a module needs example_inputs")
+    return capture(as_module(original_of(module)), Call.of(() if args is None else args, kwargs))
+
+
+def sanitizing(judge: Judge) -> contextlib.AbstractContextManager[Judge]:
     """`judge`, or a variant of it that sanitizes. The interpreter always does."""
     if not judge.settings.sanitize and judge.settings.engine != "interpret":
         try:
@@ -94,25 +131,91 @@ def _sanitizing(judge: Judge) -> contextlib.AbstractContextManager[Judge]:
     return contextlib.nullcontext(judge)
 
 
-def _confirmed(task: Task, candidates: list[Scored], judge: Judge) -> Written:
-    """Replay checked what the answer recorded. Only `live` shows that its Python does the same."""
-    files = [(_file(task, candidate.code, verdict), verdict) for candidate, verdict in candidates[:CONFIRMATIONS]]
-    if judge.gpu is None or judge.settings.engine == "live":
-        return Written(task, *files[0], confirmed=judge.gpu is not None)
-    with judge.variant(engine="live", sanitize=False) as live:
-        for source, verdict in files:
-            if (again := live.judge(task, source)).correct:
-                return Written(task, source, verdict, confirmed=True)
-            say(f"An answer that passed in replay is {again.status} when it runs live: {again.message[:300]}")
-    raise Unsolved(f"the best {len(files)} answers passed in replay, but not when they ran live")
+def _search(task: Task, authors: Authors, judge: Judge, strict: Judge, budget: Budget) -> list[_Found]:
+    from kernelloop.inference.standalone.file import one_answer
+
+    search = Search(task, strict, budget)
+    search.ask(authors, judge)
+    try:
+        answers = search.answers()[:CONFIRMATIONS]
+    except Unsolved as unsolved:
+        try:
+            if found := _in_fragments(task, authors, judge, strict, budget, search.deadline):
+                return [found]
+        except Unsolved as in_fragments:
+            raise Unsolved(f"{unsolved}. In fragments, {in_fragments}") from None
+        raise
+    return [_Found(one_answer(each.code, bool(each.reply)), verdict, origin_of(each)) for each, verdict in answers]
 
 
-def _file(task: Task, code: str, verdict: Verdict) -> str:
-    name = re.sub(r"[^\w./-]", "_", task.name)[:80]
+def _in_fragments(
+    task: Task, authors: Authors, judge: Judge, strict: Judge, budget: Budget, deadline: float
+) -> _Found | None:
+    """Each distinct fragment as a task of its own, and then the whole again. None if the task is one fragment."""
+    from kernelloop.inference.printing import print_task
+    from kernelloop.inference.standalone.file import limits_of, standalone_file
+    from kernelloop.inference.standalone.piecewise import FragmentAnswer, joined
+
+    (graph,) = judge.graph_many([task]) if authors.models else [None]
+    if graph is None or graph.data_dependent or len(fragments := cut(graph, OPERATORS_FOR_A_MODEL)) < 2:
+        return None
+    if len(distinct := {fragment.digest: fragment for fragment in fragments}) > MAX_FRAGMENTS:
+        raise Unsolved(f"it has {len(distinct):,} distinct ones, and the limit is {MAX_FRAGMENTS}")
+    say(f"Trying {task.name} in {len(fragments)} fragments, of which {len(distinct)} are distinct")
+    answers, origins = {}, list[str]()
+    try:
+        for digest, fragment in distinct.items():
+            printed = print_task(fragment.graph, {})
+            search = Search(Task(fragment.name, printed.source), strict, budget, deadline)
+            search.ask(authors, judge)
+            best, _ = search.answers()[0]
+            answers[digest] = FragmentAnswer(best.code, printed.paths, copies=bool(best.reply))
+            origins.append(origin_of(best))
+        kernels = joined(graph, fragments, answers)
+    except UserError as error:
+        raise Unsolved(f"{fragment.name} has no answer: {error}") from None
+    verdict = strict.judge(task, standalone_file("", kernels, limits_of(task, judge, None)))
+    if not verdict.correct:
+        raise Unsolved(f"each passed, but the whole is {verdict.status}: {verdict.message[:300]}")
+    return _Found(kernels, verdict, " + ".join(dict.fromkeys(origins)), len(fragments))
+
+
+def _confirmed(task: Task, candidates: Sequence[_Found], judge: Judge, captured: "Captured | None") -> Written:
+    """The very file is judged. Replay checked what an answer recorded: only `live` shows that its Python does that."""
+    from kernelloop.inference.standalone.file import limits_of, standalone_file
+
+    limits, on_gpu = limits_of(task, judge, captured.names if captured else None), judge.gpu is not None
+    how = "when they ran live" if on_gpu else "as a standalone file"
+    changes = {"engine": "live", "sanitize": False, "all_baselines": True}
+    with judge.variant(**changes) if on_gpu else contextlib.nullcontext(judge) as last:
+        for found in candidates:
+            if (again := last.judge(task, standalone_file("", found.kernels, limits))).correct:
+                verdict = found.verdict.model_copy(update={"baselines": again.baselines})
+                source = standalone_file(_header(task, found, verdict), found.kernels, limits)
+                return Written(task, source, verdict, on_gpu, found.origin, found.fragments, captured)
+            say(f"An answer that passed is {again.status} in its file's last check: {again.message[:300]}")
+    raise Unsolved(f"the best {len(candidates)} answers passed in the search, but not {how}: {again.message[:300]}")
+
+
+def _header(task: Task, found: _Found, verdict: Verdict) -> str:
+    def safe(text: str) -> str:
+        return re.sub(r"[^\w./+ -]", "_", text)[:120]
+
+    kind = "Rule-generated by kernelloop's writer" if found.origin == WRITER else "Model-written with kernelloop"
+    by = "" if found.origin == WRITER else f" ({safe(found.origin)})"
+    parts = f", in {found.fragments} fragments" if found.fragments else ""
     return (
-        f"# Model-written with kernelloop, for the task {name} and its shapes and constructor arguments.\n"
-        f"# {' '.join(_summary(verdict).split())}\n\n{code.strip()}\n"
+        f"{kind}{by}{parts}, for the task {safe(task.name)} and its shapes and constructor arguments. "
+        f"{printable(_summary(verdict))} It is for inference only. Its float32 products may use TF32."
     )
+
+
+def _over(verdict: Verdict) -> dict[str, float]:
+    """Its speedups over each baseline that was measured in a CUDA graph."""
+    if verdict.baselines is None or not verdict.time_ms:
+        return {}
+    times = {"eager PyTorch": verdict.baselines.graph_ms, "torch.compile": verdict.baselines.compile_ms}
+    return {name: time / verdict.time_ms for name, time in times.items() if time}
 
 
 def _summary(verdict: Verdict) -> str:
@@ -120,4 +223,6 @@ def _summary(verdict: Verdict) -> str:
         return "It is correct on the CPU's interpreter. It was not timed, and has not run on a GPU."
     slower = "SLOWER than PyTorch, at " if verdict.speedup < 1 else ""
     times = f"{verdict.time_ms:.3g} ms against {verdict.baseline_ms:.3g} ms on {verdict.gpu}"
-    return f"It is correct, and {slower}{verdict.speedup:.2f}x the baseline's speed ({times})."
+    over = " and ".join(f"{speedup:.2f}x {name}" for name, speedup in _over(verdict).items())
+    both = f" That is {over}." if over else ""
+    return f"It is correct, and {slower}{verdict.speedup:.2f}x the baseline's speed ({times}).{both}"

@@ -1,0 +1,76 @@
+"""`torch.compile(model, backend="kernelloop")`."""
+
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from kernelloop.core.config import validate
+from kernelloop.core.progress import say
+from kernelloop.inference import gpu
+from kernelloop.inference.optimizing.options import OptimizeOptions
+from kernelloop.inference.optimizing.planning import Compiled, Planner
+from kernelloop.inference.optimizing.report import Report
+from kernelloop.inference.optimizing.solutions import Solutions
+from kernelloop.inference.twin import FallbackWarning
+from kernelloop.sandbox.record.tensors import leaves
+
+MAX_SIZES = 8
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Compiled:
+    """The back end. Its `options` are `OptimizeOptions`, and `mode` is Inductor's."""
+    chosen = validate(OptimizeOptions, dict(options or {}), "torch.compile's options")
+    settings = dict(torch._inductor.list_mode_options(mode) if mode else {})
+    if settings.pop("triton.cudagraphs", False):
+        warnings.warn("kernelloop makes no CUDA graphs: capture calls yourself, with cuda_graphs=True", stacklevel=1)
+
+    def plan(module: fx.GraphModule, args: Sequence[Any], plain: Compiled) -> Compiled:
+        planner = Planner(chosen, Solutions(chosen), settings)
+        try:
+            return planner.plan(module, args, plain)
+        finally:
+            planner.solutions.close()
+            if not chosen.quiet and (planner.report or planner.report.notes):
+                show(planner.report)
+
+    return PlannedGraph(module, inputs, plan, settings)
+
+
+def show(report: Report) -> None:
+    for line in str(report).splitlines():
+        say(line)
+
+
+class PlannedGraph:
+    """A graph that is planned when it is first called, and again for each new size if its sizes are dynamic."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        plan: Callable[[fx.GraphModule, Sequence[Any], Compiled], Compiled],
+        settings: Mapping[str, Any],
+    ) -> None:
+        self._module, self._plan = gpu.copy_of(module), plan
+        on_gpu = any(gpu.runs_kernels(each.device) for each in leaves(inputs))
+        self._plain: Compiled = gpu.inductor(module, inputs, settings) if on_gpu else module.forward
+        self._dynamic = any(isinstance(each, torch.SymInt) for each in inputs)
+        self._by_sizes: dict[Hashable, Compiled] = {}
+        self._warned = False
+
+    def __call__(self, *args: Any) -> Any:
+        sizes = tuple((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in args) if self._dynamic else ()
+        if sizes not in self._by_sizes:
+            if len(self._by_sizes) == MAX_SIZES:
+                if not self._warned:
+                    self._warned = True
+                    message = f"kernelloop has verified a graph at {MAX_SIZES} sizes, and leaves others to PyTorch"
+                    warnings.warn(message, FallbackWarning, stacklevel=1)
+                return self._plain(*args)
+            self._by_sizes[sizes] = self._plan(self._module, args, self._plain)
+        return self._by_sizes[sizes](*args)

@@ -1,0 +1,119 @@
+"""Putting a standalone file together."""
+
+import ast
+import inspect
+import pprint
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kernelloop.core.syntax import parse
+from kernelloop.graph import TensorSpec
+from kernelloop.inference.standalone import runtime
+from kernelloop.sandbox import Judge
+from kernelloop.tasks import Task
+from kernelloop.tasks.resize import resized
+
+ALWAYS_TRAINING = "\n\nModel.train = lambda self, mode=True: __import__('torch').nn.Module.train(self, True)\n"
+FILE = '''\
+{header}
+
+{kernels}
+
+
+# What follows ties the kernels to the original's weights, and checks each call.
+
+{runtime}
+
+TASK = """\\
+{task}
+"""
+VERIFIED = [
+{verified}]
+{names}
+
+class ModelNew(load_source(TASK).Model):
+    """The task's model with the kernels above, for inference.
+
+    It raises an error for inputs and settings that they were not verified for, and for a backward pass.
+    """
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self._guard = InputGuard(self, (args, kwargs), VERIFIED, eval_only={eval_only})
+        with torch.random.fork_rng([]):
+            self._kernels = build_kernels(weights_in(self), *args, **kwargs)
+{from_module}
+    def forward(self, *args, **kwargs):
+        if "_kernels" not in vars(self):  # The original's constructor is calling.
+            return super().forward(*args, **kwargs)
+        args, weights = self._guard(self, args, kwargs), weights_in(self)
+        return for_inference(lambda: self._kernels(weights, *args), (args, weights))
+'''
+ONE_ANSWER = """\
+{answer}
+
+
+def build_kernels(weights, *args, **kwargs):
+    return KernelModule(Kernels(*args, **kwargs), weights, copies={copies})"""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a task's kernels are verified for."""
+
+    tasks: Sequence[tuple[Task, Sequence[TensorSpec]]]
+    """The task with its inputs, and then the same at the further sizes that the judge checks."""
+    eval_only: bool
+    names: Mapping[str, str | None] | None
+    """For a task that was made from a module: see `Captured.names`."""
+
+
+def limits_of(task: Task, judge: Judge, names: Mapping[str, str | None] | None) -> Limits:
+    found = {task: judge.trace(task)}
+    for other in resized(task) if judge.settings.extra_shapes else ():
+        if len(found) > judge.settings.extra_shapes:
+            break
+        (trace,) = judge.trace_many([other])
+        if trace and all(trace.inputs != each.inputs for each in found.values()) and judge.admit(other).admitted:
+            found[other] = trace
+    eval_only = names is not None or next(judge.trace_many([Task("", task.source + ALWAYS_TRAINING)])) != found[task]
+    return Limits([(each, [*trace.inputs.values()]) for each, trace in found.items()], eval_only, names)
+
+
+def one_answer(code: str, copies: bool) -> str:
+    """The kernels' part of a file. `copies` is for an answer that may keep or change what it is given as weights."""
+    if len(re.findall(r"\bModelNew\b", code)) == 1:
+        return ONE_ANSWER.format(answer=f"{code.strip()}\n\n\nKernels = ModelNew", copies=copies)
+    return ONE_ANSWER.format(answer=re.sub(r"\bModelNew\b", "Kernels", code.strip()), copies=copies)
+
+
+def standalone_file(header: str, kernels: str, limits: Limits) -> str:
+    (task, _), *_ = limits.tasks
+    verified = (
+        f"    ({'TASK' if each is task else repr(each.source)}, {[*map(_form, inputs)]}),\n"
+        for each, inputs in limits.tasks
+    )
+    return FILE.format(
+        header=textwrap.fill(header, 120, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False),
+        kernels=kernels,
+        runtime=inspect.getsource(runtime).partition("\n\n")[2],
+        task=ast.unparse(parse(task.source)).replace("\\", "\\\\").replace('"""', '\\"\\"\\"'),
+        verified="".join(verified),
+        names=f"STATE_KEYS = {pprint.pformat(limits.names, width=100, sort_dicts=False)}\n" if limits.names else "",
+        eval_only=limits.eval_only,
+        from_module=_for_a_module(limits.names),
+    )
+
+
+def _for_a_module(names: Mapping[str, str | None] | None) -> str:
+    if names is None:
+        return ""
+    return ("        rename_state(self, STATE_KEYS)\n" if names else "") + "        self.eval()\n"
+
+
+def _form(spec: TensorSpec) -> tuple[str, tuple[int, ...], tuple[int, ...] | None]:
+    return spec.dtype, spec.shape, runtime.strides_of(torch.empty_strided(spec.shape, spec.stride, device="meta"))

@@ -1,0 +1,235 @@
+"""What `write` gives: a task from a module, a standalone file, and a module to use in the original's place."""
+
+import copy
+import io
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from kernelloop import Task, Verdict
+from kernelloop.inference import Budget, Unsolved, Written, write
+from kernelloop.inference.calls import Call, as_module
+from kernelloop.inference.capture import capture
+from kernelloop.inference.standalone.file import limits_of, one_answer, standalone_file
+from kernelloop.inference.standalone.runtime import load_source
+from kernelloop.inference.twin import FallbackWarning
+
+pytestmark = pytest.mark.filterwarnings("error::kernelloop.inference.twin.FallbackWarning")
+CORRECT = Verdict(status="correct", engine="interpret")
+NORM = """\
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self, width, eps=1e-6):
+        super().__init__()
+        self.weight, self.eps = torch.nn.Parameter(torch.full((width,), 0.25)), eps
+
+    def forward(self, x, power=2):
+        return {"scaled": x * self.weight, "normed": x * torch.rsqrt(x.pow(power).mean(-1, keepdim=True) + self.eps)}
+
+def get_inputs():
+    return [torch.randn(4, 16), 2]
+
+def get_init_inputs():
+    return [16]
+"""
+PREPARING = """\
+import torch
+
+CALLS = []
+
+class ModelNew(torch.nn.Module):
+    def __init__(self, width):
+        super(ModelNew, self).__init__()
+        self.gain, self.ready = torch.nn.Parameter(torch.empty(width)), False
+
+    def forward(self, x, power):
+        CALLS.append(None)
+        if not self.ready:
+            self.gain.data, self.ready = self.gain.data.mul_(2), True
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6), x * self.gain / 2
+"""
+
+
+def drawn(function, *examples):
+    return load_source(capture(as_module(function), Call.of(examples)).task.source).get_inputs()
+
+
+def test_inputs_are_drawn_like_the_examples():
+    labels = torch.tensor([3, -100, 44, -100, 7, 1] * 20)
+    _, again = drawn(F.cross_entropy, torch.randn(120, 50), labels)
+    assert (again == -100).any() and ((again == -100) | (again >= 0) & (again < 50)).all()
+    for fill in -torch.inf, torch.finfo(torch.bfloat16).min:
+        mask = torch.full((8, 8), fill, dtype=torch.bfloat16).triu(1).expand(2, 8, 8)
+        x, again = drawn(lambda x, mask: (x + mask).softmax(-1), torch.randn(8, 8, 2).permute(2, 0, 1) * 50, mask)
+        assert set(again.unique().tolist()) == {0, fill} and (again == 0).any(-1).all()
+        assert (again.stride(), x.stride()) == (mask.stride(), (1, 16, 2)) and 25 < x.std() < 100
+
+
+class Keywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.BatchNorm1d(8))
+        self.register_buffer("table", torch.rand(8), persistent=False)
+        nn.init.zeros_(self.layers[0].bias)
+
+    def forward(self, x, unused=None, *, pair=None, gain=1.0):
+        return {"z": self.layers(x) * self.table * gain, "a": (None, x * pair[0] + pair[1])}
+
+
+def written_for(module, args, kwargs, judge):
+    """With the task's own model for its kernels."""
+    captured = capture(module, Call.of(args, kwargs))
+    kernels = one_answer(f"{captured.task.source}\nModelNew = Model", copies=False)
+    source = standalone_file("", kernels, limits_of(captured.task, judge, captured.names))
+    return Written(captured.task, source, CORRECT, False, captured=captured)
+
+
+def test_a_loaded_module_takes_the_originals_place(cpu_as_gpu, judge):
+    module, x, kwargs = Keywords().eval(), torch.randn(4, 8), {"pair": (torch.randn(8), torch.randn(8)), "gain": 3.0}
+    written = written_for(module, [x], kwargs, judge)
+    fast = written.load(other := Keywords().eval())
+    torch.save(fast, saved := io.BytesIO())
+    with torch.no_grad():
+        for twin in fast, copy.deepcopy(fast), torch.load(io.BytesIO(saved.getvalue()), weights_only=False):
+            assert_close(twin(x=x, **kwargs), other(x, **kwargs))
+            assert list(twin.state_dict()) == list(module.state_dict())
+        other.layers[0].weight.data.mul_(2)
+        assert_close(fast(x, None, **kwargs), other(x, **kwargs))
+        with pytest.warns(FallbackWarning, match="its mode"):
+            assert fast.train()(x, **kwargs)["z"].mean().abs() < 1e-3
+
+    alone = load_source(written.source).ModelNew()
+    assert not alone.training and not alone.state_dict()["layers.0.bias"].any()
+    assert torch.equal(alone.table, module.table)
+    alone.load_state_dict(other.state_dict())
+    assert torch.equal(alone.state_dict()["layers.0.weight"], other.layers[0].weight)
+
+
+@pytest.fixture
+def norm(judge):
+    task = Task("norm", NORM)
+    source = standalone_file("", one_answer(PREPARING, copies=True), limits_of(task, judge, None))
+    return Written(task, source, CORRECT, False)
+
+
+def test_what_an_answer_prepared_follows_the_weights(cpu_as_gpu, norm):
+    module, x = load_source(NORM).Model(16), torch.randn(4, 16)
+    fast, calls = norm.load(module), load_source(norm.source).CALLS
+    module.weight.grad = torch.ones(16)
+    changes = (
+        lambda: None,
+        lambda: fast.load_state_dict({"weight": torch.randn(16)}),
+        torch.optim.Adam(fast.parameters(), 0.1, fused=True).step,
+    )
+    for change in changes:
+        change()
+        before, weight = len(calls), module.weight.clone()
+        with torch.no_grad():
+            assert_close(fast(x), module(x))
+        assert len(calls) > before and torch.equal(module.weight, weight)
+
+
+@pytest.mark.parametrize("change", ["eps", "eps later", "type", "shape", "constant", "gradients", "autocast"])
+def test_a_loaded_module_is_right_with_one_warning_where_it_is_not_verified(cpu_as_gpu, norm, change):
+    module = load_source(NORM).Model(16, 0.5 if change == "eps" else 1e-6)
+    x, power = torch.randn(3 if change == "shape" else 4, 16), 4 if change == "constant" else 2
+    with warnings.catch_warnings(record=True, action="always") as caught, torch.set_grad_enabled(change == "gradients"):
+        fast = norm.load(module)
+        assert len(caught) == (change == "eps")
+        if change == "eps later":
+            fast(x), setattr(module, "eps", 0.5)
+        if change == "type":
+            fast, x = fast.half(), x.half()
+        with torch.autocast("cpu", enabled=change == "autocast"):
+            for _ in range(2):
+                assert_close(got := fast(x, power), module(x, power), rtol=0, atol=0)
+    assert [each.category for each in caught] == [FallbackWarning]
+    assert got["scaled"].requires_grad == (change == "gradients")
+
+
+def test_a_standalone_file_checks_how_it_is_used_and_keeps_the_initialisation(norm):
+    file, x = load_source(norm.source), torch.randn(4, 16)
+    model = file.ModelNew(width=16)
+    assert model.state_dict().keys() == {"weight"} and (model.weight == 0.25).all() and "inference" in model.__doc__
+    misuses = {
+        "constructor arguments": lambda: file.ModelNew(16, eps=0.5),
+        "and got .*float16": lambda: model(x.half(), 2),
+        r"and got .*\(3, 16\)": lambda: model(x[:3], 2),
+        r"and got .*\(1, 4\)": lambda: model(x.t().contiguous().t(), 2),
+        "not tensors": lambda: model(x, 4),
+        "one NVIDIA GPU": lambda: model(x, 2),
+        "a setting": lambda: (setattr(model, "eps", 0.5), model(x, 2)),
+    }
+    for message, misuse in misuses.items():
+        with pytest.raises(ValueError, match=message):
+            misuse()
+    with pytest.raises(RuntimeError, match="for inference"):
+        file.for_inference(lambda: x * 2, [model.weight]).sum().backward()
+
+
+def test_a_file_refuses_train_mode_only_where_it_matters(judge):
+    dropping = NORM.replace("x * self.weight", "torch.dropout(x, 0.5, self.training)")
+    assert [limits_of(Task("t", source), judge, None).eval_only for source in (NORM, dropping)] == [False, True]
+
+
+class TooLong:
+    """A model that has room only for short prompts, and answers those as the writer would."""
+
+    def __init__(self, judge):
+        self.judge, self.answered = judge, 0
+
+    def generate(self, prompts, sampling):
+        from kernelloop.policy import Completion, format_reply
+        from kernelloop.search import tune
+
+        for key, (asked, *_) in prompts.items():
+            source = asked["content"].split("```python\n")[1].split("```")[0]
+            if "for " in source:
+                yield {key: Completion(text="", finish="prompt_too_long", prompt_tokens=9999, tokens=0)}
+                continue
+            self.answered += 1
+            ((_, best, *_),) = tune([Task("part", source)], self.judge, 1)
+            yield {key: Completion(text=format_reply("", best.code), finish="stop", prompt_tokens=1, tokens=1)}
+
+
+STACK = """\
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(16, 16) for _ in range(3))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x).tanh() * 2
+        return x.t()
+
+def get_inputs():
+    return [torch.randn(4, 16)]
+
+def get_init_inputs():
+    return []
+"""
+
+
+@pytest.mark.slow
+def test_a_graph_too_long_for_a_model_goes_to_it_in_fragments(judge):
+    model = TooLong(judge)
+    written = write(Task("stack", STACK), model=model, judge=judge, budget=Budget(samples=1))
+    assert (written.origin, written.fragments, model.answered) == ("model", 3, 1)
+    assert "in 3 fragments" in written.source and judge.judge(written.task, written.source).correct
+
+
+def test_the_writer_answers_first_and_the_file_says_so(judge):
+    module = nn.Sequential(nn.LayerNorm(32), nn.GELU())
+    written = write(module, [torch.randn(4, 32)], judge=judge)
+    assert written.origin == "writer" and written.source.startswith("# Rule-generated")
+    assert list(written.load(module).state_dict()) == list(load_source(written.source).ModelNew().state_dict())
+    with pytest.raises(Unsolved, match="the writer declines it"):
+        write(lambda x: torch.fft.fft(x).real, [torch.randn(4, 8)], proposers=["writer"], judge=judge)
