@@ -72,7 +72,7 @@ class Descriptors:
         return self._load(descriptor, corner, f".reshape({pixel.size}, {lane.size})", 1 in rows.axes)
 
     def _load(self, descriptor: Descriptor, corner: list[str], reshape: str, transposed: bool) -> str | None:
-        if max(descriptor.box) > MAX_BOX:
+        if max(descriptor.box) > MAX_BOX or isinstance(descriptor.tensor.op, ops.Alias):
             return None
         stem = self._pointers[descriptor.tensor].removesuffix("_ptr")
         if descriptor not in self.names:

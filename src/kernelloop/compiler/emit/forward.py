@@ -78,6 +78,9 @@ class ForwardWriter:
                 out = self._allocate(tensor)
                 self.lines += [*called("pieces = ", arguments, INDENT), f"torch.cat(pieces, {dim}, out={out})"]
                 return
+            case ops.Alias():
+                self.lines.append(f"{self._hold(tensor)} = {arguments[0]}")
+                return
             case ops.Table(values):
                 function, arguments = (
                     "torch.tensor",

@@ -177,7 +177,7 @@ def _applied(tensor: Tensor, operands: list[Expression]) -> Expression:
         if tensor.dtype == "bool":
             return Expression(f"{first.within(SUM)} != 0", axes, COMPARISON)
         return Expression(f"tl.cast({first.text}, {working_type(tensor)})", axes)
-    if name == "mul" and not tensor.is_float and not _is_small(tensor):
+    if name == "shift_left" or (name == "mul" and not tensor.is_float and not _is_small(tensor)):
         operands[0] = Expression(f"tl.cast({first.text}, tl.int64)", first.axes)
     function = FUNCTIONS[name]
     if function.binding == ATOM:

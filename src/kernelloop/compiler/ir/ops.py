@@ -63,6 +63,11 @@ class Copy(Op):
 
 
 @dataclass(frozen=True)
+class Alias(Op):
+    """A view that `forward` takes, so that kernels which differ only in where they read can be one."""
+
+
+@dataclass(frozen=True)
 class View(Op):
     """The base of ops whose every element is one element of their operand."""
 

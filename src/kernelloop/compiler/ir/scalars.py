@@ -1,54 +1,39 @@
-"""The functions of `Map`, as Triton and PyTorch write them."""
+"""The functions of `Map`, as Triton writes them."""
 
 from typing import Literal, NamedTuple
 
-ATOM, SIGN, PRODUCT, SUM, AND, XOR, OR, COMPARISON = range(8)
+ATOM, SIGN, PRODUCT, SUM, BITWISE, COMPARISON = range(6)
 """How loosely an expression binds, as in Python."""
 
 
-class Function(NamedTuple):
+class ScalarFunction(NamedTuple):
     """How one function is written, and the dtype that it gives."""
 
     triton: str
-    torch: str
     result: Literal["float", "bool", "same"] = "float"
     binding: int = ATOM
 
 
-def _infix(symbol: str, name: str, result: Literal["float", "bool", "same"], binding: int) -> Function:
-    return Function(f"{{0}} {symbol} {{1}}", f"torch.{name}({{0}}, {{1}})", result, binding)
-
-
+_ARITHMETIC = {"add": ("+", SUM), "sub": ("-", SUM), "mul": ("*", PRODUCT), "and": ("&", BITWISE), "or": ("|", BITWISE)}
+_ARITHMETIC |= {"xor": ("^", BITWISE), "shift_left": ("<<", BITWISE), "shift_right": (">>", BITWISE)}
+_ARITHMETIC |= {"quotient": ("//", PRODUCT), "remainder": ("%", PRODUCT)}  # Of whole numbers, and towards zero.
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 IN_TRITON = ["exp", "exp2", "log", "log2", "sqrt", "rsqrt", "erf", "sigmoid", "floor", "ceil"]
 IN_LIBDEVICE = ["sin", "cos", "tan", "tanh", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh"]
-IN_LIBDEVICE += ["expm1", "log1p", "log10", "erfc", "trunc"]
+IN_LIBDEVICE += ["expm1", "log1p", "log10", "erfc", "erfinv", "lgamma", "trunc"]
 
 FUNCTIONS = {
-    "add": _infix("+", "add", "same", SUM),
-    "sub": _infix("-", "sub", "same", SUM),
-    "mul": _infix("*", "mul", "same", PRODUCT),
-    "div": _infix("/", "div", "float", PRODUCT),
-    "and": _infix("&", "bitwise_and", "same", AND),
-    "or": _infix("|", "bitwise_or", "same", OR),
-    "xor": _infix("^", "bitwise_xor", "same", XOR),
-    **{name: _infix(symbol, name, "bool", COMPARISON) for name, symbol in _COMPARISONS.items()},
-    **{name: Function(f"tl.{name}({{0}})", f"torch.{name}({{0}})") for name in IN_TRITON},
-    **{name: Function(f"libdevice.{name}({{0}})", f"torch.{name}({{0}})") for name in IN_LIBDEVICE},
-    # Of whole numbers, and towards zero.
-    "quotient": Function("{0} // {1}", "torch.div({0}, {1}, rounding_mode='trunc')", "same", PRODUCT),
-    "remainder": _infix("%", "fmod", "same", PRODUCT),
-    "fmod": Function("libdevice.fmod({0}, {1})", "torch.fmod({0}, {1})"),
-    "neg": Function("-{0}", "torch.neg({0})", "same", SIGN),
-    "not": Function("~{0}", "torch.bitwise_not({0})", "same", SIGN),
-    "abs": Function("tl.abs({0})", "torch.abs({0})", "same"),
-    "rint": Function("libdevice.rint({0})", "torch.round({0})"),
-    "pow": Function("libdevice.pow({0}, {1})", "torch.pow({0}, {1})"),
-    "atan2": Function("libdevice.atan2({0}, {1})", "torch.atan2({0}, {1})"),
-    "maximum": Function("tl.maximum({0}, {1})", "torch.maximum({0}, {1})", "same"),
-    "minimum": Function("tl.minimum({0}, {1})", "torch.minimum({0}, {1})", "same"),
-    "where": Function("tl.where({0}, {1}, {2})", "torch.where({0}, {1}, {2})", "same"),
-    # Both change the dtype. Between floats only `round` costs anything: `convert` waits until the tensor is stored.
-    "convert": Function("", "{0}.to(torch.{dtype})"),
-    "round": Function("", "{0}.to(torch.{dtype})"),
+    **{name: ScalarFunction(f"{{0}} {sign} {{1}}", "same", binding) for name, (sign, binding) in _ARITHMETIC.items()},
+    **{name: ScalarFunction(f"{{0}} {sign} {{1}}", "bool", COMPARISON) for name, sign in _COMPARISONS.items()},
+    **{name: ScalarFunction(f"tl.{name}({{0}})") for name in IN_TRITON},
+    **{name: ScalarFunction(f"libdevice.{name}({{0}})") for name in (*IN_LIBDEVICE, "rint")},
+    **{name: ScalarFunction(f"libdevice.{name}({{0}}, {{1}})") for name in ("fmod", "pow", "atan2")},
+    **{name: ScalarFunction(f"tl.{name}({{0}}, {{1}})", "same") for name in ("maximum", "minimum")},
+    "div": ScalarFunction("{0} / {1}", "float", PRODUCT),
+    "neg": ScalarFunction("-{0}", "same", SIGN),
+    "not": ScalarFunction("~{0}", "same", SIGN),
+    "abs": ScalarFunction("tl.abs({0})", "same"),
+    "where": ScalarFunction("tl.where({0}, {1}, {2})", "same"),
 }
+"""There are also `convert` and `round`, which change the dtype. Between floats `convert` waits until the tensor is
+stored, and costs nothing."""

@@ -1,6 +1,5 @@
 """Applies the rules to a graph's nodes."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from kernelloop.compiler.errors import NoRule
@@ -33,32 +32,32 @@ def lower(graph: Graph) -> Program:
 
 def _run(graph: Graph, values: dict[str, Tensor], depth: int) -> list[Tensor]:
     values |= {name: _constant(constant) for name, constant in graph.constants.items()}
-    for node in _live(graph):
+    live, needed = _live(graph)
+    for node in live:
         try:
             results = _lower(node, values, depth)
         except NoRule as error:
             if depth:
                 raise
-            raise NoRule(f"{node.target}: {error}") from None
+            raise NoRule(str(error) if node.target in str(error) else f"{node.target}: {error}") from None
         values |= zip([*node.results, *node.writes.values()], results, strict=False)
+        require(all(name in values for name in needed.intersection(node.makes())), f"a later result of {node.target}")
     return [values[_name(output)] for output in graph.outputs]
 
 
-def _live(graph: Graph) -> Iterable[Node]:
-    """Work that reaches no result is dropped first, so that it needs no rule."""
+def _live(graph: Graph) -> tuple[list[Node], set[str]]:
+    """The nodes and the tensors that reach a result. Other work is dropped first, so that it needs no rule."""
     needed = {ref.name for ref in refs((*graph.outputs, *graph.updates.values()))}
     live = []
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.makes()):
-            known = node.name == "batch_norm" or needed.isdisjoint(node.writes.values())
-            require(known, f"{node.target}, which writes to its arguments")
             needed.update(node.reads())
             live.append(node)
-    return reversed(live)
+    return live[::-1], needed
 
 
 def _lower(node: Node, values: dict[str, Tensor], depth: int) -> list[Tensor]:
-    """Its results, and then what it writes to its arguments, if its rule gives that."""
+    """Its results, and then what it writes to its arguments, as far as its rule gives them."""
     specs: list[TensorSpec | Tensor] = [*node.results.values(), *(values[name] for name in node.writes)]
     results = _by_rule(node, values, next(iter(node.results.values())))
     if results is None:
@@ -68,7 +67,7 @@ def _lower(node: Node, values: dict[str, Tensor], depth: int) -> list[Tensor]:
         operands = [values[name] for name in dict.fromkeys(node.reads())]
         inner = decomposed(node, operands)
         results = _run(inner, dict(zip(inner.inputs, operands, strict=True)), depth + 1)
-    specs = specs[: max(len(results), len(node.results))]
+    specs = specs[: len(results)]
     if [result.shape for result in results] != [spec.shape for spec in specs]:
         raise NoRule(f"its rule gives the shapes {[list(result.shape) for result in results]}")
     if node.name not in PASSES_ON and not depth:

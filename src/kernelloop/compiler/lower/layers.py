@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 from kernelloop.compiler.ir import build
 from kernelloop.compiler.ir.build import add, along, apply, div, iota, mul, reduce, reshape, sub
@@ -123,16 +124,10 @@ def _pools(count: int) -> None:
         return div(total, whole)
 
     @rule(f"adaptive_avg_pool{count}d _adaptive_avg_pool{count}d")
-    def adaptive(x: Tensor, output_size: Ints, out: TensorSpec) -> Tensor:
-        axes = range(x.rank - count, x.rank)
-        if all(out.shape[axis] in (1, x.shape[axis]) for axis in axes):
-            return reduce("mean", x, [axis for axis in axes if out.shape[axis] == 1])
-        if all(x.shape[axis] % out.shape[axis] == 0 for axis in axes):
-            taps = tuple(x.shape[axis] // out.shape[axis] for axis in axes)
-            return div(_pool("sum", x, out.shape, taps, taps, (0,) * count, (1,) * count), math.prod(taps))
-        for axis in axes:
-            x = _uneven_average(x, axis, out.shape[axis])
-        return x
+    def adaptive_average(x: Tensor, output_size: Ints, out: TensorSpec) -> Tensor:
+        return _adaptive("mean", x, out.shape, count)
+
+    rule(f"adaptive_max_pool{count}d")(lambda x, output_size, out: _adaptive("max", x, out.shape, count))
 
 
 for _count in (1, 2, 3):
@@ -144,16 +139,31 @@ def _pool(kind: ReductionKind, x: Tensor, shape: Ints, taps: Ints, stride: Ints,
     return reshape(reduce(kind, windows, range(x.rank, windows.rank), math.prod(taps) <= MAX_SERIAL), shape)
 
 
-def _uneven_average(x: Tensor, axis: int, count: int) -> Tensor:
+def _adaptive(kind: Literal["mean", "max"], x: Tensor, shape: Ints, count: int) -> Tensor:
+    axes = range(x.rank - count, x.rank)
+    if all(shape[axis] in (1, x.shape[axis]) for axis in axes):
+        return reduce(kind, x, [axis for axis in axes if shape[axis] == 1])
+    if all(x.shape[axis] % shape[axis] == 0 for axis in axes):
+        taps = tuple(x.shape[axis] // shape[axis] for axis in axes)
+        return _pool(kind, x, shape, taps, taps, (0,) * count, (1,) * count)
+    for axis in axes:
+        x = _uneven(kind, x, axis, shape[axis])
+    return x
+
+
+def _uneven(kind: Literal["mean", "max"], x: Tensor, axis: int, count: int) -> Tensor:
     size = x.shape[axis]
     spaced = build.split_axis(x, axis, size)
     shape = build.resized(build.resized(spaced.shape, axis + 1, count), axis, -(-size // count) + 1)
     start = apply("quotient", mul(iota(shape, axis + 1), size), count)
     end = apply("quotient", add(mul(iota(shape, axis + 1), size), size + count - 1), count)
-    place = add(start, iota(shape, axis))
-    taps = build.where(apply("lt", place, end), build.take(spaced, axis, apply("minimum", place, size - 1)), 0.0)
-    mean = div(reduce("sum", taps, [axis], shape[axis] <= MAX_SERIAL), sub(end, start))
-    return reshape(mean, build.resized(x.shape, axis, count))
+    place, serial = add(start, iota(shape, axis)), shape[axis] <= MAX_SERIAL
+    taps = build.take(spaced, axis, apply("minimum", place, sub(end, 1)))
+    if kind == "max":
+        pooled = reduce("max", taps, [axis], serial)
+    else:
+        pooled = div(reduce("sum", build.where(apply("lt", place, end), taps, 0.0), [axis], serial), sub(end, start))
+    return reshape(pooled, build.resized(x.shape, axis, count))
 
 
 def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:

@@ -44,6 +44,9 @@ rule("mul")(lambda x, other: mul(x, other))
 rule("add")(lambda x, other, alpha=1: add(x, _scaled(other, alpha)))
 rule("sub")(lambda x, other, alpha=1: sub(x, _scaled(other, alpha)))
 rule("rsub")(lambda x, other, alpha=1: sub(other, _scaled(x, alpha)))
+_binary("__lshift__ bitwise_left_shift", "shift_left")
+_binary("__rshift__ bitwise_right_shift", "shift_right")
+rule("round.decimals")(lambda x, decimals: apply("div", apply("rint", mul(x, 10.0**decimals)), 10.0**decimals))
 rule("reciprocal")(lambda x: div(1.0, x))
 rule("square")(lambda x: mul(x, x))
 rule("logical_not")(lambda x: apply("not", convert(x, "bool")))
@@ -149,6 +152,12 @@ def _mish(x: Tensor) -> Tensor:
     e = apply("exp", clamp(x, None, 20))
     n = mul(e, add(e, 2))
     return mul(x, div(n, add(n, 2)))
+
+
+@rule("rrelu")
+def _rrelu(x: Tensor, lower: float, upper: float, training: bool, generator: None) -> Tensor:
+    require(not training, "random slopes in training")
+    return where(apply("gt", x, 0), x, mul(x, (lower + upper) / 2))
 
 
 @rule("dropout feature_dropout alpha_dropout feature_alpha_dropout")

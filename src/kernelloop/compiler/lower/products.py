@@ -36,6 +36,13 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return add(product, bias).named("biased") if bias else product
 
 
+@rule("bilinear")
+def _bilinear(x: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    pairs = mul(build.split_axis(x, x.rank - 1, x.shape[-1]), build.split_axis(input2, x.rank - 1, 1))
+    pairs = convert(reshape(pairs, (*x.shape[:-1], weight.numel // weight.shape[0])), x.dtype)
+    return _linear(pairs, reshape(weight, (weight.shape[0], pairs.shape[-1])), bias)
+
+
 @rule("conv1d conv2d conv3d convolution")
 def _convolution(
     x: Tensor,

@@ -125,6 +125,13 @@ def _vector_norm(x: Tensor, ord: float, dim: Dims, keepdim: bool, dtype: str | N
     return reshape(power(reduce("sum", power(size, ord), dims), 1 / ord), out.shape)
 
 
+@rule("cdist")
+def _distances(x: Tensor, x2: Tensor, p: float, compute_mode: int | None, out: TensorSpec) -> Tensor:
+    """`compute_mode` only lets PyTorch be less exact."""
+    differences = sub(build.split_axis(x, x.rank - 2, x.shape[-2]), build.split_axis(x2, x2.rank - 2, 1))
+    return _vector_norm(differences, p, -1, False, None, out)
+
+
 rule("norm")(
     lambda x, out, p=2, dim=None, keepdim=False, dtype=None: _vector_norm(
         x, 2 if p is None else p, dim, keepdim, dtype, out

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from kernelloop.compiler.ir import build
+from kernelloop.compiler.ir import build, ops
 from kernelloop.compiler.ir.build import Operand, add, apply, convert, iota, mul, narrow, reshape, sub, where
 from kernelloop.compiler.ir.ops import Ints, Number
 from kernelloop.compiler.ir.tensor import Tensor
@@ -156,6 +156,47 @@ def _select_scatter(x: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
 @rule("gather")
 def _gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return build.gather(x, [index if axis == dim % x.rank else iota(index.shape, axis) for axis in range(x.rank)])
+
+
+@rule("diagonal")
+def _diagonal(x: Tensor, offset: int, dim1: int, dim2: int, out: TensorSpec) -> Tensor:
+    along, others = iota(out.shape, -1), iter(range(x.rank - 2))
+    starts = {dim1 % x.rank: max(-offset, 0), dim2 % x.rank: max(offset, 0)}
+    return build.gather(
+        x, [add(along, starts[axis]) if axis in starts else iota(out.shape, next(others)) for axis in range(x.rank)]
+    )
+
+
+@rule("diagonal_scatter")
+def _diagonal_scatter(x: Tensor, src: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    row, column = iota(x.shape, dim1), iota(x.shape, dim2)
+    others = [iota(x.shape, axis) for axis in range(x.rank) if axis not in (dim1 % x.rank, dim2 % x.rank)]
+    along = apply("minimum", row if offset >= 0 else column, src.shape[-1] - 1)
+    return where(apply("eq", add(row, offset), column), build.gather(src, [*others, along]), x)
+
+
+@rule("embedding_bag")
+def _embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None = None,
+) -> list[Tensor]:
+    """Its other results serve only the gradient."""
+    size = indices.numel // offsets.numel
+    steps = offsets.args[1].base.op if offsets.function == "mul" else ops.Fill(1)
+    even = isinstance((offsets.args[0] if offsets.function == "mul" else offsets).op, ops.Iota) and steps == ops.Fill(size)
+    require(even and size * offsets.numel == indices.numel, "bags of different sizes")
+    require(padding_idx is None and not include_last_offset, "bags with padding, or with a last offset")
+    rows = _embedding(weight, reshape(indices, (offsets.numel, size)), -1, False, False)
+    rows = mul(rows, reshape(per_sample_weights, (offsets.numel, size, 1))) if per_sample_weights else rows
+    kinds: list[ops.ReductionKind] = ["sum", "mean", "max"]
+    return [reshape(build.reduce(kinds[mode], rows, [1]), (offsets.numel, weight.shape[1]))]
 
 
 @rule("embedding")

@@ -16,6 +16,8 @@ from kernelloop.compiler.rewrite import direct
 from kernelloop.compiler.rewrite.affine import stored_anyway
 from kernelloop.compiler.schedule import Chooser, KernelSchedule, Unit, cdiv
 
+MANY_SLICES = 12
+"""More slices along one axis than this are the steps of a loop."""
 WORTH_PACKING = 1 << 14
 """With this many pixels, a launch that puts a convolution's weights in the order of their use pays for itself."""
 
@@ -34,6 +36,8 @@ class Methods:
     def __init__(self, program: Program, chooser: Chooser, strides: Strides, budget: Mapping[str, float]) -> None:
         self._chooser, self._strides, self._left = chooser, strides, dict(budget)
         self._tails = _tails(program)
+        slices = (each for each in program.tensors() if isinstance(each.op, ops.Slice))
+        self._slices = Counter((shape, op.dim) for shape, op in {(each.args[0].shape, each.op) for each in slices})  # type: ignore[attr-defined]
         self._packed: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
 
     def rule(self, tensor: Tensor, _: Counter[Tensor]) -> Tensor | None:
@@ -48,6 +52,9 @@ class Methods:
                 return self._attention(tensor, tensor.op)
             case ops.Recurrence():
                 return replace(tensor, args=tuple(self._arranged(arg, range(arg.rank)) for arg in tensor.args))
+            case ops.Slice(dim) if self._slices[tensor.args[0].shape, dim] > MANY_SLICES:
+                viewed = tensor.reads_memory and self._strides.is_strided(tensor)
+                return Tensor(ops.Alias(), (tensor,), tensor.shape, tensor.dtype) if viewed else None
             case ops.Scatter():
                 return replace(tensor, args=(self._viewed(tensor.args[0]), *tensor.args[1:]))
             case ops.Concat() if is_called(tensor):

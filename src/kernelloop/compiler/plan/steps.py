@@ -49,11 +49,11 @@ class Steps:
         for tensor, spec in zip(program.outputs, specs, strict=True):
             order = order_of(spec.shape, spec.stride)
             order = order if has_order(spec.shape, spec.stride, order) else tuple(range(tensor.rank))
-            own = not isinstance(tensor.base.op, ops.Source) and all(tensor.base is not each.base for each in outputs)
+            own = not isinstance(tensor.base.op, ops.Source | ops.Alias) and all(tensor.base is not each.base for each in outputs)
             outputs.append(tensor if own and self.strides.lies_in(tensor, order) else copied(tensor, order))
         updates = []
         for target, new in program.updates:
-            own = not isinstance(new.base.op, ops.Source) and self.strides.is_strided(new)
+            own = not isinstance(new.base.op, ops.Source | ops.Alias) and self.strides.is_strided(new)
             updates.append((target, new if own else copied(new, range(new.rank))))
         return Program(tuple(outputs), tuple(updates))
 

@@ -48,6 +48,8 @@ class Strides:
         match op:
             case ops.Source(strides=strides):
                 return strides
+            case ops.Alias():
+                return self._known[tensor.args[0]]
             case ops.View():
                 return _through(tensor, self._known[tensor.args[0]])
             case ops.Copy(order):
