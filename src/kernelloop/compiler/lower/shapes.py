@@ -190,7 +190,9 @@ def _embedding_bag(
     """Its other results serve only the gradient."""
     size = indices.numel // offsets.numel
     steps = offsets.args[1].base.op if offsets.function == "mul" else ops.Fill(1)
-    even = isinstance((offsets.args[0] if offsets.function == "mul" else offsets).op, ops.Iota) and steps == ops.Fill(size)
+    even = isinstance((offsets.args[0] if offsets.function == "mul" else offsets).op, ops.Iota) and steps == ops.Fill(
+        size
+    )
     require(even and size * offsets.numel == indices.numel, "bags of different sizes")
     require(padding_idx is None and not include_last_offset, "bags with padding, or with a last offset")
     rows = _embedding(weight, reshape(indices, (offsets.numel, size)), -1, False, False)

@@ -49,7 +49,9 @@ class Steps:
         for tensor, spec in zip(program.outputs, specs, strict=True):
             order = order_of(spec.shape, spec.stride)
             order = order if has_order(spec.shape, spec.stride, order) else tuple(range(tensor.rank))
-            own = not isinstance(tensor.base.op, ops.Source | ops.Alias) and all(tensor.base is not each.base for each in outputs)
+            own = not isinstance(tensor.base.op, ops.Source | ops.Alias) and all(
+                tensor.base is not each.base for each in outputs
+            )
             outputs.append(tensor if own and self.strides.lies_in(tensor, order) else copied(tensor, order))
         updates = []
         for target, new in program.updates:
