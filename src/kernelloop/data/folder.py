@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from kernelloop.core.errors import explain
+from kernelloop.core.errors import UserError, explain
 from kernelloop.core.files import UTF16_MARKS, json_lines, read_lines, write_atomic
 from kernelloop.core.journal import Journal
 from kernelloop.data import records
@@ -79,6 +79,14 @@ def opened(path: Path, parquet: bool) -> Iterator[Folder]:
             if parquet and lines.exists():
                 write_table(packed, partial(folder.values, lines))
                 lines.unlink()
+
+
+def curated_rows(path: Path) -> list[TaskRow]:
+    """The tasks of the curation in `path`, in either format. Its files stay as they are."""
+    if not has(path, records.TASKS):
+        raise UserError(f"{path} has no {records.TASKS}, which the stages that are left need")
+    name = records.TASKS if (path / records.TASKS).exists() else Path(records.TASKS).with_suffix(".parquet").name
+    return [*Folder(path).rows(name, TaskRow)]
 
 
 def _unpacked(folder: Folder, packed: Path) -> Iterator[Values]:

@@ -15,6 +15,7 @@ from kernelloop.data.config import CurateConfig
 from kernelloop.data.folder import Folder
 from kernelloop.data.records import AdmissionRow, Judged, SampleKey, SampleRow, TaskRow
 from kernelloop.data.tables import write_table
+from kernelloop.policy.feedback import noting_cut_off
 from kernelloop.sandbox import Judge, Status
 
 IN_FLIGHT_PER_JOB = 6
@@ -152,6 +153,7 @@ class JudgingQueue:
             return
         self._tick(started=1)
         verdict = self._judge.judge(self._tasks[sample.task_id].task, sample.answer)
+        verdict = noting_cut_off(verdict, sample.finish == "length")
         row = Judged(
             **sample.model_dump(),
             **verdict.model_dump(include=_FIGURES),

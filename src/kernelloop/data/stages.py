@@ -17,8 +17,10 @@ from kernelloop.data.export import export
 from kernelloop.data.folder import Folder, has, opened
 from kernelloop.data.imported import with_run_defaults
 from kernelloop.data.judging import judge_samples
+from kernelloop.data.records import TaskRow
 from kernelloop.data.screening import gather_tasks
 from kernelloop.data.select import select_file
+from kernelloop.data.tables import write_table
 from kernelloop.policy import open_model
 from kernelloop.policy.prompt import style_of
 from kernelloop.sandbox import Judge
@@ -56,6 +58,20 @@ def curate(
                 export(config, folder)
             elif judge:
                 (gather_tasks if stage == "tasks" else judge_samples)(config, judge, folder)
+
+
+def curate_again(config: CurateConfig, tasks: Sequence[TaskRow], judge: Judge, path: Path, writer: bool) -> None:
+    """New pairs for tasks that a curation has gathered: from `config`'s teacher and, with `writer`, the writer too."""
+    only_pairs = {"tasks": 0, "rl_tasks": None, "imports": (), "rl_pass_rate": None, "rl_reasoning_tokens": None}
+    config = config.model_copy(update=only_pairs | {"format": "jsonl", "validation_share": 0.0, "plots": False})
+    with opened(path, parquet=False) as folder:
+        write_table(folder / records.TASKS, lambda: (row.model_dump(mode="json") | {"split": "train"} for row in tasks))
+        generate(config, judge, folder)
+        if writer:
+            generate(config.model_copy(update={"teacher": None}), judge, folder)
+        judge_samples(config, judge, folder)
+        _select(config, folder)
+        export(config, folder)
 
 
 def needs_a_judge(config: CurateConfig, stages: Sequence[CurationStage]) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import inspect
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,14 +22,12 @@ from kernelloop.graph.types import weight_name
 from kernelloop.inference.agreement import gap, part_limit
 from kernelloop.inference.calls import Call, Function, cloned, name_of, preserved
 from kernelloop.inference.printing import print_task
-from kernelloop.inference.standalone.file import ModuleState
 from kernelloop.inference.standalone.runtime import load_source, weights_in
 from kernelloop.sandbox.record.tensors import Weight, leaves, spec_of
 from kernelloop.sandbox.record.trace import trace_call
 from kernelloop.tasks import Task
 
 WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-DEPEND_ON_THE_DEVICE = (torch.ops.aten._assert_tensor_metadata.default, torch.ops.aten.contiguous.default)
 NOT_THE_USERS = (Path(torch.__file__).parent, Path(__file__).parent, Path(contextlib.__file__))
 
 
@@ -76,8 +74,6 @@ class Exported:
         numbers = {node: -1 - place for place, node in enumerate(placeholders)}
 
         def operand(node: fx.Node) -> Any:
-            if node.target is torch.ops.aten.contiguous.default:
-                return operand(node.all_input_nodes[0])
             label, value = given.get(node, (numbers[node], None))
             if not isinstance(label, str) or label not in self._held:
                 return [label]
@@ -86,7 +82,7 @@ class Exported:
             return "weight", self.weights.index(self._held[label]), layout_of(spec_of(value))
 
         for node in module.graph.nodes:
-            if node.op == "placeholder" or node.target in DEPEND_ON_THE_DEVICE:
+            if node.op == "placeholder" or node.target is torch.ops.aten._assert_tensor_metadata.default:
                 continue
             numbers[node] = len(numbers) - len(placeholders)
             if node.op == "get_attr":
@@ -107,7 +103,8 @@ class Captured:
     digest: str
     weights: tuple[str, ...]
     """For each of `Exported.weights`, its path in the task's `Model`."""
-    state: ModuleState
+    names: Mapping[str, str | None]
+    """For each key of the module's state dict, the same; None if the task has no use for it."""
 
 
 def capture(module: nn.Module, call: Call) -> Captured:
@@ -173,7 +170,7 @@ def _printed(
         raise UserError("exported, it gives other results than when it is called: it may be random, or keep state")
     weights = tuple(paths.get(id(held[path]), "") for path in exported.weights)
     names = {key: paths.get(id(tensor)) for key, tensor in saved.items()}
-    return Captured(task, call.on("meta"), exported.digest, weights, ModuleState(names, printed.faint))
+    return Captured(task, call.on("meta"), exported.digest, weights, names)
 
 
 def _parameters(module: nn.Module, call: Call) -> list[str]:

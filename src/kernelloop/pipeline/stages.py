@@ -1,31 +1,33 @@
 """Runs a recipe's stages in order. A stage is done when its final files exist, so a run continues from those alone."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_text
 from kernelloop.core.journal import Journal
-from kernelloop.core.resume import guard
+from kernelloop.core.resume import Keys, guard
 from kernelloop.data import curate, read_tasks
-from kernelloop.data.records import RL_TASKS, SFT_SAMPLES, TEST_TASKS
+from kernelloop.data.records import RL_TASKS, SAMPLES, SFT_SAMPLES, TEST_TASKS
 from kernelloop.eval import evaluate, write_report
+from kernelloop.pipeline.pretraining import run_pretraining
 from kernelloop.pipeline.recipe import Recipe
+from kernelloop.pipeline.rounds import round_folder, run_round
 from kernelloop.rl import train_grpo
 from kernelloop.rl.config import LIMITS
 from kernelloop.sandbox import Settings
 from kernelloop.sft import train_sft
 from kernelloop.training import launch
-from kernelloop.training.config import Scratch, base_of, check_model
+from kernelloop.training.config import Scratch, TrainConfig, base_of, check_model
 from kernelloop.training.held_out import curated_tasks
 from kernelloop.training.inputs import LazyJudge, curated
 from kernelloop.training.output import Summary, has_progress, read_summary
 from kernelloop.training.ownership import finished, may_change
 from kernelloop.training.provenance import JUDGE_RULES
 
-Stage = Literal["curate", "sft", "grpo", "evaluate"]
+Stage = Literal["curate", "pretrain", "sft", "rounds", "grpo", "evaluate"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
 VALIDATION_CURVES = {
@@ -49,45 +51,80 @@ FUNNEL = ("samples", "judged", "pairs", "rl_tasks", "test_tasks")
 MAY_CHANGE = {"grpo": LIMITS, "judge": dict.fromkeys(Settings.model_fields.keys() - set(JUDGE_RULES), True)}
 
 
+class TrainingStage(NamedTuple):
+    """One run of a trainer. Each starts from the model of the one before it."""
+
+    stage: Stage
+    name: str
+    """As the report calls its model."""
+    folder: Path
+    config: TrainConfig
+    round: int = 0
+
+
+def training_stages(recipe: Recipe, folder: Path) -> list[TrainingStage]:
+    found = [TrainingStage("pretrain", "pretrain", folder / "pretrain", recipe.pretrain)] if recipe.pretrain else []
+    found.append(TrainingStage("sft", "sft", folder / "sft", recipe.sft))
+    if rounds := recipe.rounds:
+        for number in range(1, rounds.count + 1):
+            place = round_folder(folder, number) / "sft"
+            found.append(TrainingStage("rounds", f"round {number}", place, rounds.sft, number))
+    return [*found, TrainingStage("grpo", "grpo", folder / "grpo", recipe.grpo)]
+
+
 def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[str, Any] | None:
     """Do what is left of the stages up to `until`. Returns the report, if the run came that far."""
     folder, wanted = Path(output), STAGES[: STAGES.index(until) + 1]
-    if launch.ranks() > 1:
-        raise UserError("kernelloop run is one process: start sft/train.py and rl/grpo.py on several")
-    check_model(recipe.model, recipe.sft.lora)
-    if recipe.grpo.lora and (recipe.sft.lora or (isinstance(recipe.model, str) and base_of(recipe.model))):
-        raise UserError("grpo.lora: GRPO goes on training SFT's adapter, so remove this key")
+    _check_recipe(recipe, until)
     with Journal(folder / "recipe.jsonl") as journal, LazyJudge(recipe.grpo.judge_settings(recipe.judge)) as judge:
         _record(recipe, folder, journal)
-        todo = [
-            stage
-            for stage in ("sft", "grpo")
-            if stage in wanted and not finished(folder / stage, getattr(recipe, stage))
-        ]
-
-        def data(name: str) -> Path:
-            return curated(recipe.curate, judge, folder / "data", name)
-
-        if todo:
-            _check_trainers(recipe, todo, folder, judge)
-        if until == "curate" or "sft" in todo:
-            if _funnel(folder).get("judge_failed") and not has_progress(folder / "sft"):
+        chain = training_stages(recipe, folder)
+        done = max((place + 1 for place, each in enumerate(chain) if finished(each.folder, each.config)), default=0)
+        if todo := [each for each in chain[done:] if each.stage in wanted]:
+            _check_trainers(recipe, todo, judge, first=not done)
+        if until == "curate" or (todo and todo[0].stage in ("pretrain", "sft")):
+            if _funnel(folder).get("judge_failed") and not any(has_progress(each.folder) for each in chain):
                 curate(recipe.curate, judge(), folder / "data")
-            samples = data(SFT_SAMPLES)
-        if "sft" in todo:
-            train_sft(recipe.sft, recipe.model, samples, folder / "sft", recipe.judge.device, judge)
-        if "grpo" in todo:
-            tasks, held_out = read_tasks(data(RL_TASKS)), curated_tasks(folder / "data")
-            train_grpo(recipe.grpo, str(folder / "sft"), tasks, judge(), folder / "grpo", held_out=held_out)
-        if until != "evaluate":
-            return None
-        tasks = read_tasks(data(TEST_TASKS))
-        models = {"base": _base(recipe, folder), "sft": folder / "sft", "grpo": folder / "grpo"}
-        scores = evaluate(tasks, models, judge(), folder / "eval", sampling=recipe.evaluate, suite="unseen tasks")
-        summaries = {stage: summary for stage in CURVES if (summary := read_summary(folder / stage))}
-        training = {stage: _curves(summary, CURVES[stage]) for stage, summary in summaries.items()}
-        counts = {key: count for key, count in _funnel(folder).items() if key in FUNNEL}
-        return write_report(folder, scores, training={"curate": counts} | training if counts else training)
+            curated(recipe.curate, judge, folder / "data", SFT_SAMPLES)
+        for place, each in enumerate(todo, done):
+            _train(recipe, each, chain[place - 1].folder if place else None, judge, folder)
+        return _evaluate(recipe, chain, judge, folder) if until == "evaluate" else None
+
+
+def _train(recipe: Recipe, stage: TrainingStage, before: Path | None, judge: LazyJudge, folder: Path) -> None:
+    model, data = str(before) if before else recipe.model, folder / "data"
+    match stage.stage:
+        case "pretrain":
+            run_pretraining(recipe, data / SFT_SAMPLES, judge(), stage.folder)
+        case "sft":
+            train_sft(recipe.sft, model, data / SFT_SAMPLES, stage.folder, recipe.judge.device, judge)
+        case "rounds":
+            run_round(recipe, stage.round, str(model), judge, folder)
+        case _:
+            tasks = read_tasks(curated(recipe.curate, judge, data, RL_TASKS))
+            train_grpo(recipe.grpo, model, tasks, judge(), stage.folder, held_out=curated_tasks(data))
+
+
+def _evaluate(recipe: Recipe, chain: Sequence[TrainingStage], judge: LazyJudge, folder: Path) -> dict[str, Any]:
+    """Every model that the folder still holds, but of the rounds only the last."""
+    tasks = read_tasks(curated(recipe.curate, judge, folder / "data", TEST_TASKS))
+    summaries = [(each, summary) for each in chain if (summary := read_summary(each.folder))]
+    scored = {each.stage: each for each, _ in summaries}.values()
+    models = {"base": _base(recipe, folder)} | {each.name: each.folder for each in scored}
+    scores = evaluate(tasks, models, judge(), folder / "eval", sampling=recipe.evaluate, suite="unseen tasks")
+    training = {each.name: _curves(each, summary) for each, summary in summaries}
+    counts = {key: count for key, count in _funnel(folder).items() if key in FUNNEL}
+    return write_report(folder, scores, training={"curate": counts} | training if counts else training)
+
+
+def _check_recipe(recipe: Recipe, until: Stage) -> None:
+    if launch.ranks() > 1:
+        raise UserError("kernelloop run is one process: start sft/train.py and rl/grpo.py on several")
+    if getattr(recipe, until) is None:
+        raise UserError(f"--until {until}: the recipe has no such section")
+    check_model(recipe.model, None if recipe.pretrain else recipe.sft.lora)
+    if recipe.grpo.lora and (recipe.sft.lora or (isinstance(recipe.model, str) and base_of(recipe.model))):
+        raise UserError("grpo.lora: GRPO goes on training SFT's adapter, so remove this key")
 
 
 def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
@@ -95,16 +132,17 @@ def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
     earlier = [row["recipe"] for row in journal if isinstance(row.get("recipe"), dict)][-1:]
     begun = {
         "data": (folder / "data" / TEST_TASKS).exists(),  # Until then, curation guards its own folder.
+        "pretrain": has_progress(folder / "pretrain"),
         "sft": has_progress(folder / "sft"),
+        "rounds": any(file.stat().st_size for file in folder.glob(f"rounds/*/data/{SAMPLES}"))
+        or any(map(has_progress, folder.glob("rounds/*/sft"))),
         "grpo": has_progress(folder / "grpo"),
         "eval": (folder / "eval" / "samples.jsonl").exists(),
     }
-    keys = {"data": ["judge", "curate"], "sft": ["model", "sft"], "grpo": ["grpo"], "eval": ["evaluate"]}
+    keys = {name: [name] for name in begun}
+    keys |= {"data": ["judge", "curate"], "pretrain": ["model", "pretrain"], "eval": ["evaluate"]}
     refusal = "{} holds a run of another recipe ({}): choose another output, or delete {}"
-    free = MAY_CHANGE | {
-        "sft": may_change(folder / "sft", recipe.sft, extend=not begun["grpo"]),
-        "grpo": {**LIMITS, **may_change(folder / "grpo", recipe.grpo)},
-    }
+    free = _free_keys(recipe, folder, begun)
     for index, name in enumerate(keys):
         if earlier and (stale := ", ".join(str(folder / later) for later in list(keys)[index:] if begun[later])):
             saved, now = ({key: side.get(key) for key in keys[name]} for side in (earlier[0], dict(recipe)))
@@ -113,10 +151,26 @@ def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
         journal.append({"version": 1, "recipe": values})
 
 
-def _check_trainers(recipe: Recipe, stages: Sequence[str], folder: Path, judge: LazyJudge) -> None:
+def _free_keys(recipe: Recipe, folder: Path, begun: Mapping[str, bool]) -> Keys:
+    """What may change. A stage may be extended until a later one has begun to train on its model."""
+    free = MAY_CHANGE | {
+        "sft": may_change(folder / "sft", recipe.sft, extend=not (begun["rounds"] or begun["grpo"])),
+        "grpo": {**LIMITS, **may_change(folder / "grpo", recipe.grpo)},
+    }
+    if recipe.pretrain:
+        last = not (begun["sft"] or begun["rounds"] or begun["grpo"])
+        free["pretrain"] = may_change(folder / "pretrain", recipe.pretrain, extend=last)
+    if recipe.rounds:
+        watching = may_change(round_folder(folder, 1) / "sft", recipe.rounds.sft, extend=False)
+        free["rounds"] = {"judge_seconds": True, "sft": watching} | ({} if begun["grpo"] else {"count": True})
+    return free
+
+
+def _check_trainers(recipe: Recipe, stages: Sequence[TrainingStage], judge: LazyJudge, first: bool) -> None:
     """What only TRL and the hub can refuse is found now, and not after curation."""
-    for stage in stages:
-        getattr(recipe, stage).check(recipe.judge.device)
+    distinct = {each.stage: each for each in reversed(stages)}.values()
+    for each in distinct:
+        each.config.check(recipe.judge.device)
     if recipe.judge.device == "cuda":
         judge()  # It finds a missing GPU sooner than torch does.
 
@@ -124,35 +178,39 @@ def _check_trainers(recipe: Recipe, stages: Sequence[str], folder: Path, judge: 
     from kernelloop.sft import trainer as sft
     from kernelloop.training.models import load_tokenizer
 
-    if "grpo" in stages:
-        grpo.arguments(recipe.grpo, folder / "grpo", recipe.judge.device)
-    if "sft" in stages:
-        args = sft.arguments(recipe.sft, folder / "sft", recipe.judge.device)
-        if isinstance(recipe.model, str):
-            load_tokenizer(recipe.model, args.trust_remote_code)
+    for each in distinct:
+        trainer: Any = grpo if each.stage == "grpo" else sft
+        args = trainer.arguments(each.config, each.folder, recipe.judge.device)
+    if first and isinstance(recipe.model, str):
+        load_tokenizer(recipe.model, args.trust_remote_code)
 
 
 def _base(recipe: Recipe, folder: Path) -> str | Path:
-    """The model that SFT began with. One from scratch follows from its seed, so it is made again and not kept."""
+    """The model that training began with. One from scratch follows from its seed, so it is made again and not kept."""
     if not isinstance(recipe.model, Scratch):
         return recipe.model
 
     from kernelloop.training import models, scratch
 
-    tokenizer = models.load_tokenizer(str(folder / "sft"))
-    scratch.create(recipe.model, tokenizer, folder / "eval" / "base", recipe.sft.seed)
+    tokenizer = models.load_tokenizer(str(folder / "grpo"))
+    scratch.create(recipe.model, tokenizer, folder / "eval" / "base", (recipe.pretrain or recipe.sft).seed)
     return folder / "eval" / "base"
 
 
-def _curves(summary: Summary, names: dict[str, str]) -> dict[str, Any]:
+def _curves(stage: TrainingStage, summary: Summary) -> dict[str, Any]:
+    names = CURVES["grpo" if stage.stage == "grpo" else "sft"]
     curves = {
         title: [(row["step"], row[key]) for row in summary.history if row.get(key) is not None]
         for key, title in names.items()
     }
-    figures = {"steps": summary.steps, "seconds": round(summary.seconds), "rows": summary.rows}
+    figures = {"steps": summary.steps, "seconds": round(summary.seconds)}
+    if stage.stage == "pretrain":
+        figures["unjudged, rule-generated pairs"] = summary.rows
+    else:
+        figures |= {"rows": summary.rows, "left out as too long": summary.too_long}
     if summary.judge_share is not None:
         figures["percent of the time waiting for the judge"] = round(100 * summary.judge_share)
-    return figures | {"left out as too long": summary.too_long} | {k: curve for k, curve in curves.items() if curve}
+    return figures | {title: curve for title, curve in curves.items() if curve}
 
 
 def _funnel(folder: Path) -> dict[str, Any]:

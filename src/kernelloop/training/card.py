@@ -6,24 +6,29 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_jsonl, read_text
 from kernelloop.core.markdown import plain, table
+from kernelloop.policy import LocalModel
 from kernelloop.tasks.suite import natural
 from kernelloop.training.output import read_summary
 
 CARD, RECIPE = "README.md", "recipe.yaml"
 USE = """\
-It expects kernelloop's prompt, which holds a task's source and its traced ops. Its kernels can be wrong, so use it
-with the judge:
+It expects kernelloop's prompt, in the style that it was trained on. Its kernels can be wrong, so use it with the
+judge:
 
 ```sh
 kernelloop write task.py --model THIS_MODEL --output kernel.py
 ```"""
+STYLES = {
+    "source": "Its prompt style is `source`: a task's text and its traced ops.",
+    "graph": "Its prompt style is `graph`: a task's graph, and nothing of its text.",
+}
 FROM_RULES = (
     "It learned from a rule-based writer, whose reasoning and code are rule-generated. It shows that the pipeline "
     "learns, and is no expert: expect it to fail on operators, dtypes, sizes and styles that the writer's tasks lack."
@@ -54,18 +59,22 @@ def card_files(name: str, base: str | None, licence: str | None, reports: Sequen
     if not (licence or reports) and all(file.is_file() for file in own):  # It was exported before.
         return {file.name: read_text(file) for file in own}
     parts, files, folder = _opening(base, licence), {}, Path(name).resolve()
+    parts.append(STYLES[LocalModel(name).prompt_style])
     if base:
         parts.append(f"It is a LoRA adapter merged into {plain(_on_the_hub(base) or Path(base).name)}.")
     if summary := read_summary(folder):
         stage = "SFT" if summary.judge_share is None else "GRPO"
         parts.append(f"Its last stage was {stage}: {summary.steps:,} steps on {summary.rows:,} rows.")
-    if summary and folder.name in ("sft", "grpo") and (journal := folder.parent / "recipe.jsonl").exists():
+    run = folder.parents[2] if folder.match("rounds/*/sft") else folder.parent
+    if summary and folder.name in ("pretrain", "sft", "grpo") and (journal := run / "recipe.jsonl").exists():
         with _reading(journal):
             recipe = _public([row["recipe"] for _, row in read_jsonl(journal)][-1])
-            parts += _training(folder, recipe)
+            stages = _stages(run, recipe, folder)
+            parts += _training(stages, recipe)
+            if (run / "data" / "funnel.json").exists():
+                parts += _data(run / "data" / "funnel.json")
+            parts += _further_data(stages, recipe)
         files[RECIPE] = yaml.safe_dump(recipe, sort_keys=False, default_flow_style=None, width=120)
-        if (funnel := folder.parent / "data" / "funnel.json").exists():
-            parts += _data(funnel)
     parts += [part for report in reports for part in _scores(report)] or ["No scores were given for this card."]
     return files | {CARD: "\n\n".join(parts) + "\n"}
 
@@ -78,12 +87,30 @@ def _reading(path: Path, name: str = "") -> Iterator[None]:
         raise UserError(f"{path} is not a {name or path.name} of kernelloop") from None
 
 
-def _training(folder: Path, recipe: dict[str, Any]) -> list[str]:
-    stages = dict.fromkeys(("sft", folder.name))
+class _Stage(NamedTuple):
+    """A stage of a recipe that trained."""
+
+    title: str
+    folder: Path
+    seed: int
+
+
+def _stages(run: Path, recipe: dict[str, Any], last: Path) -> list[_Stage]:
+    """Those that led to the model in `last`."""
+    found = [_Stage("Pre-training", run / "pretrain", recipe["pretrain"]["seed"])] if recipe.get("pretrain") else []
+    found.append(_Stage("SFT", run / "sft", recipe["sft"]["seed"]))
+    if rounds := recipe.get("rounds"):
+        numbers = range(1, rounds["count"] + 1)
+        found += [_Stage(f"Round {n}", run / f"rounds/{n}/sft", rounds["sft"]["seed"]) for n in numbers]
+    found.append(_Stage("GRPO", run / "grpo", recipe["grpo"]["seed"]))
+    return found[: next((place for place, stage in enumerate(found, 1) if stage.folder == last), None)]
+
+
+def _training(stages: list[_Stage], recipe: dict[str, Any]) -> list[str]:
     rows = [
-        (stage.upper(), summary.steps, summary.rows, f"{summary.seconds / 60:.1f}", str(recipe[stage]["seed"]))
+        (stage.title, summary.steps, summary.rows, f"{summary.seconds / 60:.1f}", str(stage.seed))
         for stage in stages
-        if (summary := read_summary(folder.parent / stage))
+        if (summary := read_summary(stage.folder))
     ]
     start = plain(recipe["model"]) if isinstance(recipe["model"], str) else "random weights"
     settings = f"[{RECIPE}]({RECIPE}) has every setting; curation's seed was {recipe['curate']['seed']}"
@@ -94,15 +121,12 @@ def _training(folder: Path, recipe: dict[str, Any]) -> list[str]:
 def _data(path: Path) -> list[str]:
     with _reading(path):
         funnel = json.loads(read_text(path))
-        origins = Counter[str]()
-        for row in funnel["authors"]:
-            origins[row["origin"]] += row["pairs"]
-        pairs = " and ".join(f"{count:,} {plain(origin)}" for origin, count in origins.items())
+        pairs, origins = _by_origin(funnel)
         where = plain(", ".join(funnel["gpus"])) or "a CPU. Nothing was timed, so it has learned nothing of speed"
         if funnel["gpus"] and (untimed := funnel.get("untimed_pairs")):
             where += f" but for {untimed:,} small ones, which a CPU checked"
         parts = ["## Data", f"The judge accepted {pairs} pairs, on {where}."]
-        if set(origins) == {"rule-generated"}:
+        if origins == {"rule-generated"}:
             parts.append(FROM_RULES)
         if not funnel["suites"]:
             return [*parts, "Its tasks were not held against any evaluation suite."]
@@ -112,6 +136,34 @@ def _data(path: Path) -> list[str]:
     listed = plain(", ".join(sorted(shared, key=natural)))
     singles = f"It was trained on the operators of these tasks, and so of others that are the same operator: {listed}."
     return [*parts, singles] if shared else parts
+
+
+def _further_data(stages: list[_Stage], recipe: dict[str, Any]) -> list[str]:
+    """What pre-training and the rounds added to the curated pairs, and which architectures no stage saw."""
+    parts = []
+    if recipe.get("pretrain"):
+        parts.append("Pre-training's pairs were rule-generated and unjudged.")
+        if (label := stages[0].folder / "stream.json").exists():
+            with _reading(label):
+                sample = json.loads(read_text(label))["sample"]
+                parts[-1] += f" Of a sample of {sample['pairs']:,}, the judge accepted {sample['correct']:,}."
+    for stage in stages:
+        if stage.title.startswith("Round") and (path := stage.folder.parent / "data" / "funnel.json").exists():
+            with _reading(path):
+                funnel = json.loads(read_text(path))
+                pairs, repairs = _by_origin(funnel)[0], funnel["repair_pairs"]
+            parts.append(f"{stage.title} added {pairs} pairs, {repairs:,} of them repairs.")
+    if left_out := recipe["curate"].get("decoder_leave_out"):
+        parts.append(f"No synthesised task had the combination of features of {plain(' or '.join(left_out))}.")
+    return parts
+
+
+def _by_origin(funnel: dict[str, Any]) -> tuple[str, set[str]]:
+    """The counts of pairs as text, and their origins."""
+    origins = Counter[str]()
+    for row in funnel["authors"]:
+        origins[row["origin"]] += row["pairs"]
+    return " and ".join(f"{count:,} {plain(origin)}" for origin, count in origins.items()), set(origins)
 
 
 def _scores(path: Path) -> list[str]:

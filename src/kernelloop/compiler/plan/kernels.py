@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.index import volume
-from kernelloop.compiler.ir.tensor import ITEM_SIZE, Tensor
+from kernelloop.compiler.ir.tensor import ITEM_SIZE
 from kernelloop.compiler.plan import tiles
 from kernelloop.compiler.plan.frame import Frame
 from kernelloop.compiler.plan.fusion import FusedKernel

@@ -1,0 +1,120 @@
+"""The pre-training run itself. Its data set holds only numbers, and the data loader's workers draw the pairs."""
+
+import random
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
+
+from kernelloop.core.errors import UserError
+from kernelloop.core.files import write_atomic
+from kernelloop.core.progress import say
+from kernelloop.data.stream import PATIENCE, PairStream
+from kernelloop.policy.checkpoint import set_style
+from kernelloop.sft import trainer as sft
+from kernelloop.sft.pretrain import PretrainConfig
+from kernelloop.sft.samples import TrainingPair
+from kernelloop.training import loop, models
+from kernelloop.training.config import Scratch
+from kernelloop.training.output import SUMMARY, Summary
+
+
+def run(
+    config: PretrainConfig,
+    model: str | Scratch,
+    stream: PairStream,
+    examples: Sequence[TrainingPair],
+    folder: Path,
+    device: str | None,
+) -> Summary:
+    args = sft.arguments(config, folder, device)
+    init, args.model_init_kwargs = args.model_init_kwargs, None
+    name = models.locate(model, lambda: [f"{pair.prompt[-1]['content']}\n{pair.reply}" for pair in examples], args)
+    tokenizer = models.load_tokenizer(name, args.trust_remote_code)
+    set_style(tokenizer, stream.config.prompt_style)
+    context = models.context_length(name, args.trust_remote_code)
+    args.max_length = min(args.max_length or context, context)
+
+    lengths = [len(row["input_ids"]) for row in sft.tokenize(tokenizer, examples)]
+    too_long = sum(length > args.max_length for length in lengths)
+    if too_long == len(lengths):
+        raise UserError(
+            f"every pair is over the limit of {args.max_length:,} tokens: the shortest has {min(lengths):,}"
+        )
+    say(
+        f"Pre-training on unjudged pairs: of {len(lengths):,} examples, {too_long:,} are over {args.max_length:,} "
+        "tokens, and such pairs are left out"
+    )
+
+    args.train_sampling_strategy, args.remove_unused_columns = "sequential", False
+    args.dataset_kwargs = {"skip_prepare_dataset": True}
+    if args.dataloader_num_workers:  # A worker is silent while it draws a block, and then has all of its batches.
+        args.dataloader_prefetch_factor = args.dataloader_prefetch_factor or config.block_batches + 1
+    batches = StreamBatches(
+        stream,
+        tokenizer,
+        batch_size=args.per_device_train_batch_size,
+        block_batches=config.block_batches,
+        lanes=max(1, args.dataloader_num_workers),
+        max_length=args.max_length,
+    )
+    numbers = Dataset.from_dict({"number": np.arange(args.max_steps * config.pairs_a_step, dtype=np.int32)})
+    policy = models.load_model(name, tokenizer, None, args, init)
+    if config.compile_layers:
+        models.compile_layers(policy)
+    with loop.refusals():
+        trainer = sft.PairTrainer(
+            model=policy, args=args, train_dataset=numbers, data_collator=batches, processing_class=tokenizer
+        )
+    summary = loop.fit(trainer, config, "Pre-training", sft.SHOWN, too_long=too_long)
+    summary = summary.model_copy(update={"rows": summary.steps * config.pairs_a_step})  # The clock may have ended it.
+    write_atomic(folder / SUMMARY, summary.model_dump_json(indent=1))
+    return summary
+
+
+class StreamBatches:
+    """A collator that turns the numbers of a batch's pairs into that batch of the stream.
+
+    Workers take batches in turn, so a block holds every `lanes`-th batch, and only one worker draws it. A run that
+    continues skips numbers, and draws nothing that it has had but the rest of its open blocks.
+    """
+
+    def __init__(
+        self,
+        stream: PairStream,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        batch_size: int,
+        block_batches: int,
+        lanes: int,
+        max_length: int,
+    ) -> None:
+        self._stream, self._tokenizer, self._max_length = stream, tokenizer, max_length
+        self._batch_size, self._block_batches, self._lanes = batch_size, block_batches, lanes
+        self._number, self._batches = -1, list[list[dict[str, Any]]]()
+
+    def __call__(self, rows: Sequence[dict[str, int]]) -> dict[str, torch.Tensor]:
+        turn, lane = divmod(rows[0]["number"] // self._batch_size, self._lanes)
+        lap, place = divmod(turn, self._block_batches)
+        if (number := lap * self._lanes + lane) != self._number:
+            self._number, self._batches = number, self._draw(number)
+        return sft.collate(self._batches[place])
+
+    def _draw(self, number: int) -> list[list[dict[str, Any]]]:
+        wanted, pairs, rows = self._batch_size * self._block_batches, self._stream.block(number), list[dict[str, Any]]()
+        skipped = 0
+        while missing := wanted - len(rows):
+            drawn = sft.tokenize(self._tokenizer, [TrainingPair(p.prompt, p.reply) for p in islice(pairs, missing)])
+            fitting = [row for row in drawn if len(row["input_ids"]) <= self._max_length]
+            if (skipped := 0 if fitting else skipped + missing) > PATIENCE:
+                raise UserError(f"nearly every pair of the stream is over the limit of {self._max_length:,} tokens")
+            rows += fitting
+        rows.sort(key=lambda row: len(row["input_ids"]))
+        batches = [rows[start : start + self._batch_size] for start in range(0, wanted, self._batch_size)]
+        random.Random(number).shuffle(batches)
+        return batches

@@ -1,0 +1,154 @@
+"""Recipes with pre-training and rounds of expert iteration."""
+
+import json
+import shutil
+from itertools import islice
+
+import pytest
+
+from kernelloop import UserError
+from kernelloop.core.journal import read_journal
+from kernelloop.data import CurateConfig, curate
+from kernelloop.data.folder import curated_rows
+from kernelloop.data.stream import PairStream
+from kernelloop.graph.hashing import keys_of
+from kernelloop.pipeline import load_recipe, run
+from kernelloop.pipeline.pretraining import judge_sample
+from kernelloop.policy import LocalModel
+from kernelloop.policy.prompt import style_of_prompt
+from kernelloop.sandbox.service import running
+from kernelloop.sft import stream as pretraining
+from kernelloop.sft.stream import StreamBatches
+from kernelloop.training.card import card_files
+from kernelloop.training.config import Scratch
+from kernelloop.training.scratch import train_tokenizer
+
+SMALL = [
+    "curate.tasks=4",
+    "curate.test_tasks=1",
+    "curate.prompt_style=graph",
+    "pretrain={max_steps: 6, save_steps: 2, per_device_train_batch_size: 2, block_batches: 2, judged_sample: 2}",
+    "sft.max_steps=2",
+    "rounds={count: 2, tasks: 2, samples: 2, max_new_tokens: 8, search_budget: 1, sft: {max_steps: 1}}",
+    "grpo={max_steps: 1, per_device_train_batch_size: 4, num_generations: 2, max_completion_length: 8}",
+    "grpo.sampler=curriculum",
+    "evaluate.max_new_tokens=8",
+]
+
+
+@pytest.fixture(scope="module")
+def stream(judge):
+    return PairStream(load_recipe("smoke").stream_config(), frozenset(), "library", judge.target)
+
+
+@pytest.mark.slow
+def test_the_stream_leaves_out_the_graphs_of_suites_and_tests(stream, judge, tmp_path):
+    def graphs(pairs):
+        found = map(keys_of, judge.graph_many(pair.task for pair in pairs))
+        return [keys.matching[0] for keys in found if keys.operators > 1]
+
+    drawn = [*islice(stream.block(0), 6)]
+    (tmp_path / "suite").mkdir()
+    for number, pair in enumerate(drawn):
+        (tmp_path / f"suite/{number}.py").write_text(pair.task.source)
+    keys = stream.config.model_dump() | {"tasks": 1, "exclude": str(tmp_path / "suite"), "dedupe": "tests"}
+    curate(config := CurateConfig(**keys), judge, tmp_path / "data", ["tasks"])
+    tests = {keys_of(row.stored_graph()).matching[0] for row in curated_rows(tmp_path / "data") if row.split == "test"}
+
+    screened = PairStream.beside(config, stream.config, tmp_path / "data", judge)
+
+    left = graphs(islice(screened.block(0), 6))
+    assert graphs(drawn) and left and not {*left} & {*graphs(drawn)} and tests <= screened.held_out
+
+
+def test_a_batch_follows_from_its_number_and_no_block_is_drawn_by_two_workers(stream):
+    tokenizer = train_tokenizer([pair.reply for pair in islice(stream.block(0), 4)], Scratch())
+
+    def batches(numbers):
+        draw = StreamBatches(stream, tokenizer, batch_size=2, block_batches=2, lanes=2, max_length=4096)
+        return [draw([{"number": 2 * number}, {"number": 2 * number + 1}])["input_ids"].tolist() for number in numbers]
+
+    whole = batches(range(6))
+    assert batches([1, 3, 5]) == whole[1::2] and batches([4, 5]) == whole[4:]
+    first_block = [f"{pair.reply}<|end|>" for pair in islice(stream.block(0), 4)]
+    replies = [tokenizer.decode(row).rpartition("<|assistant|>")[2] for row in [*whole[0], *whole[2]]]
+    assert sorted(reply.replace("<|pad|>", "") for reply in replies) == sorted(first_block)
+
+
+def test_a_stream_must_pass_at_99_percent(stream, judge, tmp_path):
+    good = next(stream.block(0))
+    bad = good._replace(answer=good.answer.replace("tl.store(y_ptr + i, ", "tl.store(y_ptr + i, 1 + "))
+    judge_sample([good] * 99 + [bad], judge, tmp_path)
+    with pytest.raises(UserError, match=r"only 98 of 99 pairs .* \(98 correct, 1 wrong\), and pre-training needs 99%"):
+        judge_sample([good] * 98 + [bad], judge, tmp_path)
+    label = json.loads((tmp_path / "stream.json").read_text())
+    assert (label["judged"], label["origin"], label["failures"][0]["answer"]) == (False, "rule-generated", bad.answer)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("pretrain={}", "a stream has no end: set max_steps"),
+        ("pretrain={max_steps: 1, draw: {seed: 1}}", "pretrain.draw.seed: the stream takes this from curate"),
+        ("pretrain={max_steps: 1, draw: {lenght: 1}}", "pretrain.draw: unknown key 'lenght'"),
+        ("rounds={sft: {lora: {}}}", "a round goes on training what SFT trained"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(override, message):
+    with pytest.raises(UserError, match=message):
+        load_recipe("smoke", [override])
+
+
+def test_the_release_recipe_makes_a_model_that_may_ship():
+    recipe = load_recipe("release")
+    shape, inner = recipe.model, -(-recipe.model.width * 8 // 3 // 64) * 64
+    parameters = shape.width * (shape.vocabulary + shape.layers * (4 * shape.width + 3 * inner + 2) + 1)
+    assert 2 * parameters < 36 << 20 and (recipe.grpo.save_dtype, recipe.grpo.shard_megabytes) == ("float16", 15)
+    assert recipe.stream_config().decoder_leave_out == recipe.curate.decoder_leave_out != ()
+
+
+@pytest.mark.slow
+def test_every_stage_stops_and_continues_in_the_models_style(judge, tmp_path, monkeypatch):
+    def go(folder, until="evaluate", *more):
+        return run(load_recipe("smoke", [*SMALL, f"judge={{device: cpu, url: '{url}'}}", *more]), folder, until)
+
+    def interrupted(self, number):
+        if number == 2:
+            raise KeyboardInterrupt
+        return draw(self, number)
+
+    folder, draw = tmp_path / "run", StreamBatches._draw
+    with running(judge, warm_up=False) as url:
+        go(folder, "curate")
+        shutil.copytree(folder, tmp_path / "unbroken")
+        go(tmp_path / "unbroken", "pretrain")
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(pretraining.StreamBatches, "_draw", interrupted)
+            go(folder)
+        assert (folder / "pretrain/checkpoint-2").exists()
+        go(folder, "rounds", "rounds.count=1")
+        weights = "pretrain/model.safetensors"
+        assert (folder / weights).read_bytes() == (tmp_path / "unbroken" / weights).read_bytes()
+        with pytest.raises(UserError, match=r"rounds\.samples was 2 and is now 3.* delete \S+/rounds$"):
+            go(folder, "evaluate", "rounds.samples=3")
+        folder = folder.rename(tmp_path / "moved")
+        report = go(folder)
+
+    assert list(report["models"]) == ["base", "pretrain", "sft", "round 2", "grpo"]
+    assert report["training"]["pretrain"]["unjudged, rule-generated pairs"] == 12
+    assert LocalModel(folder / "grpo").prompt_style == "graph"
+    assert {style_of_prompt(row["prompt"]) for row in read_journal(folder / "eval/samples.jsonl")} == {"graph"}
+    starts = [next(read_journal(folder / name / "settings.jsonl"))["settings"]["model"] for name in ("sft", "grpo")]
+    assert starts == ["../pretrain", "../rounds/2/sft"]
+    tasks = []
+    for data in (folder / "rounds/1/data", folder / "rounds/2/data"):
+        judged, mix = [*read_journal(data / "judged.jsonl")], [*read_journal(data / "mix.jsonl")]
+        assert sum(row["origin"] == "model-written" for row in judged) == 4
+        assert len({row["task_id"] for row in mix}) == len(mix) == 4
+        tasks.append({row["task_id"] for row in judged})
+    assert not tasks[0] & tasks[1]
+
+    card = card_files(str(folder / "rounds/1/sft"), None, None, [])["README.md"]
+    assert "style is `graph`" in card and "unjudged. Of a sample of 2, the judge accepted 2" in card
+    assert "| Pre-training | 6 | 12 |" in card and "Round 1 added 2 rule-generated pairs" in card
+    assert "Round 2" not in card
