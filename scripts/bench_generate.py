@@ -6,6 +6,7 @@ Prints one JSON object a line. A prompt has 32 tokens and gains 128, unless a pa
 """
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import statistics
@@ -19,6 +20,7 @@ import torch
 import transformers
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.errors import TritonError
 
 from kernelloop.compiler.decoder import LoopSchedule
 from kernelloop.inference.generation import Decoding, LoopedModel
@@ -37,6 +39,7 @@ MODELS = {
 }
 NEW_TOKENS = 128
 REPEATS = 3
+WARM_UP = 4
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,8 @@ def precompile(config: Config, load: Load, capability: int) -> None:
     with torch.device("meta"):
         cache, tokens = torch.empty(1, dtype=torch.bfloat16), torch.empty(load.batch, dtype=torch.int64)
         step.start(cache, cache, tokens, [], 0, decoding.temperature, decoding.top_p)
-        step(tokens, tokens)
+        with contextlib.suppress(TritonError):  # The launch itself will say so.
+            step(tokens, tokens)
 
 
 def build(name: str, device: str) -> Any:
@@ -149,34 +153,35 @@ class GenerateBench:
             rates.append(load.batch * NEW_TOKENS / (time.perf_counter() - began))
         return statistics.median(rates)
 
-    def transformers(self, compiled: bool) -> float:
-        """A run of one token is taken off, for the prefill. With a static cache, `generate` compiles the step."""
-        given = torch.tensor(Load().prompts(self.looped.config), device="cuda")
-
-        def seconds(count: int) -> float:
-            began = time.perf_counter()
-            cache = "static" if compiled else None
-            self.looped.model.generate(given, max_new_tokens=count, do_sample=False, cache_implementation=cache)
-            torch.cuda.synchronize()
-            return time.perf_counter() - began
-
-        for _ in range(2 if compiled else 1):
-            seconds(NEW_TOKENS + 1)
-        return NEW_TOKENS / (seconds(NEW_TOKENS + 1) - seconds(1))
-
     def tune(self, load: Load, rounds: int) -> None:
-        """Moves to the fastest neighbouring schedule, until none is faster."""
-        best = load.scheduled(self.looped.config)
-        rates = {best: self.rate(load)}
-        for _ in range(rounds):
-            untried = [replace(load, schedule=other) for other in best.neighbours() if other not in rates]
-            self.compile(untried)
-            for other in untried:
-                rates[other.schedule] = self.rate(other)
-                self.report("tried", rates[other.schedule], **asdict(other.schedule))
-            if (best := max(rates, key=rates.__getitem__)) not in [other.schedule for other in untried]:
-                break
-        self.report("tuned", rates[best], error=self.error(replace(load, schedule=best)), **asdict(best))
+        def compile_all(schedules: list[LoopSchedule]) -> None:
+            self.compile(replace(load, schedule=schedule) for schedule in schedules)
+
+        self.looped.schedule, prompts = load.scheduled(self.looped.config), load.prompts(self.looped.config)
+        for schedule, rate in self.looped.tune(prompts, rounds=rounds, prepare=compile_all, **load.options).items():
+            self.report("tried", rate, **asdict(schedule))
+        best = replace(load, schedule=self.looped.schedule)
+        self.report("tuned", self.rate(best), error=self.error(best), **asdict(best.schedule))
+
+
+def transformers_rate(model: Any, compiled: bool, tokens: int = NEW_TOKENS) -> float:
+    """From the prefill's token to the last. With a static cache, `generate` compiles the step when it is first run."""
+    times: list[float] = []
+
+    def enough(given: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        if len(times) in (0, tokens):
+            torch.cuda.synchronize()
+        times.append(time.perf_counter())
+        return given.new_full([1], len(times) > tokens, dtype=torch.bool)
+
+    model.generate(
+        torch.randint(model.config.vocab_size, (1, Load.prompt), device=model.device),
+        max_new_tokens=NEW_TOKENS + 1,
+        do_sample=False,
+        cache_implementation="static" if compiled else None,
+        stopping_criteria=transformers.StoppingCriteriaList([enough]),
+    )
+    return tokens / (times[tokens] - times[0])
 
 
 @torch.no_grad()
@@ -200,7 +205,9 @@ def main() -> int:
             if part in LOADS:
                 bench.report(part, bench.rate(LOADS[part]), error=bench.error(LOADS[part]))
             else:
-                bench.report(part, bench.transformers(compiled=part != "transformers"))
+                model, compiled = bench.looped.model, part != "transformers"
+                transformers_rate(model, compiled, WARM_UP)
+                bench.report(part, transformers_rate(model, compiled))
         if options.tune:
             bench.tune(LOADS[parts[0]], options.tune)
     return 0

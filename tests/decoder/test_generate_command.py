@@ -69,6 +69,7 @@ def test_a_chat_is_streamed_as_plain_text(saved):
         ({"intermediate_size": 75}, ["--weights", "int4"], "75 columns cannot be quantised"),
         ({}, ["--prompt", ""], "prompt 2 has no tokens"),
         ({}, ["--prompt", "w1"] * 8, "from 1 to 8 prompts"),
+        ({}, ["--tune"], "needs a GPU"),
         ({}, ["--top-p", "0"], "top_p"),
         ({}, ["--temperature", "nan"], "temperature"),
         ({}, ["--stop-token-id", "150"], "outside the model's vocabulary"),

@@ -8,6 +8,7 @@ import torch
 from kernelloop.compiler.decoder import LoopSchedule
 from kernelloop.inference.generation import Decoding, LoopedModel
 from kernelloop.inference.generation.quantise import Dequantised, quantise
+from kernelloop.inference.generation.tuning import SavedSchedule, climb
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PROMPT = [7, 140, 3, 99, 25, 61, 18, 120, 42]
@@ -43,6 +44,13 @@ def test_each_type_gives_the_logits_and_the_tokens_of_transformers(small_model, 
     reference = small_model(model_type)
     looped = LoopedModel(copy.deepcopy(reference), device=device)
     assert_follows(looped, reference, [PROMPT])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_heads_of_any_even_size(small_model, device):
+    reference = small_model("qwen3", num_hidden_layers=1, hidden_size=20, head_dim=6, num_key_value_heads=1)
+    assert_follows(LoopedModel(copy.deepcopy(reference), device=device), reference, UNEVEN[:2])
 
 
 @pytest.mark.gpu
@@ -133,3 +141,33 @@ def test_samples_follow_the_softmax_within_the_nucleus(small_model, device):
     within = torch.isin(free, torch.tensor([140, 3, 70]))
     assert not within.all()
     assert torch.equal(free[within], tokens[:, :4][within])  # Top-p changes only the samples that it must.
+
+
+def test_the_search_climbs_to_the_fastest_schedule_and_times_each_once():
+    goal, timed = LoopSchedule(64, 64, 64, 256, 8, late_merge=True), []
+
+    def rate(schedule):
+        timed.append(schedule)
+        return 1 + sum(value == getattr(goal, name) for name, value in vars(schedule).items())
+
+    best, rates = climb(LoopSchedule(), rate, rounds=9)
+    assert best == goal and list(rates) == timed
+
+
+def test_a_saved_schedule_is_found_only_for_its_own_load(monkeypatch, tmp_path):
+    monkeypatch.setenv("KERNELLOOP_CACHE", str(tmp_path))
+    SavedSchedule("model", 1).write(found := LoopSchedule(columns=256, late_merge=True))
+    assert (SavedSchedule("model", 1).read(), SavedSchedule("model", 8).read()) == (found, None)
+
+
+@pytest.mark.gpu
+def test_a_tuned_schedule_is_used_by_the_next_model(small_model, monkeypatch, tmp_path):
+    monkeypatch.setenv("KERNELLOOP_CACHE", str(tmp_path))
+    other = LoopSchedule(16, 16, 16, 128, late_merge=True)
+    monkeypatch.setattr(LoopSchedule, "neighbours", lambda _: [other])
+    monkeypatch.setattr("kernelloop.inference.generation.tuning.NOISE", -1)  # So that it moves, and does not stop.
+    rates = LoopedModel(small_model("llama"), device="cuda").tune([PROMPT], rounds=1, max_new_tokens=STEPS)
+    assert len(rates) == 2 and min(rates.values()) > 0
+    looped = LoopedModel(small_model("llama"), device="cuda")
+    assert looped.prefill([PROMPT], Decoding(), set()).columns == max(rates, key=rates.get).columns
+    assert_follows(looped, small_model("llama"), [PROMPT])

@@ -54,8 +54,8 @@ def races_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=1))
 
 
-def assert_answer_is_right(spec):
-    variant = replace(spec.variant, schedule=replace(spec.variant.schedule, programs_per_sm=3))
+def assert_answer_is_right(spec, tolerance=2e-4, **changes):
+    variant = replace(spec.variant, schedule=replace(spec.variant.schedule, programs_per_sm=3, **changes))
     task, answer = (
         kernel.load_source(spec.task.source),
         kernel.load_source(variant.kernel("Stack"), kernel.InterpretedKernel),
@@ -65,7 +65,15 @@ def assert_answer_is_right(spec):
     model.load_state_dict(reference.state_dict())
     ours = task.get_inputs()
     theirs = [tensor.clone() for tensor in ours]
-    torch.testing.assert_close([model(*ours), ours], [reference(*theirs), theirs], rtol=2e-4, atol=2e-4)
+    torch.testing.assert_close([model(*ours), ours], [reference(*theirs), theirs], rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("races_refused")
+@pytest.mark.parametrize(("batch", "dtype", "tolerance"), [(3, "float32", 2e-4), (1, "bfloat16", 0.06)])
+def test_tall_tiles_that_merge_the_splits_of_heads_that_straddle_them(batch, dtype, tolerance):
+    spec = Spec("layer", Config("odd", 1, 144, 72, 6, 2, 24, 100), batch, 200, dtype)
+    assert_answer_is_right(spec, tolerance, mlp_rows=64, late_merge=True)
 
 
 @pytest.mark.usefixtures("races_refused")

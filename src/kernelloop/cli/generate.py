@@ -29,6 +29,7 @@ def generate(
     device: Annotated[
         Device | None, typer.Option(help="cpu interprets the kernel, slowly.", show_default="cuda if present")
     ] = None,
+    tune: Annotated[bool, typer.Option("--tune", help="First search for the fastest tiles, and save them.")] = False,
     as_json: common.JsonOption = False,
 ) -> None:
     """Generate text through the looped kernel, one launch a token."""
@@ -41,6 +42,7 @@ def generate(
         weights=weights,
         dtype=dtype,
         device=device,
+        tune=tune,
         streamer=_printer if streams else None,
         max_new_tokens=max_new_tokens,
         chat=chat,

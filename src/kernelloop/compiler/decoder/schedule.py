@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 TILE_BYTES = 32_768
 """Half the registers of a program, when four share an SM."""
@@ -9,7 +10,7 @@ TILE_BYTES = 32_768
 
 @dataclass(frozen=True)
 class LoopSchedule:
-    """The tiles of the looped kernel, and its programs. All but `programs_per_sm` are powers of 2."""
+    """The tiles of the looped kernel, and its programs. All numbers but `programs_per_sm` are powers of 2."""
 
     attention_rows: int = 16
     """Of a tile of the QKV and output projections."""
@@ -21,9 +22,13 @@ class LoopSchedule:
     """The most items that share the context of one KV head."""
     warps: int = 4
     programs_per_sm: int = 4
+    late_merge: bool = False
+    """Each tile of the output projection merges the splits for itself: more reading, and one wait fewer."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
+            if name == "late_merge":
+                continue
             if not isinstance(value, int) or value < 1 or (name != "programs_per_sm" and value & (value - 1)):
                 raise ValueError(f"{name} cannot be {value!r}")
         if self.columns < max(self.mlp_rows, self.head_rows, 64):
@@ -40,11 +45,17 @@ class LoopSchedule:
         return cls(32, 32, rows) if bits else cls(rows, rows, rows)
 
     def neighbours(self) -> Iterator["LoopSchedule"]:
-        """Those one step away, for a search to try."""
-        for name in "attention_rows", "mlp_rows", "head_rows", "most_splits":
-            for value in getattr(self, name) // 2, getattr(self, name) * 2:
-                if 2 <= value <= self.columns:
-                    yield replace(self, **{name: value})
-        for programs in self.programs_per_sm - 1, self.programs_per_sm + 1:
-            if programs:
-                yield replace(self, programs_per_sm=programs)
+        """Those one step away, for a search to try. One kind of step makes all tiles taller and narrower alike."""
+        rows = "attention_rows", "mlp_rows", "head_rows"
+        steps: list[dict[str, Any]] = [{"late_merge": not self.late_merge}]
+        steps += [{"programs_per_sm": self.programs_per_sm + more} for more in (-1, 1)]
+        steps += [{name: int(getattr(self, name) * factor)} for name in (*rows, "most_splits") for factor in (0.5, 2)]
+        for factor in 0.25, 0.5, 2, 4:
+            taller = {name: int(getattr(self, name) * factor) for name in rows}
+            steps.append(taller | {"columns": int(self.columns / factor)})
+        for step in steps:
+            try:
+                other = replace(self, **step)
+            except ValueError:
+                continue
+            yield other

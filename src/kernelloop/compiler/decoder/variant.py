@@ -54,6 +54,10 @@ class Variant(Features):
         return self.qk_norm and self.norm_across_heads
 
     @property
+    def late_merge(self) -> bool:
+        return self.schedule.late_merge and not self.recurrent
+
+    @property
     def some_slide(self) -> bool:
         """Some layers slide, and some do not."""
         return self.window is not None and not all(self.sliding)

@@ -10,7 +10,7 @@ import transformers
 from kernelloop.compiler.decoder import Weights
 from kernelloop.core.config import validate
 from kernelloop.core.errors import UserError
-from kernelloop.inference.generation.model import LoopedModel, description, find_device
+from kernelloop.inference.generation.model import LoopedModel, check_tunable, description, find_device
 from kernelloop.inference.generation.request import Continuation, Decoding, Prompt, check_fit, context_for, encode
 from kernelloop.policy.checkpoint import CONFIG, located
 from kernelloop.tasks.decoder.reading import Inexpressible, skeleton
@@ -25,14 +25,18 @@ def generate(
     weights: Weights = "float",
     dtype: Precision | None = None,
     device: str | None = None,
+    tune: bool = False,
     streamer: Callable[[Any], Any] | None = None,
     **options: Any,
 ) -> list[Continuation]:
     """Loads a model, and continues the prompts as `LoopedModel.generate` does.
 
     `dtype` is by default the checkpoint's on a GPU, and float32 on a CPU. `streamer` makes one from the tokenizer.
+    With `tune`, `LoopedModel.tune` runs first.
     """
     name, where, decoding = located(model), find_device(device), validate(Decoding, options, "options")
+    if tune:
+        check_tunable(where)
     try:
         empty = skeleton(_config_file(name))
     except Inexpressible as error:
@@ -62,6 +66,8 @@ def generate(
         looped = LoopedModel(loaded, tokenizer, weights=weights, device=where)
     except torch.OutOfMemoryError:
         raise UserError(f"{model} does not fit: the GPU ran out of memory while its weights loaded") from None
+    if tune:
+        looped.tune(prompts, **options)
     return looped.generate(prompts, streamer=streamer and streamer(tokenizer), **options)
 
 

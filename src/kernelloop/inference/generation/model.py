@@ -1,8 +1,7 @@
 """A transformers model that prefills as it always does, and decodes through the looped kernel."""
 
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from triton.errors import TritonError
 
 from kernelloop.compiler.decoder import LoopSchedule, Variant, Weights
 from kernelloop.core.config import validate
@@ -25,14 +25,18 @@ from kernelloop.inference.generation.request import (
     encode,
     stop_tokens,
 )
+from kernelloop.inference.generation.steps import Steps
+from kernelloop.inference.generation.tuning import SavedSchedule, climb
 from kernelloop.inference.generation.weights import check_weights, stack_weights
 from kernelloop.tasks.decoder import Config
 from kernelloop.tasks.decoder.reading import LAYER_TYPES, Inexpressible, describe
 
 PREFILL_TOKENS = 2048
 """A long prompt is prefilled in pieces of this length."""
-QUEUED_STEPS = 4
-"""The host keeps this many launches ahead of the tokens that it has read."""
+TIMED_STEPS = 64
+"""Of each schedule that is tried."""
+DISAGREEMENT = 0.1
+"""A schedule whose logits differ by this share is never chosen. Rounding alone moves them by a few percent."""
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """Not cuDNN's, which plans anew for each length."""
 
@@ -96,15 +100,64 @@ class LoopedModel:
             for own in map(tuple, made)
         ]
 
+    def tune(
+        self,
+        prompts: str | Sequence[Prompt],
+        *,
+        rounds: int = 4,
+        prepare: Callable[[list[LoopSchedule]], object] | None = None,
+        **options: Any,
+    ) -> dict[LoopSchedule, float]:
+        """Searches for the fastest schedule for such a call of `generate`, and saves it for later calls and processes.
+
+        Returns the tokens a second of each that was tried. `prepare` sees each round's first, to compile them together.
+        """
+        check_tunable(self.device)
+        decoding = validate(Decoding, options, "options")
+        tokens = encode([prompts] if isinstance(prompts, str) else prompts, self.tokenizer, self.model.config, decoding)
+        batch, context, count = len(tokens), context_for(tokens, decoding), min(decoding.max_new_tokens, TIMED_STEPS)
+        first, last_tokens = self._schedule(batch, context), [prompt[-1] for prompt in tokens]
+        expected: list[Tensor] = []  # The first schedule's first logits.
+
+        def rate(schedule: LoopSchedule) -> float:
+            try:
+                step = self.prefill(tokens, decoding, set(), schedule)
+                list(Steps(step, last_tokens, 1, self.device))
+                if not expected:
+                    expected.append(step.logits.clone())
+                if (step.logits - expected[0]).norm() > DISAGREEMENT * expected[0].norm():
+                    return 0
+                steps = Steps(step, last_tokens, count, self.device)
+                return sum(map(len, steps)) / (time.perf_counter() - steps.started)
+            except (TritonError, UserError):  # Too large for the GPU's shared memory, or too narrow for int4.
+                if schedule == first:
+                    raise
+                return 0
+
+        best, rates = climb(first, rate, rounds, prepare)
+        self._saved(batch, context).write(best)
+        self.schedule = self.schedule and best
+        return rates
+
     @torch.no_grad()
-    def prefill(self, prompts: list[list[int]], decoding: Decoding, stops: set[int], **options: Any) -> Any:
+    def prefill(
+        self,
+        prompts: list[list[int]],
+        decoding: Decoding,
+        stops: set[int],
+        schedule: LoopSchedule | None = None,
+        **options: Any,
+    ) -> Any:
         """The kernel's module, with all but the last token of each prompt in its cache.
 
         A call of it is one step, and leaves the logits in its `logits`. `options` are further fields of `Variant`.
         """
         config, dtype, batch, context = self.config, self.model.dtype, len(prompts), context_for(prompts, decoding)
         check_fit({"cache": config.cache_bytes(batch, context, dtype.itemsize)}, self.device)
-        variant = generating_variant(config, decoding, self._schedule(batch), **options)
+        schedule = schedule or self._schedule(batch, context)
+        if config.features.weights == "int4" and schedule.columns < GROUP:
+            raise UserError(f"int4 weights need a schedule of at least {GROUP} columns")
+        variant = generating_variant(config, decoding, schedule, **options)
         step = empty_step(config, variant, context, dtype, InterpretedKernel if self.device.type == "cpu" else None)
         weights = self._weights | self._rope_tables(max(map(len, prompts)) + decoding.max_new_tokens, context)
         step.load_state_dict(
@@ -143,59 +196,23 @@ class LoopedModel:
             tables[name] = torch.nn.functional.pad(table, (0, 0, 0, 0, 0, context - length)).contiguous()
         return tables
 
-    def _schedule(self, batch: int) -> LoopSchedule:
+    def _saved(self, batch: int, context: int) -> SavedSchedule:
+        return SavedSchedule(self.config, self.model.dtype, batch, context, torch.cuda.get_device_name(self.device))
+
+    def _schedule(self, batch: int, context: int) -> LoopSchedule:
         if self.schedule:
-            if self.config.features.weights == "int4" and self.schedule.columns < GROUP:
-                raise UserError(f"int4 weights need a schedule of at least {GROUP} columns")
             return self.schedule
         first = LoopSchedule.first_choice(
             self.config.hidden, batch, self.model.dtype.itemsize, self.config.variant().bits
         )
         if self.device.type == "cuda":
-            return first
+            return self._saved(batch, context).read() or first
         # The interpreter pays for each item, and for each program that waits.
         tiles = first if self.config.hidden < 256 else LoopSchedule(256, 256, 256, 1024)
         return replace(tiles, most_splits=2, programs_per_sm=1)
 
     def _text(self, tokens: Sequence[int]) -> str | None:
         return None if self.tokenizer is None else self.tokenizer.decode(list(tokens), skip_special_tokens=True)
-
-
-class Steps:
-    """Launches up to `count` steps, and yields the tokens of each. A GPU never waits for the reader."""
-
-    def __init__(self, step: Any, first: list[int], count: int, device: torch.device) -> None:
-        self._step, self._count, self._device = step, count, device
-        # Each row starts on 16 bytes, since Triton compiles anew for an argument that does not.
-        self._tokens = torch.zeros(count + 1, 8, dtype=torch.int64, device=device)[:, : len(first)]
-        self._tokens[0] = torch.tensor(first)
-        self.started = 0.0
-        """When the first step began, by `time.perf_counter`."""
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return self._on_gpu() if self._device.type == "cuda" else self._on_cpu()
-
-    def _on_cpu(self) -> Iterator[list[int]]:
-        self.started = time.perf_counter()
-        for index in range(self._count):
-            self._step(self._tokens[index], self._tokens[index + 1])
-            yield self._tokens[index + 1].tolist()
-
-    def _on_gpu(self) -> Iterator[list[int]]:
-        queued: deque[torch.cuda.Event] = deque()
-        launches, reads = torch.cuda.current_stream(self._device), torch.cuda.Stream(self._device)
-        launches.synchronize()
-        for done in range(self._count):
-            for index in range(done + len(queued), min(done + QUEUED_STEPS, self._count)):
-                with torch.cuda.stream(launches), torch.cuda.device(self._device):
-                    self._step(self._tokens[index], self._tokens[index + 1])
-                if index == 0:
-                    self.started = time.perf_counter()  # The kernel has been compiled, and is just starting.
-                queued.append(launches.record_event())
-            queued.popleft().synchronize()
-            with torch.cuda.stream(reads):  # So that the copy does not wait for the steps that are queued.
-                chosen = self._tokens[done + 1].tolist()
-            yield chosen
 
 
 def generating_variant(config: Config, decoding: Decoding, schedule: LoopSchedule, **options: Any) -> Variant:
@@ -228,3 +245,8 @@ def find_device(name: str | torch.device | None) -> torch.device:
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         raise UserError("the looped kernel needs a GPU of compute capability 8.0 or later")
     return device
+
+
+def check_tunable(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise UserError("tuning times the kernel, which needs a GPU")

@@ -112,9 +112,7 @@ def describe(model: Any, name: str = "model") -> Config:
     heads, kv_heads, head_dim = config.num_attention_heads, config.num_key_value_heads, attention.head_dim
     experts, top_k = (mlp.gate.num_experts, mlp.gate.top_k) if mixture else (0, 0)
     reasons = {
-        f"its head_dim is {head_dim}, and not a multiple of 8 up to {MAX_HEAD_DIM}": (
-            head_dim % 8 or head_dim > MAX_HEAD_DIM
-        ),
+        f"its head_dim is {head_dim}, and not even and at most {MAX_HEAD_DIM}": head_dim % 2 or head_dim > MAX_HEAD_DIM,
         f"its {heads} heads do not divide among {kv_heads} KV heads": heads % kv_heads,
         f"more than {MAX_GROUP} heads share a KV head": heads > MAX_GROUP * kv_heads,
         f"it chooses {top_k} of {experts} experts": mixture and not 1 <= top_k <= experts <= MAX_EXPERTS,

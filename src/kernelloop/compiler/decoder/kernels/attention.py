@@ -95,31 +95,55 @@ def new_partials(x, heads):
 
 
 @triton.jit
-def hand_in(partials, arrivals, pair, split, top, total, sums, A: tl.constexpr):
-    """Store one split's result. True for the last split to arrive, which then merges them all: nobody waits."""
+def store_partial(partials, pair, split, top, total, sums, A: tl.constexpr):
     head = tl.arange(0, GROUP)[:, None]
     record = partials + ((pair * A.splits + split) * A.group + head) * (A.width + 4)
     tl.store(record + tl.arange(0, A.width)[None, :], sums, head < A.group)
     tl.store(record + A.width, top, head < A.group)
     tl.store(record + A.width + 1, total, head < A.group)
+
+
+@triton.jit
+def hand_in(partials, arrivals, pair, split, top, total, sums, A: tl.constexpr):
+    """Store one split's result. True for the last split to arrive, which then merges them all: nobody waits."""
+    store_partial(partials, pair, split, top, total, sums, A)
     tl.debug_barrier()
     return tl.atomic_add(arrivals + pair, 1, sem="acq_rel") == A.splits - 1
 
 
 @triton.jit
-def merge(partials, y, pair, A: tl.constexpr):
-    HEADS: tl.constexpr = triton.next_power_of_2(A.group)
-    head = tl.arange(0, HEADS)[:, None] % A.group
-    top, total, sums = zeros(HEADS, 1) + LOWEST, zeros(HEADS, 1), zeros(HEADS, A.width)
+def merged(partials, pair, head, channel, A: tl.constexpr):
+    """Attention's result from all splits, for a column of heads and some channels of each."""
+    top, total = zeros(head.shape[0], 1) + LOWEST, zeros(head.shape[0], 1)
+    sums = zeros(head.shape[0], channel.shape[1])
     for split in tl.static_range(tl.constexpr(A.splits)):
         record = partials + ((pair * A.splits + split) * A.group + head) * (A.width + 4)
         own = tl.load(record + A.width, cache_modifier=".cg")
         higher = tl.maximum(top, own)
         share, shrink = tl.exp(own - higher), tl.exp(top - higher)
-        sums = sums * shrink + share * tl.load(record + tl.arange(0, A.width)[None, :], cache_modifier=".cg")
+        sums = sums * shrink + share * tl.load(record + channel, cache_modifier=".cg")
         top, total = higher, total * shrink + share * tl.load(record + A.width + 1, cache_modifier=".cg")
+    return sums / total
+
+
+@triton.jit
+def merge(partials, y, pair, A: tl.constexpr):
+    HEADS: tl.constexpr = triton.next_power_of_2(A.group)
+    result = merged(partials, pair, tl.arange(0, HEADS)[:, None] % A.group, tl.arange(0, A.width)[None, :], A)
     pointers, real = locate_heads(y + pair * A.group * A.dim, A.group, HEADS, A)
-    tl.store(pointers, sums / total, real)
+    tl.store(pointers, result, real)
+
+
+@triton.jit
+def load_merged(partials, column, A: tl.constexpr, T: tl.constexpr):
+    """The columns of attention's result that meet a tile. Padding repeats the last sequence and the last head."""
+    RUN: tl.constexpr = min(A.dim & -A.dim, T.columns)  # So many columns surely lie in one head.
+    run = tl.arange(0, T.padded * T.columns // RUN)[:, None]
+    sequence, start = tl.minimum(run // (T.columns // RUN), T.batch - 1), column + run * RUN % T.columns
+    head = tl.minimum(start // A.dim, A.kv_heads * A.group - 1)
+    channel = start // RUN % (A.dim // RUN) * RUN + tl.arange(0, RUN)[None, :]
+    x = merged(partials, sequence * A.kv_heads + head // A.group, head % A.group, channel, A)
+    return x.reshape(T.padded, T.columns)
 
 
 @triton.jit

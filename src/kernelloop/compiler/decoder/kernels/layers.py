@@ -7,7 +7,7 @@ import triton.language as tl
 
 from kernelloop.compiler.specialise import ARCH
 
-from .attention import WINDOW, append, attend, hand_in, load_block, merge, score, widen
+from .attention import WINDOW, append, attend, hand_in, load_block, load_merged, merge, score, store_partial, widen
 from .rotary import first_row, load_rotations, load_token
 from .stream import (
     LINE,
@@ -94,7 +94,10 @@ def attention_item(item, layer, W, C, M, A: tl.constexpr, S: tl.constexpr, T: tl
     top = widen(score(tl.sum(q * k, 1, keep_dims=True), A))
     total = tl.zeros_like(top) + tl.where(split == 0, 1.0, 0.0)
     top, total, sums = attend(q, old_k, old_v, keys, values, split, position, top, total, total * widen(v), A)
-    if hand_in(C.partials, M.arrivals + layer * S.batch * A.kv_heads, pair, split, top, total, sums, A):
+    if ARCH.late_merge:
+        store_partial(C.partials, pair, split, top, total, sums, A)
+        signal_mixed(layer, group * A.group * A.dim, A.group * A.dim, M, S, T)
+    elif hand_in(C.partials, M.arrivals + layer * S.batch * A.kv_heads, pair, split, top, total, sums, A):
         merge(C.partials, M.mixed, pair, A)
         signal_mixed(layer, group * A.group * A.dim, A.group * A.dim, M, S, T)
 
@@ -119,7 +122,7 @@ def recurrent_item(item, layer, W, states, M, DIM: tl.constexpr, S: tl.constexpr
 
 
 @triton.jit
-def out_item(item, layer, W, M, S: tl.constexpr, T: tl.constexpr):
+def out_item(item, layer, W, C: ARCH.late_merge, M, A: ARCH.late_merge, S: tl.constexpr, T: tl.constexpr):
     """Waits only for the heads that meet this tile's columns."""
     TILES: tl.constexpr = triton.cdiv(S.hidden, T.rows)
     row, chunk = item % TILES * T.rows, item // TILES
@@ -127,6 +130,11 @@ def out_item(item, layer, W, M, S: tl.constexpr, T: tl.constexpr):
     tile = load_weights(W.out, W.out_scale if ARCH.bits else ..., layer, row, column, S.hidden, S.mixed, T)
     if ARCH.stream_bias:
         bias = load_bias(W.out_bias + layer * S.hidden, row, chunk, S, T) if ARCH.out_bias else 0.0
-    wait(M.mixed_lines + (layer * S.mixed_chunks + chunk) * LINE, S.batch * tl.minimum(S.mixed - column, T.columns))
-    x, step = load_batch(M.mixed, column, S.mixed, T.columns, T), 2 * layer + 1
+    line, step = M.mixed_lines + (layer * S.mixed_chunks + chunk) * LINE, 2 * layer + 1
+    if ARCH.late_merge:
+        wait(line, A.splits * S.batch * tl.minimum(S.mixed - column, T.columns))
+        x = load_merged(C.partials, column, A, T)
+    else:
+        wait(line, S.batch * tl.minimum(S.mixed - column, T.columns))
+        x = load_batch(M.mixed, column, S.mixed, T.columns, T)
     write_stream(x, tile, bias if ARCH.stream_bias else ..., step, 0 if ARCH.mixture else ..., row, M, S, T)

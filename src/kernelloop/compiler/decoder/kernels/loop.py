@@ -108,7 +108,7 @@ def layer_item(
         gains = W.attention_post_norm + layer * S.hidden
         post_norm_item(item - E.attention_post_norm, 2 * layer + 1, gains, M, S, TA)
     elif item >= E.out:
-        out_item(item - E.out, layer, W, M, S, TA)
+        out_item(item - E.out, layer, W, C if ARCH.late_merge else ..., M, A if ARCH.late_merge else ..., S, TA)
     elif item >= E.mix:
         if ARCH.recurrent:
             recurrent_item(item - E.mix, layer, W, C, M, A, S, TA)

@@ -91,7 +91,12 @@ def store_batch(x, values, start, N: tl.constexpr, T: tl.constexpr):
 @triton.jit
 def product(x, tile):
     """x @ tile.T, in float32."""
-    if x.shape[0] == 1:
+    if x.shape[0] == 1 and tile.shape[0] >= 64 and tile.dtype == tl.bfloat16:
+        # Tensor cores spare the shuffles of a sum. Two rows of bfloat16 hold x and what rounding took from it.
+        high, row = x.to(tile.dtype), tl.arange(0, 16)[:, None]
+        parts = tl.where(row == 0, high, tl.where(row == 1, x - high, 0.0).to(tile.dtype))
+        result = tl.sum(tl.dot(tile, tl.trans(parts)), 1)[None, :]
+    elif x.shape[0] == 1:
         result = tl.sum(tile.to(tl.float32) * x, 1)[None, :]
     elif tile.shape[0] >= 64:  # Tall enough for Hopper to multiply it straight from shared memory.
         result = tl.trans(tl.dot(tile, tl.trans(x.to(tile.dtype)), input_precision="ieee"))
