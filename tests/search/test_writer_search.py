@@ -163,6 +163,17 @@ def test_a_declined_task_keeps_its_place_and_its_reason(clock):
     assert (found.task, found.verdicts) == (TASK, 1)
 
 
+@pytest.mark.parametrize("broken", [0, 1])
+def test_a_fault_of_the_compiler_costs_one_schedule_or_one_task(clock, monkeypatch, broken):
+    def reasoning(self, schedule):
+        (unit,) = filter(is_product, self.units(schedule))
+        return str(1 / (unit.choice != unit.alternatives[broken]))
+
+    monkeypatch.setattr(Compiler, "reasoning", reasoning)
+    (found,) = tune([TASK], clock(lambda unit: 1.0), 4)
+    assert (found.verdicts, "ZeroDivisionError" in found.declined) == ((4, False) if broken else (0, True))
+
+
 def test_another_judge_keeps_a_models_answers_but_no_verdict(clock, tmp_path):
     first, other = clock(lambda unit: 1.0), clock(lambda unit: 1.0, sanitize=True)
     graphs = dict(zip([TASK], first.graph_many([TASK]), strict=True))

@@ -134,7 +134,7 @@ def backward(
             raise
         except UserError as error:
             reason = str(error).removeprefix(f"{made.name}: ")
-            raise UserError(f"PyTorch cannot differentiate {forward.name}: {reason}") from None
+            raise UserError(f"cannot differentiate {forward.name}: {reason}") from None
         write_atomic(output, made.source)
         say(f"Wrote {output}, with {len(trace.inputs)} inputs and {len(trace.outputs)} gradients")
         if judging.gpu is None and trace.largest() > INTERPRETED_ELEMENTS:

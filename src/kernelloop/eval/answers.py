@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kernelloop.compiler import NoRule
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_text
 from kernelloop.core.progress import printable, say, track
 from kernelloop.sandbox import Judge
 from kernelloop.search import tune
-from kernelloop.search.writer import compiler_for, graphs_or_reasons
+from kernelloop.search.writer import compiler_for, declining, graphs_or_reasons
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task, kernelbench
 from kernelloop.tasks.decoder import DecoderTask
 from kernelloop.tasks.suite import python_files
@@ -67,8 +68,12 @@ def writers_answers(tasks: Sequence[Task], judge: Judge) -> Answers:
         compiler = graph if isinstance(graph, str) else compiler_for(task, graph, judge.settings.policy)
         if isinstance(compiler, str):
             answers.declined[task.name] = compiler
-        else:
-            answers.by_task[task.name] = {"rule-generated": compiler.answer()}
+            continue
+        try:
+            with declining():
+                answers.by_task[task.name] = {"rule-generated": compiler.answer()}
+        except NoRule as error:
+            answers.declined[task.name] = str(error)
     return answers
 
 

@@ -5,7 +5,7 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -114,13 +114,22 @@ class WriterProposer:
         compiler, seen = self._compilers[task], [candidate.schedule for candidate, _ in history]
         codes, round = {each.code for each, _ in history}, max((each.round + 1 for each, _ in history), default=0)
         for partial, parent in self._proposals(compiler, history):
-            if (schedule := compiler.complete(partial)) in seen:
+            try:
+                with declining():
+                    if (schedule := compiler.complete(partial)) in seen:
+                        continue
+                    code, reasoning = compiler.answer(schedule), compiler.reasoning(schedule)
+            except NoRule as error:
+                if not seen:
+                    self.declined[task] = str(error)
+                    return
+                say(f"warning: passing over a schedule of {task.name}: {error}")
                 continue
             seen.append(schedule)
-            if (code := compiler.answer(schedule)) not in codes:
+            if code not in codes:
                 codes.add(code)
-                origin = {"schedule": schedule, "parent": parent.key if parent else None}
-                yield Candidate(task, self.author, len(codes) - 1, round, compiler.reasoning(schedule), code, **origin)
+                sample, varied = len(codes) - 1, parent.key if parent else None
+                yield Candidate(task, self.author, sample, round, reasoning, code, schedule=schedule, parent=varied)
 
     def _proposals(self, compiler: Compiler, history: Sequence[Scored]) -> Iterator[Proposal]:
         if not history:
@@ -173,13 +182,23 @@ def graphs_or_reasons(tasks: Sequence[Task], judge: Judge) -> Iterator[Graph | s
 
 
 def compiler_for(task: Task, graph: Graph, policy: Policy | None, style: PromptStyle = "source") -> Compiler | str:
-    """Or why there is none. A fault of the compiler's own on one task is a reason too, and ends no long run."""
+    """Or why there is none."""
     try:
-        return Compiler(*as_shown(style, graph, task.source), policy=policy or "library")
+        with declining():
+            return Compiler(*as_shown(style, graph, task.source), policy=policy or "library")
     except NoRule as error:
         return str(error)
+
+
+@contextmanager
+def declining() -> Iterator[None]:
+    """Makes a fault of the compiler's own a `NoRule`, since one task must not end a long run each time it continues."""
+    try:
+        yield
+    except NoRule:
+        raise
     except Exception as error:
-        return f"the compiler failed ({type(error).__name__}: {first_line(error)})"
+        raise NoRule(f"the compiler failed ({type(error).__name__}: {first_line(error)})") from error
 
 
 def _winners(compiler: Compiler, best: Scored, history: Sequence[Scored]) -> Iterator[Winner]:

@@ -11,7 +11,7 @@ from kernelloop.compiler.errors import NoRule
 from kernelloop.data.records import SampleRow, TaskRow
 from kernelloop.graph import Graph, Trace
 from kernelloop.graph.canonical import as_shown
-from kernelloop.search.writer import compiler_for
+from kernelloop.search.writer import compiler_for, declining
 from kernelloop.tasks import Task
 from kernelloop.tasks.synthesis import decoding
 from kernelloop.tasks.synthesis.config import SynthesisConfig
@@ -104,5 +104,7 @@ def _by_compiler(compiler: Compiler, count: int, rng: random.Random) -> Iterator
     first = compiler.first()
     changes = [{unit.name: choice} for unit in compiler.units(first) for choice in unit.alternatives[1:]]
     for change in [{}, *rng.sample(changes, min(count - 1, len(changes)))]:
-        schedule = compiler.complete(first | change)
-        yield WrittenSample(compiler.reasoning(schedule), compiler.answer(schedule), described(schedule))
+        with declining():
+            schedule = compiler.complete(first | change)
+            written = WrittenSample(compiler.reasoning(schedule), compiler.answer(schedule), described(schedule))
+        yield written
