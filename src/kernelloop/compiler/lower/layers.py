@@ -127,7 +127,10 @@ def _pools(count: int) -> None:
     def adaptive_average(x: Tensor, output_size: Ints, out: TensorSpec) -> Tensor:
         return _adaptive("mean", x, out.shape, count)
 
-    rule(f"adaptive_max_pool{count}d")(lambda x, output_size, out: _adaptive("max", x, out.shape, count))
+    @rule(f"adaptive_max_pool{count}d")
+    def adaptive_largest(x: Tensor, output_size: Ints, out: TensorSpec) -> tuple[Tensor, Tensor]:
+        peak = _adaptive("max", x, out.shape, count)
+        return peak, _adaptive_places(x, peak, count)
 
 
 for _count in (1, 2, 3):
@@ -152,18 +155,36 @@ def _adaptive(kind: Literal["mean", "max"], x: Tensor, shape: Ints, count: int) 
 
 
 def _uneven(kind: Literal["mean", "max"], x: Tensor, axis: int, count: int) -> Tensor:
-    size = x.shape[axis]
-    spaced = build.split_axis(x, axis, size)
-    shape = build.resized(build.resized(spaced.shape, axis + 1, count), axis, -(-size // count) + 1)
-    start = apply("quotient", mul(iota(shape, axis + 1), size), count)
-    end = apply("quotient", add(mul(iota(shape, axis + 1), size), size + count - 1), count)
-    place, serial = add(start, iota(shape, axis)), shape[axis] <= MAX_SERIAL
-    taps = build.take(spaced, axis, apply("minimum", place, sub(end, 1)))
+    spaced = build.split_axis(x, axis, x.shape[axis])
+    place, start, end = _window(x.shape[axis], count, spaced.rank, axis + 1, axis)
+    taps, serial = build.take(spaced, axis, apply("minimum", place, sub(end, 1))), place.shape[axis] <= MAX_SERIAL
     if kind == "max":
         pooled = reduce("max", taps, [axis], serial)
     else:
         pooled = div(reduce("sum", build.where(apply("lt", place, end), taps, 0.0), [axis], serial), sub(end, start))
     return reshape(pooled, build.resized(x.shape, axis, count))
+
+
+def _adaptive_places(x: Tensor, peak: Tensor, count: int) -> Tensor:
+    """Where in its image each window's first maximum is."""
+    rank, lead = x.rank + count, x.rank - count
+    indices = [iota(x.shape + (1,) * count, axis) for axis in range(lead)]
+    flat: build.Operand = 0
+    for axis in range(lead, x.rank):
+        place, _, end = _window(x.shape[axis], peak.shape[axis], rank, axis, axis + count)
+        indices.append(apply("minimum", place, sub(end, 1)))
+        flat = add(mul(flat, x.shape[axis]), indices[-1]) if axis > lead else indices[-1]
+    hits = apply("eq", build.gather(x, indices), reshape(peak, peak.shape + (1,) * count))
+    return reshape(
+        reduce("min", build.where(hits, flat, math.prod(x.shape[lead:]) - 1), range(x.rank, rank)), peak.shape
+    )
+
+
+def _window(size: int, count: int, rank: int, axis: int, tap_axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For `count` windows that cover `size`: the place of each tap, and where each window starts and ends."""
+    number = mul(iota((count,) * rank, axis), size)
+    start, end = apply("quotient", number, count), apply("quotient", add(number, size + count - 1), count)
+    return add(start, iota((-(-size // count) + 1,) * rank, tap_axis)), start, end
 
 
 def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:

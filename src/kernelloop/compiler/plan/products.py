@@ -76,8 +76,8 @@ def conv_options(conv: Tensor, around: Surroundings) -> list[KernelSchedule]:
         for method in "fused", "swapped":
             fused += own(method, "channels_last", *short[:4])
     else:
-        long: list[Tile] = [(128, 128, 32, 4, 3), (256, 128, 32, 8, 3), (128, 128, 32, 8, 3), (256, 128, 32, 4, 3)]
-        long += [(128, 128, 16, 4, 4), (64, 64, 32, 4, 3)]
+        long: list[Tile] = [(128, 128, 32, 4, 3), (256, 128, 32, 8, 3), (128, 128, 32, 4, 2), (256, 128, 32, 4, 3)]
+        long += [(128, 128, 16, 4, 4), (128, 128, 32, 8, 3), (64, 64, 32, 4, 3)]
         fused = [
             each
             for method in ("tma", "tma_swapped", "fused", "swapped")
