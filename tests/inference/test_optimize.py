@@ -191,6 +191,16 @@ def test_what_cannot_be_captured_is_named_with_its_line(cpu_as_gpu):
         assert_close(fast(x), function(x))
 
 
+def test_a_model_from_a_file_that_cannot_be_imported_is_captured_and_its_globals_guarded(cpu_as_gpu):
+    names = {"__name__": "not importable", "torch": torch, "GAIN": 2}
+    exec("class Model(torch.nn.Module):\n def forward(self, x): return torch.sin(x) * GAIN", names)
+    fast = optimize(nn.Sequential(names["Model"]()), x := torch.randn(4, 8))
+    assert [row.kept for row in fast.report] == [True] and names["__name__"] == "not importable"
+    names["GAIN"] = 3
+    with pytest.warns(FallbackWarning):
+        assert_close(fast(x), x.sin() * 3)
+
+
 def test_marked_axes_are_verified_at_several_sizes(cpu_as_gpu):
     torch._dynamo.mark_dynamic(x := torch.randn(8, 4), 0, min=2, max=12)
     fast = optimize(lambda x: x.softmax(0) + 1, x)

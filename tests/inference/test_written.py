@@ -75,17 +75,18 @@ class Keywords(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.BatchNorm1d(8))
         self.register_buffer("table", torch.rand(8), persistent=False)
+        self.scale = nn.Parameter(torch.full((8,), 2.0**-20))
         nn.init.zeros_(self.layers[0].bias)
 
     def forward(self, x, unused=None, *, pair=None, gain=1.0):
-        return {"z": self.layers(x) * self.table * gain, "a": (None, x * pair[0] + pair[1])}
+        return {"z": self.layers(x) * self.table * gain, "a": (None, x * pair[0] + pair[1] * self.scale)}
 
 
 def written_for(module, args, kwargs, judge):
     """With the task's own model for its kernels."""
     captured = capture(module, Call.of(args, kwargs))
     kernels = one_answer(f"{captured.task.source}\nModelNew = Model", copies=False)
-    source = standalone_file("", kernels, limits_of(captured.task, judge, captured.names))
+    source = standalone_file("", kernels, limits_of(captured.task, judge, captured.state))
     return Written(captured.task, source, CORRECT, False, captured=captured)
 
 
@@ -105,7 +106,8 @@ def test_a_loaded_module_takes_the_originals_place(cpu_as_gpu, judge):
 
     alone = load_source(written.source).ModelNew()
     assert not alone.training and not alone.state_dict()["layers.0.bias"].any()
-    assert torch.equal(alone.table, module.table)
+    assert torch.equal(alone.table, module.table) and torch.equal(alone.scale, module.scale)
+    assert (load_source(written.task.source).Model().scale == 1).all()
     alone.load_state_dict(other.state_dict())
     assert torch.equal(alone.state_dict()["layers.0.weight"], other.layers[0].weight)
 

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import inspect
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from kernelloop.graph.types import weight_name
 from kernelloop.inference.agreement import gap, part_limit
 from kernelloop.inference.calls import Call, Function, cloned, name_of, preserved
 from kernelloop.inference.printing import print_task
+from kernelloop.inference.standalone.file import ModuleState
 from kernelloop.inference.standalone.runtime import load_source, weights_in
 from kernelloop.sandbox.record.tensors import Weight, leaves, spec_of
 from kernelloop.sandbox.record.trace import trace_call
@@ -103,8 +104,7 @@ class Captured:
     digest: str
     weights: tuple[str, ...]
     """For each of `Exported.weights`, its path in the task's `Model`."""
-    names: Mapping[str, str | None]
-    """For each key of the module's state dict, the same; None if the task has no use for it."""
+    state: ModuleState
 
 
 def capture(module: nn.Module, call: Call) -> Captured:
@@ -170,7 +170,7 @@ def _printed(
         raise UserError("exported, it gives other results than when it is called: it may be random, or keep state")
     weights = tuple(paths.get(id(held[path]), "") for path in exported.weights)
     names = {key: paths.get(id(tensor)) for key, tensor in saved.items()}
-    return Captured(task, call.on("meta"), exported.digest, weights, names)
+    return Captured(task, call.on("meta"), exported.digest, weights, ModuleState(names, printed.faint))
 
 
 def _parameters(module: nn.Module, call: Call) -> list[str]:

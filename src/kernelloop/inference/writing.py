@@ -184,7 +184,7 @@ def _confirmed(task: Task, candidates: Sequence[_Found], judge: Judge, captured:
     """The very file is judged. Replay checked what an answer recorded: only `live` shows that its Python does that."""
     from kernelloop.inference.standalone.file import limits_of, standalone_file
 
-    limits, on_gpu = limits_of(task, judge, captured.names if captured else None), judge.gpu is not None
+    limits, on_gpu = limits_of(task, judge, captured.state if captured else None), judge.gpu is not None
     how = "when they ran live" if on_gpu else "as a standalone file"
     changes = {"engine": "live", "sanitize": False, "all_baselines": True}
     with judge.variant(**changes) if on_gpu else contextlib.nullcontext(judge) as last:

@@ -1,9 +1,6 @@
 """`optimize`: a whole model under `torch.compile`, with kernels for the calls that it was shown."""
 
-import contextlib
-import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,12 +20,11 @@ from kernelloop.inference.optimizing.options import OptimizeOptions
 from kernelloop.inference.optimizing.planning import Compiled, Planner
 from kernelloop.inference.optimizing.report import Report
 from kernelloop.inference.optimizing.solutions import Solutions
+from kernelloop.inference.optimizing.tracing import TracedForward, noting_breaks
 from kernelloop.inference.twin import Runner, original_of, twin_of
 from kernelloop.sandbox import Judge
 from kernelloop.sandbox.record.tensors import leaves, spec_of
 
-# A hook that is added later must count. Functions that many layers share are compiled once for each.
-_configure_dynamo = torch._dynamo.config._make_closure_patcher(skip_nnmodule_hook_guards=False, recompile_limit=256)
 RECOMPILES = 8
 """How often the model may be compiled again, as it is for another autograd mode or a changed setting."""
 
@@ -87,8 +83,8 @@ class OptimizedRunner(Runner):
         on_gpu = any(gpu.runs_kernels(each.device) for each in example.tensors)
         try:
             for call in calls:
-                agrees = [self._compile_for(call, gradients, on_gpu) for gradients in modes]
-                self._verified[self._form(call)] = on_gpu and all(agrees)
+                agrees = all(self._compile_for(call, gradients, on_gpu) for gradients in modes)
+                self._verified[self._form(call)] = agrees and on_gpu
         finally:
             self._planner.solutions.stop_searching()
         if not on_gpu:
@@ -112,15 +108,8 @@ class OptimizedRunner(Runner):
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         if self._compiled is None:
-            self._compiled = torch.compile(_entry(self.module), backend=self._backend, dynamic=False)
-        # On their fast path, `torch.nn`'s transformer layers are one op that cannot be cut.
-        restore, fast_path = _configure_dynamo(), torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
-            return self._compiled(*args, **kwargs)
-        finally:
-            torch.backends.mha.set_fastpath_enabled(fast_path)
-            restore()
+            self._compiled = TracedForward(self.module, backend=self._backend)
+        return self._compiled(*args, **kwargs)
 
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         return PlannedGraph(module, inputs, self._plan, {})
@@ -154,7 +143,7 @@ class OptimizedRunner(Runner):
 
         first = len(self.report)
         try:
-            with self._noting_breaks(call):
+            with noting_breaks(self.module, call, self.report.uncaptured):
                 got = run(self._run)
         except torch._dynamo.exc.TorchDynamoException as error:
             self.report.notes.append(f"torch.compile fails on the model, which runs in PyTorch: {first_line(error)}")
@@ -172,31 +161,3 @@ class OptimizedRunner(Runner):
         for row in self.report[first:]:
             row.kept, row.note = False, row.note or "the whole model disagrees"
         return False
-
-    @contextlib.contextmanager
-    def _noting_breaks(self, call: Call) -> Iterator[None]:
-        breaks, refusals = torch._dynamo.utils.graph_break_reasons, torch._dynamo.utils.counters["unimplemented"]
-        first, before = len(breaks), refusals.total()
-        yield
-        found = [(each.user_stack, each.reason) for each in breaks[first:]]
-        if not found and refusals.total() > before:  # Of a break in a loop it keeps no record.
-            try:
-                with preserved(self.module):
-                    call.run_example(torch.compile(_entry(self.module), backend="eager", fullgraph=True))
-            except UserError as error:
-                found = [(getattr(error.__cause__, "real_stack", []), str(error.__cause__))]
-        for stack, reason in found:
-            own = [frame for frame in stack or () if frame.filename != __file__]
-            where = f"{Path(own[-1].filename).name}, line {own[-1].lineno}, `{own[-1].line}`: " if own else ""
-            if (line := where + reason.strip().partition("\n")[0]) not in self.report.uncaptured:
-                self.report.uncaptured.append(line)
-
-
-def _entry(module: nn.Module) -> Compiled:
-    """The module's forward as a function with code of its own, since Dynamo keeps its graphs with the code."""
-    forward = type(module).forward
-
-    def entry(*args: Any, **kwargs: Any) -> Any:
-        return forward(module, *args, **kwargs)
-
-    return types.FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)

@@ -13,6 +13,8 @@ from kernelloop.graph.fragments import computes, layout_of
 SAMPLE = 1 << 20
 MASKED = -1e4
 """A value this low closes a position of an additive mask."""
+FAINT = 1e-3
+"""A constant gain this small, as a layer scale starts with, would hide the errors of all that it scales."""
 NEED_POSITIVE = {"log": "self", "log2": "self", "sqrt": "self", "rsqrt": "self", "div": "other", "reciprocal": "self"}
 NEED_POSITIVE |= {"batch_norm": "running_var"}
 
@@ -123,7 +125,7 @@ def _numbers(shape: tuple[int, ...], values: Tensor) -> str:
         return f"torch.randn({shape})"
     low, high, mean, spread = (each.item() for each in (values.min(), values.max(), values.mean(), values.std(False)))
     if low == high:
-        return f"((torch.rand({shape}) + 0.5) * {low:.2g})"
+        return f"((torch.rand({shape}) + 0.5) * {low if abs(low) > FAINT else 1:.2g})"
     if low >= 0 and high <= 1 and high - low > 0.5:
         return f"torch.rand({shape})"
     if low > 0 or high < 0 or (low == 0 and spread > high / 4) or (spread > 0.45 and max(-low, high) <= 1):

@@ -47,6 +47,8 @@ class PrintedTask(NamedTuple):
     """Where its `Model` keeps each of the graph's weights."""
     kinds: tuple[tuple[str, ...], ...]
     """For each input, whether it is drawn as a mask or with padding."""
+    faint: dict[str, float]
+    """The parameters that start at 1 in the task, so that it can be checked, and at this value in the original."""
 
 
 def print_task(
@@ -86,7 +88,7 @@ def print_task(
         helpers="".join(f"{draws.HELPERS[name]}\n\n" for name in draws.kind_of(" ".join(inputs + constructor.lines))),
         inputs=inputs[0] if len(inputs) == 1 else "\n" + indented((f"{text}," for text in inputs), 2) + "    ",
     )
-    return PrintedTask(source, constructor.paths, tuple(map(draws.kind_of, inputs)))
+    return PrintedTask(source, constructor.paths, tuple(map(draws.kind_of, inputs)), constructor.faint)
 
 
 def indented(lines: Iterable[str], depth: int) -> str:
@@ -103,6 +105,7 @@ class _Constructor:
         self._taken = {*keyword.kwlist, *dir(nn.Module()), "forward"}
         self.lines: list[str] = []
         self.paths: dict[str, str] = {}
+        self.faint: dict[str, float] = {}
         self.layers: dict[int, tuple[str, Layer]] = {}
         specs, readers = graph.specs(), Counter(name for node in graph.nodes for name in node.reads())
         own = {name for name, spec in graph.weights.items() if readers[name] == 1 and not draws.laid_out("", spec)}
@@ -133,6 +136,8 @@ class _Constructor:
         attribute = self.paths[name] = _fresh(weight_path(name), self._taken)
         example = self._examples.get(name)
         trained = "float" in spec.dtype if example is None else isinstance(example, nn.Parameter)
+        if trained and example is not None and len(values := example.unique()) == 1 and 0 < abs(values) <= draws.FAINT:
+            self.faint[attribute], example = values.item(), torch.ones_like(example)
         exact = None if example is None else _exactly(example, spec, listed=not trained)
         text = exact or draws.draw(spec, example, self._uses.get(name, draws.Use()))
         if trained and "float" in spec.dtype:

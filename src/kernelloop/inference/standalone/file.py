@@ -5,13 +5,14 @@ import inspect
 import pprint
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from kernelloop.core.syntax import parse
 from kernelloop.graph import TensorSpec
+from kernelloop.inference.printing.task import indented
 from kernelloop.inference.standalone import runtime
 from kernelloop.sandbox import Judge
 from kernelloop.tasks import Task
@@ -62,17 +63,26 @@ def build_kernels(weights, *args, **kwargs):
 
 
 @dataclass(frozen=True)
+class ModuleState:
+    """How a module's weights differ from those of the task that was made from it."""
+
+    names: Mapping[str, str | None]
+    """For each key of its state dict, the path in the task's `Model`; None if that has no use for it."""
+    initial: Mapping[str, float]
+    """The values of the parameters that the task starts otherwise."""
+
+
+@dataclass(frozen=True)
 class Limits:
     """What a task's kernels are verified for."""
 
     tasks: Sequence[tuple[Task, Sequence[TensorSpec]]]
     """The task with its inputs, and then the same at the further sizes that the judge checks."""
     eval_only: bool
-    names: Mapping[str, str | None] | None
-    """For a task that was made from a module: see `Captured.names`."""
+    state: ModuleState | None
 
 
-def limits_of(task: Task, judge: Judge, names: Mapping[str, str | None] | None) -> Limits:
+def limits_of(task: Task, judge: Judge, state: ModuleState | None) -> Limits:
     found = {task: judge.trace(task)}
     for other in resized(task) if judge.settings.extra_shapes else ():
         if len(found) > judge.settings.extra_shapes:
@@ -80,8 +90,8 @@ def limits_of(task: Task, judge: Judge, names: Mapping[str, str | None] | None) 
         (trace,) = judge.trace_many([other])
         if trace and all(trace.inputs != each.inputs for each in found.values()) and judge.admit(other).admitted:
             found[other] = trace
-    eval_only = names is not None or next(judge.trace_many([Task("", task.source + ALWAYS_TRAINING)])) != found[task]
-    return Limits([(each, [*trace.inputs.values()]) for each, trace in found.items()], eval_only, names)
+    eval_only = state is not None or next(judge.trace_many([Task("", task.source + ALWAYS_TRAINING)])) != found[task]
+    return Limits([(each, [*trace.inputs.values()]) for each, trace in found.items()], eval_only, state)
 
 
 def one_answer(code: str, copies: bool) -> str:
@@ -92,7 +102,7 @@ def one_answer(code: str, copies: bool) -> str:
 
 
 def standalone_file(header: str, kernels: str, limits: Limits) -> str:
-    (task, _), *_ = limits.tasks
+    task, names = limits.tasks[0][0], limits.state and limits.state.names
     verified = (
         f"    ({'TASK' if each is task else repr(each.source)}, {[*map(_form, inputs)]}),\n"
         for each, inputs in limits.tasks
@@ -103,16 +113,17 @@ def standalone_file(header: str, kernels: str, limits: Limits) -> str:
         runtime=inspect.getsource(runtime).partition("\n\n")[2],
         task=ast.unparse(parse(task.source)).replace("\\", "\\\\").replace('"""', '\\"\\"\\"'),
         verified="".join(verified),
-        names=f"STATE_KEYS = {pprint.pformat(limits.names, width=100, sort_dicts=False)}\n" if limits.names else "",
+        names=f"STATE_KEYS = {pprint.pformat(names, width=100, sort_dicts=False)}\n" if names else "",
         eval_only=limits.eval_only,
-        from_module=_for_a_module(limits.names),
+        from_module=indented(_for_a_module(limits.state), 2) if limits.state else "",
     )
 
 
-def _for_a_module(names: Mapping[str, str | None] | None) -> str:
-    if names is None:
-        return ""
-    return ("        rename_state(self, STATE_KEYS)\n" if names else "") + "        self.eval()\n"
+def _for_a_module(state: ModuleState) -> Iterator[str]:
+    yield from (f"torch.nn.init.constant_(self.{path}, {value!r})" for path, value in state.initial.items())
+    if state.names:
+        yield "rename_state(self, STATE_KEYS)"
+    yield "self.eval()"
 
 
 def _form(spec: TensorSpec) -> tuple[str, tuple[int, ...], tuple[int, ...] | None]:
