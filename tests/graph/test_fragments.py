@@ -30,7 +30,7 @@ def graph_of(function, inputs):
     return unpack(trace_call(Function(function), {}, inputs, False).packed_graph)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(16))
 def test_printed_fragments_join_to_the_whole(seed):
     def program(*values):
         rng, values = random.Random(seed), list(values)

@@ -14,7 +14,9 @@ from torch.testing import assert_close
 
 import kernelloop
 from kernelloop import UserError
+from kernelloop.inference.optimizing.lowering import allows_tf32
 from kernelloop.inference.twin import FallbackWarning
+from kernelloop.sandbox.check.tolerance import tf32
 
 pytestmark = pytest.mark.filterwarnings("error::kernelloop.inference.twin.FallbackWarning")
 
@@ -95,6 +97,7 @@ def test_what_was_not_verified_is_right_with_one_warning(cpu_as_gpu, change):
     assert [each.category for each in caught] == [FallbackWarning]
 
 
+@pytest.mark.slow
 def test_gradients_come_from_backward_kernels_or_from_the_original_ops(cpu_as_gpu):
     cpu_as_gpu.through_aot()
     model, x = Block(), torch.randn(4, 16)
@@ -199,6 +202,12 @@ def test_a_model_from_a_file_that_cannot_be_imported_is_captured_and_its_globals
     names["GAIN"] = 3
     with pytest.warns(FallbackWarning):
         assert_close(fast(x), x.sin() * 3)
+
+
+def test_float32_products_go_to_kernels_only_where_the_user_allows_tf32():
+    for convolutions, products in (False, False), (True, False), (True, True):
+        with tf32(convolutions, products):
+            assert (allows_tf32("convolution"), allows_tf32("matmul")) == (convolutions, products)
 
 
 def test_marked_axes_are_verified_at_several_sizes(cpu_as_gpu):

@@ -82,8 +82,9 @@ class Call:
         return self.map(lambda like: torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device))
 
     def bind(self, module: nn.Module) -> inspect.BoundArguments:
-        named = isinstance(module, Function) and inspect.isfunction(module.function)
-        return inspect.signature(module.function if named else module.forward).bind(*self.args, **self.kwargs)
+        function = module.function if isinstance(module, Function) else None
+        called = function if inspect.isfunction(function) else module.forward
+        return inspect.signature(called).bind(*self.args, **self.kwargs)
 
     def canonical(self, module: nn.Module, defaults: bool = False) -> Self:
         """One form for all the ways to pass the same arguments to the module."""
@@ -149,7 +150,7 @@ class _Identity(torch.autograd.Function):
         return tensor.data
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
 
 

@@ -29,6 +29,7 @@ from kernelloop.sandbox.record.trace import trace_call
 from kernelloop.tasks import Task
 
 WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+DEPEND_ON_THE_DEVICE = (torch.ops.aten._assert_tensor_metadata.default, torch.ops.aten.contiguous.default)
 NOT_THE_USERS = (Path(torch.__file__).parent, Path(__file__).parent, Path(contextlib.__file__))
 
 
@@ -75,6 +76,8 @@ class Exported:
         numbers = {node: -1 - place for place, node in enumerate(placeholders)}
 
         def operand(node: fx.Node) -> Any:
+            if node.target is torch.ops.aten.contiguous.default:
+                return operand(node.all_input_nodes[0])
             label, value = given.get(node, (numbers[node], None))
             if not isinstance(label, str) or label not in self._held:
                 return [label]
@@ -83,7 +86,7 @@ class Exported:
             return "weight", self.weights.index(self._held[label]), layout_of(spec_of(value))
 
         for node in module.graph.nodes:
-            if node.op == "placeholder" or node.target is torch.ops.aten._assert_tensor_metadata.default:
+            if node.op == "placeholder" or node.target in DEPEND_ON_THE_DEVICE:
                 continue
             numbers[node] = len(numbers) - len(placeholders)
             if node.op == "get_attr":

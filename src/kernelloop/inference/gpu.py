@@ -9,6 +9,7 @@ import torch
 from torch import fx, nn
 
 from kernelloop.inference.standalone.runtime import load_source
+from kernelloop.sandbox.check.baselines import waits_for_host
 
 TIMED_MS = 3
 WALL_CALLS, WALL_ROUNDS = 5, 5
@@ -45,10 +46,12 @@ def copy_of(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def device_ms(work: Callable[[], object]) -> float:
-    """One call's time in a CUDA graph."""
+    """One call's time in a CUDA graph, unless it waits for the host and so cannot be in one."""
     from triton.testing import do_bench_cudagraph
 
     work()
+    if waits_for_host(work):
+        return wall_ms(work)
     torch.cuda.synchronize()  # The graph is made on another stream.
     return float(do_bench_cudagraph(work, rep=TIMED_MS, return_mode="median"))
 

@@ -22,7 +22,8 @@ class Runner:
     def __init__(self, module: nn.Module) -> None:
         if "forward" in vars(module):
             raise UserError("the module's forward was replaced on the object itself, as offloading does: undo that")
-        self.module, self.report, self._warned = module, None, False
+        self.module, self._warned = module, False
+        self.report: Any = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -40,7 +41,8 @@ class Runner:
 
 def twin_of(runner: Runner) -> nn.Module:
     """An instance of the module's class that shares its `__dict__`, and so its weights, hooks, mode and settings."""
-    twin: nn.Module = object.__new__(_twin_class(type(runner.module)))
+    base: type = type(runner.module)
+    twin: nn.Module = object.__new__(_twin_class(base))
     object.__setattr__(twin, "__dict__", runner.module.__dict__)
     object.__setattr__(twin, "_runner", runner)
     return twin

@@ -36,7 +36,7 @@ class FragmentKernel:
         self.backward, self.differentiated = backward, differentiated
         self._modules: dict[torch.device, nn.Module] = {}
         identity = answer, inputs, outputs, backward and backward.key, differentiated
-        self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+        self.key: str = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
         KERNELS[self.key] = self
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:

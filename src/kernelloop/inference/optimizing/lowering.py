@@ -78,6 +78,11 @@ def precision_of(specs: Sequence[TensorSpec], names: Sequence[str]) -> Precision
     )
 
 
+def allows_tf32(family: str) -> bool:
+    backends: Any = torch.backends
+    return bool((backends.cudnn.conv if family == "convolution" else backends.cuda.matmul).fp32_precision == "tf32")
+
+
 def _is_unbacked(value: Any) -> bool:
     return isinstance(value, Tensor | torch.SymInt | torch.SymFloat) and bool(free_unbacked_symbols(value))
 
@@ -244,6 +249,5 @@ class _Recorder(TorchDispatchMode):
         # The judge allows TF32 in float32 products, so these stay with PyTorch unless the user allows it too.
         family = ops.family([func._opname])
         if device.type == "cuda" and family in PRODUCTS and results[0].dtype == torch.float32:
-            library = torch.backends.cudnn.conv if family == "convolution" else torch.backends.cuda.matmul
-            return bool(library.fp32_precision == "tf32")
+            return allows_tf32(family)
         return True

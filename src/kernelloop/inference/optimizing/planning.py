@@ -43,9 +43,10 @@ class Planner:
             with self._failure_noted("A graph goes to PyTorch whole") as failed:
                 lowered = lower(module, args, device)
                 parts = survey(lowered, args)
+                times = self._eager_times(parts, device)
             if failed:
                 return plain
-            rows, kernels = self._choose(parts, device)
+            rows, kernels = self._choose(parts, times, device)
             self.report += rows
             if not kernels:
                 return plain
@@ -66,10 +67,9 @@ class Planner:
             self.report.notes.append(f"{what}: {first_line(error) or type(error).__name__}")
 
     def _choose(
-        self, parts: list[DistinctFragment], device: torch.device
+        self, parts: list[DistinctFragment], times: Mapping[DistinctFragment, Times], device: torch.device
     ) -> tuple[list[FragmentReport], list[tuple[DistinctFragment, FragmentKernel]]]:
         with torch.autocast(device.type, enabled=False):
-            times = {part: self._eager_time(part, device) for part in parts if gpu.runs_kernels(device)}
             parts = sorted(parts, key=lambda part: -len(part.copies) * (times[part].eager if times else part.traffic))
             found = self.solutions.find({key: task for part in parts for key, task in part.tasks.items()}, device)
             rows, kernels = [], []
@@ -86,10 +86,18 @@ class Planner:
     def _times_key(self, part: DistinctFragment) -> str:
         return f"{[*part.tasks]} {self.inductor_settings}"
 
-    def _eager_time(self, part: DistinctFragment, device: torch.device) -> Times:
-        if not (times := self.solutions.times(self._times_key(part), device)):
-            self.solutions.save_times(self._times_key(part), device, times := Times(eager=_time(part.reference, part)))
-        return times
+    def _eager_times(self, parts: list[DistinctFragment], device: torch.device) -> dict[DistinctFragment, Times]:
+        """Empty without a GPU."""
+        keys, found = {part: self._times_key(part) for part in parts}, {}
+        if not gpu.runs_kernels(device):
+            return {}
+        for part, key in keys.items():
+            if not (times := self.solutions.times(key, device)):
+                with torch.autocast(device.type, enabled=False):
+                    times = Times(eager=_time(part.reference, part))
+                self.solutions.save_times(key, device, times)
+            found[part] = times
+        return found
 
     def _tried(self, part: DistinctFragment, kernel: FragmentKernel, times: Times, row: FragmentReport) -> str:
         """Why the kernel is of no use, if it is not."""

@@ -47,7 +47,7 @@ def _loaded(name: str, dtype: str, random_weights: bool) -> nn.Module:
         config = transformers.AutoConfig.from_pretrained(located(name), trust_remote_code=False)
         named = (getattr(transformers, each, None) for each in config.architectures or ())
         classes = (each for each in named if isinstance(each, type) and issubclass(each, transformers.PreTrainedModel))
-        kind = next(classes, None) or transformers.MODEL_MAPPING[type(config)]
+        kind: Any = next(classes, None) or transformers.MODEL_MAPPING[type(config)]
         if not random_weights:
             return kind.from_pretrained(located(name), dtype=dtype).eval()
         return kind._from_config(config, dtype=config.dtype if dtype == "auto" else getattr(torch, dtype)).eval()

@@ -34,7 +34,7 @@ class FragmentReport:
         }
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, eq=False)
 class Report(list[FragmentReport]):
     """The fragments, the costliest of each graph first. Printed, it is a table."""
 
@@ -42,8 +42,6 @@ class Report(list[FragmentReport]):
     """Each line that runs in PyTorch, and why."""
     notes: list[str] = field(default_factory=list)
     """What was found of each graph as a whole."""
-
-    __eq__, __hash__ = list.__eq__, None  # type: ignore[assignment]
 
     @property
     def fragments(self) -> list[FragmentReport]:

@@ -50,9 +50,8 @@ def _unimportable_scopes(module: nn.Module) -> list[dict[str, Any]]:
     functions: list[Callable[..., Any]] = [type(part).forward for part in module.modules()]
     functions += [part.function for part in module.modules() if isinstance(part, Function)]
     scopes = {id(scope): scope for each in functions if (scope := getattr(inspect.unwrap(each), "__globals__", None))}
-    return [
-        each for each in scopes.values() if getattr(sys.modules.get(each.get("__name__")), "__dict__", None) is not each
-    ]
+    imported = {key: sys.modules.get(scope.get("__name__")) for key, scope in scopes.items()}
+    return [scope for key, scope in scopes.items() if getattr(imported[key], "__dict__", None) is not scope]
 
 
 @contextlib.contextmanager

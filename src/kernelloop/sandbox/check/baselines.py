@@ -33,7 +33,7 @@ def time_one(reference: Reference, baseline: Baseline, gpu_lock: GpuLock, graph:
         # A job that is alone is large, and would leave its tensors in the way of the next.
         with gpu_lock.away() if baseline == "compile" and not gpu_lock.is_alone else contextlib.nullcontext():
             work()
-        graphed = graph and not _waits_for_host(work)
+        graphed = graph and not waits_for_host(work)
         clock.trim_memory()
         call = clock.TimedGraph(work).time if graphed else lambda: clock.wall(work)
         with gpu_lock.alone():
@@ -65,7 +65,7 @@ def save_compiled() -> bytes:
     return saved[0] if saved and len(saved[0]) <= MAX_BLOB else b""
 
 
-def _waits_for_host(work: Callable[[], None]) -> bool:
+def waits_for_host(work: Callable[[], object]) -> bool:
     torch.cuda.set_sync_debug_mode("error")
     try:
         work()
