@@ -40,7 +40,7 @@ def cpu_as_gpu(monkeypatch, tmp_path):
 
     monkeypatch.setenv("KERNELLOOP_CACHE", str(tmp_path))
     monkeypatch.setattr(solutions, "tune", tune)
-    monkeypatch.setattr(solutions.Solutions, "_judge", lambda *_: None)
+    monkeypatch.setattr(solutions.Solutions, "_judge", lambda *_: SimpleNamespace(gpu="a stand-in"))
     monkeypatch.setattr(gpu, "runs_kernels", lambda device: device.type == "cpu")
     monkeypatch.setattr(gpu, "kernel_module", kernel_module)
     monkeypatch.setattr(gpu, "inductor", lambda module, inputs, settings: module.forward)

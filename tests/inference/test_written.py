@@ -108,6 +108,7 @@ def test_a_loaded_module_takes_the_originals_place(cpu_as_gpu, judge):
     assert not alone.training and not alone.state_dict()["layers.0.bias"].any()
     assert torch.equal(alone.table, module.table) and torch.equal(alone.scale, module.scale)
     assert (load_source(written.task.source).Model().scale == 1).all()
+    assert list(alone.state_dict()) == list(module.state_dict())
     alone.load_state_dict(other.state_dict())
     assert torch.equal(alone.state_dict()["layers.0.weight"], other.layers[0].weight)
 

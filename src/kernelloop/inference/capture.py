@@ -173,6 +173,10 @@ def _printed(
         raise UserError("exported, it gives other results than when it is called: it may be random, or keep state")
     weights = tuple(paths.get(id(held[path]), "") for path in exported.weights)
     names = {key: paths.get(id(tensor)) for key, tensor in saved.items()}
+    for key, path in [*names.items()]:
+        counter = key.replace("running_mean", "num_batches_tracked")
+        if path and path.endswith(".running_mean") and counter in names:  # The task's layer has one too.
+            names[counter] = path.replace(".running_mean", ".num_batches_tracked")
     return Captured(task, call.on("meta"), exported.digest, weights, ModuleState(names, printed.faint))
 
 

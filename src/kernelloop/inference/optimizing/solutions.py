@@ -125,7 +125,7 @@ class Solutions:
                 self._seconds -= time.monotonic() - start
 
     def _answers(self, tasks: list[Task], judge: Judge) -> Iterator[Solution]:
-        for task, best, verdict, declined, _ in tune(tasks, judge, self._options.verdicts):
+        for task, best, verdict, declined, _ in tune(tasks, judge, self._options.verdicts if judge.gpu else 1):
             if best and verdict and verdict.correct:
                 yield Solution(task=task.source, answer=best.code, origin=WRITER, verdict=verdict)
                 continue
