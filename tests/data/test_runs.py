@@ -93,6 +93,23 @@ def test_folders_of_the_first_release_are_read(stored, rows, name, tasks):
         assert each.task.licence == "Apache-2.0"
 
 
+@pytest.mark.parametrize(("speedup", "origins"), [(None, []), (1.0, []), (3.0, ["rule-generated"])])
+def test_an_evaluation_gives_every_turn_and_only_faster_ready_answers(module, kernel, tmp_path, speedup, origins):
+    def turn(code, status, speedup=None, history=()):
+        reply = {"text": format_reply("Hm.", code), "finish": "stop", "prompt_tokens": 1, "tokens": 1}
+        return {"reply": reply, "answer": code, "history": history} | rollout("a", code, status, speedup)
+
+    write_run_tasks(tmp_path, [Task("a", module("return x * 2"))])
+    told = [{"role": "assistant", "content": "x * 3"}, {"role": "user", "content": "Wrong."}]
+    turns = [turn(kernel("x * 3"), "wrong"), turn(kernel("x * 2"), "correct", speedup and 2.0, told)]
+    ready = turn(kernel("x + x"), "correct", speedup) | {"model": "writer", "file": "rule-generated", "reply": None}
+    write(tmp_path / "samples.jsonl", [ready, turns[1] | {"model": "runs/sft", "turns": turns}])
+    (found,) = read(tmp_path)
+    *others, fixed, mistake = found.attempts
+    assert [attempt.origin for attempt in others] == origins
+    assert (fixed.author, fixed.reasoning, fixed.history, mistake.code) == ("sft", "Hm.", told, kernel("x * 3"))
+
+
 def test_a_run_without_its_tasks_or_answers_says_what_to_do(stored, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/rollouts").symlink_to(stored / "finished/grpo/rollouts")

@@ -60,7 +60,7 @@ def _attempts(found: Imported, task: TaskRow, repairs: int) -> Iterator[SampleRo
             turn=len(attempt.history) // 2,
             reasoning=attempt.reasoning,
             answer=attempt.code,
-            origin="model-written" if attempt.generated else "imported",
+            origin=attempt.origin,
             author=attempt.author,
             history=attempt.history,
             earlier_status=attempt.verdict.status,

@@ -16,7 +16,7 @@ from kernelloop.core.journal import read_journal
 from kernelloop.core.progress import say
 from kernelloop.data import records
 from kernelloop.data.config import MAX_REPAIRS
-from kernelloop.data.records import TaskText
+from kernelloop.data.records import Origin, TaskText
 from kernelloop.data.repairs import MENDABLE
 from kernelloop.data.tables import Rejects, read_table
 from kernelloop.graph.canonical import PromptStyle
@@ -51,8 +51,7 @@ class RunAnswer(NamedTuple):
     history: Messages
     verdict: Verdict
     style: PromptStyle
-    generated: bool = True
-    """False for an evaluation's ready answers."""
+    origin: Origin = "model-written"
 
 
 class _Row(BaseModel):
@@ -85,6 +84,7 @@ class _EvaluationRow(_Row, _Turn):
     """A row of an evaluation's `samples.jsonl`."""
 
     model: str
+    file: str | None = None
     group: str = ""
     prompt: Messages | None = None
     turns: list[_Turn] | None = None
@@ -148,16 +148,24 @@ class _Shortlist:
             for each in ranked:
                 if len(self._correct) < FASTEST:
                     self._correct.setdefault(each.code, each)
-        elif answer.verdict.status in MENDABLE and answer.generated:
+        elif answer.verdict.status in MENDABLE and answer.origin == "model-written":
             others = [(code, each) for code, each in self._wrong.items() if not self._alike(each, answer)]
             self._wrong = dict([(answer.code, answer), *others][:MAX_REPAIRS])
 
     def answers(self) -> list[RunAnswer]:
-        return [*self._correct.values(), *(each for code, each in self._wrong.items() if code not in self._correct)]
+        """A ready answer has no reasoning, so beside a model's it stays only if it is faster."""
+        own = [self._rank(each)[0] for each in self._correct.values() if each.origin == "model-written"]
+        correct = [
+            each
+            for each in self._correct.values()
+            if each.origin == "model-written" or not own or self._rank(each)[0] < min(own)
+        ]
+        return [*correct, *(each for code, each in self._wrong.items() if code not in self._correct)]
 
     @staticmethod
-    def _rank(answer: RunAnswer) -> tuple[float, int, int]:
-        return -(trusted_speedup(answer.verdict) or 0), len(answer.history), len(answer.reasoning)
+    def _rank(answer: RunAnswer) -> tuple[float, bool, int, int]:
+        speedup = trusted_speedup(answer.verdict) or 0
+        return -speedup, answer.origin != "model-written", len(answer.history), len(answer.reasoning)
 
     @staticmethod
     def _alike(one: RunAnswer, other: RunAnswer) -> bool:
@@ -182,15 +190,12 @@ def _rolled_out(folder: Path, rejects: Rejects) -> Iterator[tuple[str, RunAnswer
 
 def _evaluated(folder: Path, rejects: Rejects) -> Iterator[tuple[str, RunAnswer]]:
     for row in _rows([folder / _SAMPLES], _EvaluationRow, rejects):
-        style = style_of_prompt(row.prompt or [])
+        style, author = style_of_prompt(row.prompt or []), Path(row.model).name or row.model
+        ready: Origin = "rule-generated" if (row.file or "").startswith("rule-generated") else "imported"
         for turn in row.turns or [row]:
             reasoning = split_reply(turn.reply.text, thinking=turn.reply.thinking).reasoning if turn.reply else ""
-            code = turn.answer or ""
-            author = Path(row.model).name or row.model
-            yield (
-                row.task,
-                RunAnswer(author, reasoning, code, turn.history, turn.verdict, style, turn.reply is not None),
-            )
+            origin = "model-written" if turn.reply else ready
+            yield row.task, RunAnswer(author, reasoning, turn.answer or "", turn.history, turn.verdict, style, origin)
 
 
 def _tasks(folder: Path, suite: str | None, rejects: Rejects) -> dict[str, TaskText]:
