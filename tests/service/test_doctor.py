@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -22,7 +23,7 @@ TURNS = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}END{% endfor %}"
 def doctor(judge):
     def run(*arguments):
         result = CliRunner().invoke(
-            app, ["doctor", "--json", "--judge", url, *map(str, arguments)], catch_exceptions=False
+            app, ["doctor", "--json", "--judge", url, "--no-measure", *map(str, arguments)], catch_exceptions=False
         )
         return result.exit_code, {row["check"]: row for row in map(json.loads, result.stdout.splitlines())}
 
@@ -117,6 +118,40 @@ def test_prompts_must_leave_room_for_a_reply(doctor, model, relu, tmp_path, repl
     (tmp_path / "job.yaml").write_text(json.dumps(job | {"max_completion_length": reply}))
     code, found = doctor(tmp_path / "job.yaml")
     assert words in found["grpo lengths"]["detail"] and code == (reply > 64)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reply", [None, 32])
+def test_a_stage_is_timed_for_as_many_steps_as_its_data_makes(doctor, model, relu, tmp_path, reply):
+    (tmp_path / "sft.jsonl").write_text((json.dumps({"prompt": "Double it.", "completion": "x = 1"}) + "\n") * 20)
+    job = {"model": str(model(TURNS)), "output_dir": "unused", "per_device_train_batch_size": 8}
+    job |= (
+        {"data": str(relu.folder / "tasks/relu_scale.py"), "max_completion_length": reply}
+        if reply
+        else {"data": str(tmp_path)}
+    )
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    code, found = doctor(tmp_path / "job.yaml", "--measure")
+    memory, time = (found[f"{'grpo' if reply else 'sft'} {check}"] for check in ("memory", "time"))
+    assert (code, memory["status"], time["status"]) == (0, "ok", "ok"), found
+    assert ("for 3 steps" if reply else "for 9 steps") in time["detail"]
+    assert (
+        ("tokens a second in generation" in time["detail"]) == ("8 replies at once" in memory["detail"]) == bool(reply)
+    )
+
+
+def test_the_memory_of_a_large_model_is_worked_out_without_making_it():
+    from transformers import Qwen3Config
+
+    from kernelloop.pipeline.doctor.memory import Workload, estimate
+    from kernelloop.training.config import Lora
+
+    sizes = {"hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 36, "num_key_value_heads": 8}
+    args = SimpleNamespace(bf16=True, fp16=False, gradient_checkpointing=True)
+    work = Workload(Qwen3Config(**sizes), None, 4096, 8192, rows=1, generated_rows=2)
+    full, adapted = estimate(work, args, shards=8), estimate(work._replace(lora=Lora(rank=32)), args)
+    assert (full.parameters, full.state, full.cache) == (8_190_735_360, 2 * 8_190_735_360, 2 * 12_288 * 147_456)
+    assert adapted.state == 2 * full.parameters + 16 * 87_293_952
 
 
 def test_a_recipe_that_cannot_be_read_is_bad_input(doctor):

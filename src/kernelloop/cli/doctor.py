@@ -27,6 +27,10 @@ def doctor(
     recipe: Annotated[
         str | None, typer.Argument(help="A recipe of `kernelloop run`, or a YAML file of sft/train.py or rl/grpo.py.")
     ] = None,
+    measure: Annotated[
+        bool | None,
+        typer.Option(help="Time a few steps of the recipe on random weights.", show_default="if that is quick"),
+    ] = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Say what works on this machine, and how to mend what does not. Exits 1 if a check fails."""
@@ -46,7 +50,7 @@ def doctor(
         print(finding.model_dump_json() if as_json else text, file=output, flush=True)
 
     with redirect_stdout(sys.stderr):  # Whatever a library prints.
-        for finding in examine(settings, trainings):
+        for finding in examine(settings, trainings, measure):
             show(finding)
     if missing:
         detail = f"not checked, since training needs {', '.join(missing)}"
@@ -61,7 +65,9 @@ def _load(name: str) -> tuple[Settings, list[Training]]:
     keys = read_yaml(name).keys() if name not in pipeline.built_in() and Path(name).exists() else {"sft"}
     if keys & {"sft", "grpo", "curate", "evaluate"}:
         recipe = pipeline.load_recipe(name)
-        return recipe.judge, [Training(config, recipe.model) for config in (recipe.sft, recipe.grpo)]
+        return recipe.judge, [
+            Training(config, recipe.model, lora=recipe.sft.lora) for config in (recipe.sft, recipe.grpo)
+        ]
     sft, grpo = ({*kind.model_fields, *trainer_options(kind.trainer).model_fields} for kind in (SftConfig, GrpoConfig))
     job, config = load(GrpoConfig, name) if keys & (grpo - sft) else load(SftConfig, name)
     return job.judge, [Training(config, job.model, Path(job.data) if isinstance(job.data, str) else None)]

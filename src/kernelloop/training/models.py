@@ -108,6 +108,18 @@ def weight_type(frozen: bool, bf16: bool) -> torch.dtype:
     return torch.bfloat16 if frozen and bf16 else torch.float32
 
 
+def lora_of(name: str) -> Lora | None:
+    """The shape of `name`, if that is an adapter."""
+    if base_of(name) is None:
+        return None
+    from peft import PeftConfig
+
+    with loading(name):
+        saved: Any = PeftConfig.from_pretrained(name)
+        targets = saved.target_modules
+        return Lora(rank=saved.r, targets=targets if isinstance(targets, str) else sorted(targets))
+
+
 def with_adapter(model: Any, lora: Lora) -> Any:
     from peft import LoraConfig, get_peft_model
 

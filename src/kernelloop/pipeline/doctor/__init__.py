@@ -10,8 +10,11 @@ from kernelloop.sandbox import Judge, Settings
 __all__ = ["Finding", "Training", "examine"]
 
 
-def examine(settings: Settings, trainings: Sequence[Training] = ()) -> Iterator[Finding]:
-    """Each finding as soon as it is known. One failure stops only the checks that depend on it."""
+def examine(settings: Settings, trainings: Sequence[Training] = (), measure: bool | None = None) -> Iterator[Finding]:
+    """Each finding as soon as it is known. One failure stops only the checks that depend on it.
+
+    Each training is timed for a few steps where that is quick and fits; `measure` makes that always or never.
+    """
     from kernelloop.pipeline.doctor import machine
 
     yield from machine.versions()
@@ -34,4 +37,4 @@ def examine(settings: Settings, trainings: Sequence[Training] = ()) -> Iterator[
             from kernelloop.pipeline.doctor import recipe
 
             for training in trainings:
-                yield from recipe.examine(training, judge, settings.device)
+                yield from recipe.examine(training, judge, settings.device, measure)

@@ -1,9 +1,9 @@
 """The doctor's findings on what a training stage will cost: memory by arithmetic, and time from a trial."""
 
 import math
+import os
 from typing import Any
 
-import psutil
 import torch
 
 from kernelloop.core.progress import duration
@@ -13,8 +13,8 @@ from kernelloop.rl import GrpoConfig
 from kernelloop.sandbox.runtime import gpus
 from kernelloop.sft import SftConfig
 
-CPU_FLOPS = 6e11
-"""About ten seconds of one core. A larger trial on a CPU takes fewer rows, or is not made unless it is asked for."""
+CPU_FLOPS, MOST_CPU_FLOPS = 1e11, 1e12
+"""A trial on a CPU takes as many rows as fit in the first. If one row is over the second, it must be asked for."""
 
 
 class StageCost:
@@ -23,7 +23,7 @@ class StageCost:
     def __init__(self, config: SftConfig | GrpoConfig, args: Any, work: Workload, rows: int | None) -> None:
         self.config, self.args, self.work, self.rows = config, args, work, rows
         self.on_gpu, cards = not args.use_cpu, gpus.find()
-        self.capacity = cards[0].memory if self.on_gpu else psutil.virtual_memory().total
+        self.capacity = cards[0].memory if self.on_gpu else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self.shards = max(2, len(cards)) if config.options.get("fsdp") else 1
         self.need = estimate(work, args, self.shards)
 
@@ -44,14 +44,14 @@ class StageCost:
         where = f"the {'GPU' if self.on_gpu else 'machine'}'s {_gb(self.capacity)}"
         return "warn" if peak > self.capacity else "ok", f"estimated {_gb(peak)} of {where}: {'; '.join(parts)}"
 
-    def time(self, tokenizer: Any, insist: bool) -> tuple[str, str]:
-        """`insist` makes the trial even if it is slow, or may not fit."""
+    def time(self, tokenizer: Any, insist: bool, usual: float | None) -> tuple[str, str]:
+        """`insist` makes the trial even if it is slow, or may not fit. `usual` is a row's mean length, if known."""
         work, args, context = self.work, self.args, None
         if not insist and self.need.peak + (self.shards - 1) * self.need.state > self.capacity:
             return "skipped", "a trial in one process may not fit here; --measure makes it anyway"
         if not (self.on_gpu or insist):
             row = 6 * self.need.parameters * (work.prompt + work.reply) * trial.STEPS * trial.PASSES
-            if row > 4 * CPU_FLOPS:
+            if row > MOST_CPU_FLOPS:
                 return "skipped", "a trial would be slow on a CPU; --measure makes it anyway"
             work = work._replace(rows=max(1, min(work.rows, int(CPU_FLOPS / row))))
             affordable = int(CPU_FLOPS / (2 * self.need.parameters * max(1, work.generated_rows)))
@@ -62,6 +62,8 @@ class StageCost:
             return "warn", f"a trial on {work.rows:,} x {work.prompt + work.reply:,} tokens ran out of GPU memory"
 
         step = found.pass_seconds * self.work.rows / work.rows * args.gradient_accumulation_steps
+        if usual:
+            step *= usual / (work.prompt + work.reply)
         notes = [f"measured {found.pass_seconds:.3g} s a pass of {work.rows:,} x {work.prompt + work.reply:,} tokens"]
         if found.token_seconds and isinstance(self.config, GrpoConfig):
             batches = args.gradient_accumulation_steps / (args.steps_per_generation * args.num_iterations)
@@ -70,13 +72,14 @@ class StageCost:
         if found.peak:
             notes.append(f"a peak of {_gb(max(found.peak, found.generation_peak or 0))}")
         if isinstance(self.config, GrpoConfig):
-            notes.append(f"the judge's time {'and vLLM' if args.use_vllm else ''}".strip() + " not counted")
+            notes.append("judging and vLLM not counted" if args.use_vllm else "judging not counted")
         whole = ""
         if steps := self._steps():
             whole = f", and {duration(step * steps)} for {steps:,} steps"
         if self.config.max_seconds:
             whole += f"; max_seconds ends it after {duration(self.config.max_seconds)}"
-        return "ok", f"at the longest lengths, about {duration(step)} a step{whole} ({'; '.join(notes)})"
+        basis = f"at the data's mean of {usual:,.0f} tokens" if usual else "at most, with every row at its limit"
+        return "ok", f"{basis}: {duration(step)} a step{whole} ({'; '.join(notes)})"
 
     def _steps(self) -> int | None:
         args = self.args

@@ -1,5 +1,6 @@
-"""The checks of one training stage, made with the trainers' own functions. No weights are loaded."""
+"""The checks of one training stage, made with the trainers' own functions. No trained weights are loaded."""
 
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import Any
 
 from kernelloop.core.errors import UserError
 from kernelloop.data.records import RL_TASKS, SFT_SAMPLES
+from kernelloop.pipeline.doctor.cost import StageCost
+from kernelloop.pipeline.doctor.memory import Workload
 from kernelloop.pipeline.doctor.types import Finding, Training
 from kernelloop.policy import Messages, format_reply, opens_thinking
 from kernelloop.rewards import Scorer
@@ -23,11 +26,12 @@ from kernelloop.training import models, scratch
 from kernelloop.training.config import Scratch, check_model
 
 MEASURED_SAMPLES, MEASURED_TASKS = 1000, 32
+LESS_MEMORY = "set gradient_checkpointing, lora or fsdp, or lower the batch size or the lengths"
 REASONING = "One pass over x is enough."
 EXAMPLE = TrainingPair([{"role": "user", "content": probe.TASK.source}], format_reply(REASONING, probe.ANSWER))
 
 
-def examine(training: Training, judge: Judge | None, device: Device | None) -> Iterator[Finding]:
+def examine(training: Training, judge: Judge | None, device: Device | None, measure: bool | None) -> Iterator[Finding]:
     stage = _StageChecks(training, judge, device)
     checks: list[tuple[str, Callable[[], tuple[str, str]], str]] = [
         ("settings", stage.settings, "change the key, or install what it needs"),
@@ -35,6 +39,8 @@ def examine(training: Training, judge: Judge | None, device: Device | None) -> I
         ("chat template", stage.template, "give the model a chat_template.jinja that keeps each message"),
         ("end token", stage.end_token, "end the template's assistant turn with the tokenizer's eos_token"),
         ("lengths", stage.lengths, "change max_length, max_prompt_length or max_completion_length, or the data"),
+        ("memory", stage.memory, LESS_MEMORY),
+        ("time", lambda: stage.time(measure), LESS_MEMORY),
     ]
     for index, (name, check, mend) in enumerate(checks):
         try:
@@ -49,10 +55,14 @@ class _StageChecks:
     """The checks of one training stage. Each gives a status and its detail, and later ones use what earlier found."""
 
     def __init__(self, training: Training, judge: Judge | None, device: Device | None) -> None:
-        self._config, self._model, self._data = training
+        self._config, self._model, self._data, self._lora = training
         self._judge, self._device, self._trust = judge, device, bool(self._config.options.get("trust_remote_code"))
         self._args: Any = None
         self._context = 0
+        self._longest: tuple[int, int] | None = None
+        self._rows: int | None = None
+        self._usual: float | None = None
+        self._cost: StageCost | None = None
         self.tokenizer: Any = None
 
     def settings(self) -> tuple[str, str]:
@@ -104,6 +114,7 @@ class _StageChecks:
             limit, kind = grpo._prompt_limit(self._config, self._args, self._context), "prompts"
         else:
             limit, kind = min(self._args.max_length or self._context, self._context), "samples"
+        self._note_longest(limit)
         allowed = f"{kind} may have {limit:,} tokens"
         if isinstance(self._model, Scratch):
             return "ok", f"{allowed}; the tokenizer that would count them is made from the data"
@@ -117,7 +128,35 @@ class _StageChecks:
             found = f"the data is not at hand, and a very small example has {lengths[0]:,}"
         else:
             found = f"of the first {len(lengths):,}, the longest has {max(lengths):,}, and {over:,} would be left out"
+            self._note_longest(min(limit, max(lengths)))
+            if kind == "samples":
+                self._usual = statistics.fmean(min(length, limit) for length in lengths)
         return "fail" if over == len(lengths) else "warn" if over else "ok", f"{allowed}; {found}"
+
+    def _note_longest(self, tokens: int) -> None:
+        """As a prompt and a reply. In SFT, all but the first token is taken to have a loss."""
+        is_grpo = isinstance(self._config, GrpoConfig)
+        self._longest = (tokens, self._args.max_completion_length) if is_grpo else (1, tokens - 1)
+
+    def memory(self) -> tuple[str, str]:
+        if self._longest is None:
+            return "skipped", "the lengths are not known"
+        args, lora = self._args, self._config.lora or self._lora
+        if isinstance(self._model, Scratch):
+            architecture = scratch.architecture(self._model, self.tokenizer, self._model.vocabulary)
+        else:
+            architecture, lora = models.architecture(self._model, self._trust), lora or models.lora_of(self._model)
+        generated = 0
+        if isinstance(self._config, GrpoConfig) and not args.use_vllm:
+            generated = args.generation_batch_size // self._config.turns
+        work = Workload(architecture, lora, *self._longest, args.per_device_train_batch_size, generated)
+        self._cost = StageCost(self._config, args, work, self._rows)
+        return self._cost.memory()
+
+    def time(self, measure: bool | None) -> tuple[str, str]:
+        if self._cost is None or measure is False:
+            return "skipped", "not measured"
+        return self._cost.time(self.tokenizer, bool(measure), self._usual)
 
     def _file(self, name: str) -> Path | None:
         if self._data is None or not self._data.exists():
@@ -125,12 +164,14 @@ class _StageChecks:
         return self._data / name if (self._data / name).exists() else self._data
 
     def _samples(self) -> list[int]:
-        samples = read_samples(file)[:MEASURED_SAMPLES] if (file := self._file(SFT_SAMPLES)) else [EXAMPLE]
-        return [len(row["input_ids"]) for row in sft.tokenize(self.tokenizer, samples)]
+        samples = read_samples(file) if (file := self._file(SFT_SAMPLES)) else [EXAMPLE]
+        self._rows = len(samples) if file else None
+        return [len(row["input_ids"]) for row in sft.tokenize(self.tokenizer, samples[:MEASURED_SAMPLES])]
 
     def _prompts(self) -> list[int]:
         assert self._judge and isinstance(self._config, GrpoConfig)
-        tasks = load_suite(file)[:MEASURED_TASKS] if (file := self._file(RL_TASKS)) else [probe.TASK]
+        tasks = load_suite(file) if (file := self._file(RL_TASKS)) else [probe.TASK]
+        self._rows, tasks = len(tasks) if file else None, tasks[:MEASURED_TASKS]
         prompts = [*filter(None, grpo._prompts(tasks, Scorer(self._judge, language=self._config.language)))]
         return list(map(len, models.encode(self.tokenizer, self._render(prompts))))
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from kernelloop.core.record import Record
 from kernelloop.rl import GrpoConfig
 from kernelloop.sft import SftConfig
-from kernelloop.training.config import Scratch
+from kernelloop.training.config import Lora, Scratch
 
 
 class Finding(Record):
@@ -26,3 +26,5 @@ class Training(NamedTuple):
     model: str | Scratch
     data: Path | None = None
     """None if the run makes its own."""
+    lora: Lora | None = None
+    """The adapter that an earlier stage will have put on `model`."""
