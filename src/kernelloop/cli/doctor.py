@@ -13,6 +13,7 @@ from kernelloop.cli import common
 from kernelloop.core.config import read_yaml
 from kernelloop.core.progress import printable
 from kernelloop.pipeline.doctor import Finding, Training, examine
+from kernelloop.pipeline.stages import training_stages
 from kernelloop.rl import GrpoConfig
 from kernelloop.sandbox import Settings
 from kernelloop.sft import SftConfig
@@ -65,9 +66,9 @@ def _load(name: str) -> tuple[Settings, list[Training]]:
     keys = read_yaml(name).keys() if name not in pipeline.built_in() and Path(name).exists() else {"sft"}
     if keys & {"sft", "grpo", "curate", "evaluate"}:
         recipe = pipeline.load_recipe(name)
-        return recipe.judge, [
-            Training(config, recipe.model, lora=recipe.sft.lora) for config in (recipe.sft, recipe.grpo)
-        ]
+        stages: dict[str, Any] = {each.stage: each.config for each in training_stages(recipe, Path())}
+        adapters = {name: None if name == "pretrain" else recipe.sft.lora for name in stages}
+        return recipe.judge, [Training(stages[name], recipe.model, None, adapters[name], name) for name in stages]
     sft, grpo = ({*kind.model_fields, *trainer_options(kind.trainer).model_fields} for kind in (SftConfig, GrpoConfig))
     job, config = load(GrpoConfig, name) if keys & (grpo - sft) else load(SftConfig, name)
     return job.judge, [Training(config, job.model, Path(job.data) if isinstance(job.data, str) else None)]

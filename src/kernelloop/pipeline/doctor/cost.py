@@ -42,7 +42,10 @@ class StageCost:
             peak = max(peak, need.state + share) if args.vllm_enable_sleep_mode else peak + share
             parts.append(f"{_gb(share)} for vLLM")
         where = f"the {'GPU' if self.on_gpu else 'machine'}'s {_gb(self.capacity)}"
-        return "warn" if peak > self.capacity else "ok", f"estimated {_gb(peak)} of {where}: {'; '.join(parts)}"
+        return (
+            "warn" if peak > self.capacity else "ok",
+            f"at the longest lengths, an estimated {_gb(peak)} of {where}: {'; '.join(parts)}",
+        )
 
     def time(self, tokenizer: Any, insist: bool, usual: float | None) -> tuple[str, str]:
         """`insist` makes the trial even if it is slow, or may not fit. `usual` is a row's mean length, if known."""

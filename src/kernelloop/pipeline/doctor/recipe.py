@@ -47,7 +47,7 @@ def examine(training: Training, judge: Judge | None, device: Device | None, meas
             status, detail = ("skipped", "no model") if index > 1 and stage.tokenizer is None else check()
         except Exception as error:  # A chat template is a program of the model's, and may raise anything.
             status, detail = "fail", str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        found = {"check": f"{training.config.trainer} {name}", "status": status, "detail": detail}
+        found = {"check": f"{training.name or training.config.trainer} {name}", "status": status, "detail": detail}
         yield Finding.model_validate(found | {"mend": mend if status in ("warn", "fail") else ""})
 
 
@@ -55,7 +55,7 @@ class _StageChecks:
     """The checks of one training stage. Each gives a status and its detail, and later ones use what earlier found."""
 
     def __init__(self, training: Training, judge: Judge | None, device: Device | None) -> None:
-        self._config, self._model, self._data, self._lora = training
+        self._config, self._model, self._data, self._lora, _ = training
         self._judge, self._device, self._trust = judge, device, bool(self._config.options.get("trust_remote_code"))
         self._args: Any = None
         self._context = 0

@@ -28,3 +28,5 @@ class Training(NamedTuple):
     """None if the run makes its own."""
     lora: Lora | None = None
     """The adapter that an earlier stage will have put on `model`."""
+    name: str = ""
+    """What the findings call it. By default, its trainer."""
