@@ -89,6 +89,32 @@ def test_a_run_that_stopped_after_sft_is_finished_and_keeps_its_pairs_and_weight
     assert report["training"]["grpo"]["correct"][0][1] > 0
 
 
+@pytest.mark.parametrize(("name", "state", "steps"), [("finished", "finished", 2), ("mid-grpo", "stopped", 1)])
+def test_inspect_reads_its_runs_and_writes_nothing(stored, name, state, steps):
+    kept = contents(stored / name, "**/*")
+    found = json.loads(CliRunner().invoke(app, ["inspect", str(stored / name), "--json"]).stdout)
+    data, sft, grpo, *_ = found["stages"]
+    assert (found["state"], data["counts"]["pairs"], sft["steps"], grpo["steps"]) == (state, 8, 160, steps)
+    assert len(grpo["curves"]["reward"]) == steps and grpo["time"]["waiting for the judge"] > 0
+    assert grpo["answers"]["training"]["families"]["pointwise"]["answers"] == 8 * steps
+    assert contents(stored / name, "**/*") == kept
+
+
+@pytest.mark.slow
+def test_a_finished_run_is_extended_from_its_weights(stored, run_smoke):
+    folder = stored / "finished"
+    kept, before = contents(folder, "sft/*", "grpo/rollouts/*"), json.loads((folder / "grpo/training.json").read_text())
+    with pytest.raises(UserError, match=r"sft\.max_steps was 160 and is now 200"):  # GRPO stands on it.
+        run_smoke(folder, "--set=sft.max_steps=200")
+
+    run_smoke(folder, "--until=grpo", "--set=grpo.max_steps=3")
+
+    after = json.loads((folder / "grpo/training.json").read_text())
+    assert after["history"][:2] == before["history"] and after["steps"] == len(after["history"]) == 3
+    assert after["judge_seconds"] > before["judge_seconds"] and after["history"][2]["judge/correct"] > 0
+    assert contents(folder, "sft/*", "grpo/rollouts/step-00000[01].jsonl") == kept
+
+
 def test_a_run_that_was_killed_in_grpo_continues_from_its_checkpoint(stored, run_smoke):
     folder, flags = stored / "mid-grpo", ["--until=grpo", "--set=grpo.save_steps=1"]
     kept = contents(folder, "sft/*", "grpo/rollouts/step-000000.jsonl")

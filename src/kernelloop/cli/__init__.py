@@ -2,7 +2,7 @@
 
 import typer
 
-from kernelloop.cli import curate, doctor, eval, generate, judge, mcp, run, serve, write
+from kernelloop.cli import curate, doctor, eval, generate, inspection, judge, mcp, run, serve, write
 from kernelloop.cli.common import run_main
 
 app = typer.Typer(
@@ -12,6 +12,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("run")(run.run)
+app.command("inspect")(inspection.command)
 app.command("judge")(judge.judge)
 app.command("curate")(curate.curate)
 app.command("eval")(eval.command)

@@ -23,6 +23,16 @@ def read_journal(path: str | Path) -> Iterator[dict[str, Any]]:
                 raise UserError(f"{path}, line {number}: not a JSON object; delete that line to continue")
 
 
+def in_use(path: str | Path) -> bool:
+    """Whether a run has this journal open. On a file system that has no locks, none seems to."""
+    with suppress(OSError), Path(path).open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 class Journal:
     """Open for appending, by one run at a time. A row outlives the process once `append` has returned.
 
