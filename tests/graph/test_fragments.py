@@ -42,7 +42,7 @@ def test_printed_fragments_join_to_the_whole(seed):
     graph = graph_of(program, inputs := [torch.randn(4, 4), torch.randn(4, 4)])
     fragments = cut(graph, 3)
     answers = {
-        each.digest: FragmentAnswer(f"{print_task(each.graph, {}).source}\nModelNew = Model", {}, False)
+        each.digest: FragmentAnswer(f"{print_task(each.graph, {}).source}\nModelNew = Model", {}, "copies=False")
         for each in fragments
     }
     whole = runtime.load_source(f"from {runtime.__name__} import *\n{joined(graph, fragments, answers)}")

@@ -11,12 +11,16 @@ from torch import nn
 from torch.testing import assert_close
 
 from kernelloop import Task, Verdict
+from kernelloop.compiler import Compiler
+from kernelloop.graph.canonical import as_shown
 from kernelloop.inference import Budget, Unsolved, Written, write
 from kernelloop.inference.calls import Call, as_module
 from kernelloop.inference.capture import capture
 from kernelloop.inference.standalone.file import limits_of, one_answer, standalone_file
 from kernelloop.inference.standalone.runtime import load_source
 from kernelloop.inference.twin import FallbackWarning
+from kernelloop.policy import Completion, format_reply
+from kernelloop.search import tune
 
 pytestmark = pytest.mark.filterwarnings("error::kernelloop.inference.twin.FallbackWarning")
 CORRECT = Verdict(status="correct", engine="interpret")
@@ -187,9 +191,6 @@ class TooLong:
         self.judge, self.answered = judge, 0
 
     def generate(self, prompts, sampling):
-        from kernelloop.policy import Completion, format_reply
-        from kernelloop.search import tune
-
         for key, (asked, *_) in prompts.items():
             source = asked["content"].split("```python\n")[1].split("```")[0]
             if "for " in source:
@@ -227,6 +228,19 @@ def test_a_graph_too_long_for_a_model_goes_to_it_in_fragments(judge):
     written = write(Task("stack", STACK), model=model, judge=judge, budget=Budget(samples=1))
     assert (written.origin, written.fragments, model.answered) == ("model", 3, 1)
     assert "in 3 fragments" in written.source and judge.judge(written.task, written.source).correct
+
+
+def test_an_answer_that_numbers_its_weights_gets_them_in_the_judges_order(judge):
+    added = "self.layer, self.bias = torch.nn.Linear(16, 16), torch.nn.Parameter(torch.randn(16))"
+    body = (
+        STACK.split("self.layers =")[0]
+        + added
+        + "\n    def forward(self, x):\n        return self.layer(x).relu() + self.bias\n"
+    )
+    task = Task("biases", body + STACK[STACK.index("def get_inputs") :])
+    code = Compiler(*as_shown("graph", judge.graph(task), task.source)).answer()
+    source = standalone_file("", one_answer(code, True, judge.trace(task).weights), limits_of(task, judge, None))
+    assert "self.w2" in code and judge.judge(task, source).correct
 
 
 def test_the_writer_answers_first_and_the_file_says_so(judge):

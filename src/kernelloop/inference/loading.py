@@ -15,7 +15,7 @@ from kernelloop.inference.calls import Call, as_module, cloned, preserved, same_
 from kernelloop.inference.capture import Captured, Exported, explained
 from kernelloop.inference.standalone.runtime import KernelModule, load_source, settings_in, weights_in
 from kernelloop.inference.twin import Runner, original_of, twin_of
-from kernelloop.sandbox.record.tensors import leaves, output_leaves
+from kernelloop.sandbox.record.tensors import leaves, output_leaves, registration_order, weights_of
 from kernelloop.tasks import Task
 from kernelloop.tasks.task import construct
 
@@ -159,9 +159,11 @@ class WrittenRunner(Runner):
         return route.shaped(self._kernels({path: weights[own] for path, own in route.paths.items()}, *args))
 
     def _build(self) -> Any:
-        answer, weights = load_source(self._source), weights_in(_model_of(self._task))
+        with registration_order() as order:
+            model = _model_of(self._task)
+        answer, weights = load_source(self._source), weights_in(model)
         with same_draws(), torch.inference_mode(False):
             arguments = load_source(self._task.source).get_init_inputs()
             if hasattr(answer, "build_kernels"):
                 return construct(lambda *args, **kwargs: answer.build_kernels(weights, *args, **kwargs), arguments)
-            return KernelModule(construct(answer.ModelNew, arguments), weights, copies=True)
+            return KernelModule(construct(answer.ModelNew, arguments), weights, True, [*weights_of(model, order)])

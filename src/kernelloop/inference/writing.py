@@ -145,7 +145,8 @@ def _search(task: Task, authors: Authors, judge: Judge, strict: Judge, budget: B
         except Unsolved as in_fragments:
             raise Unsolved(f"{unsolved}. In fragments, {in_fragments}") from None
         raise
-    return [_Found(one_answer(each.code, bool(each.reply)), verdict, origin_of(each)) for each, verdict in answers]
+    weights = judge.trace(task).weights
+    return [_Found(one_answer(a.code, bool(a.reply), weights), verdict, origin_of(a)) for a, verdict in answers]
 
 
 def _in_fragments(
@@ -153,7 +154,7 @@ def _in_fragments(
 ) -> _Found | None:
     """Each distinct fragment as a task of its own, and then the whole again. None if the task is one fragment."""
     from kernelloop.inference.printing import print_task
-    from kernelloop.inference.standalone.file import limits_of, standalone_file
+    from kernelloop.inference.standalone.file import binding, limits_of, standalone_file
     from kernelloop.inference.standalone.piecewise import FragmentAnswer, joined
 
     (graph,) = judge.graph_many([task]) if authors.models else [None]
@@ -169,7 +170,8 @@ def _in_fragments(
             search = Search(Task(fragment.name, printed.source), strict, budget, deadline)
             search.ask(authors, judge)
             best, _ = search.answers()[0]
-            answers[digest] = FragmentAnswer(best.code, printed.paths, copies=bool(best.reply))
+            options = binding(best.code, bool(best.reply), judge.trace(best.task).weights)
+            answers[digest] = FragmentAnswer(best.code, printed.paths, options)
             origins.append(origin_of(best))
         kernels = joined(graph, fragments, answers)
     except UserError as error:

@@ -5,7 +5,7 @@ import inspect
 import pprint
 import re
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -59,7 +59,7 @@ ONE_ANSWER = """\
 
 
 def build_kernels(weights, *args, **kwargs):
-    return KernelModule(Kernels(*args, **kwargs), weights, copies={copies})"""
+    return KernelModule(Kernels(*args, **kwargs), weights, {options})"""
 
 
 @dataclass(frozen=True)
@@ -94,11 +94,19 @@ def limits_of(task: Task, judge: Judge, state: ModuleState | None) -> Limits:
     return Limits([(each, [*trace.inputs.values()]) for each, trace in found.items()], eval_only, state)
 
 
-def one_answer(code: str, copies: bool) -> str:
-    """The kernels' part of a file. `copies` is for an answer that may keep or change what it is given as weights."""
-    if len(re.findall(r"\bModelNew\b", code)) == 1:
-        return ONE_ANSWER.format(answer=f"{code.strip()}\n\n\nKernels = ModelNew", copies=copies)
-    return ONE_ANSWER.format(answer=re.sub(r"\bModelNew\b", "Kernels", code.strip()), copies=copies)
+def one_answer(code: str, copies: bool, weights: Iterable[str] = ()) -> str:
+    """The kernels' part of a file. The arguments are those of `binding`."""
+    once = len(re.findall(r"\bModelNew\b", code)) == 1
+    answer = f"{code.strip()}\n\n\nKernels = ModelNew" if once else re.sub(r"\bModelNew\b", "Kernels", code.strip())
+    return ONE_ANSWER.format(answer=answer, options=binding(code, copies, weights))
+
+
+def binding(code: str, copies: bool, weights: Iterable[str]) -> str:
+    """The keywords of an answer's `KernelModule`.
+
+    `copies` is for an answer that may keep or change its weights. `weights` are the task's, in the judge's order.
+    """
+    return f"copies={copies}" + (f", numbered={[*weights]}" if re.search(r"\bw\d+\b", code) else "")
 
 
 def standalone_file(header: str, kernels: str, limits: Limits) -> str:

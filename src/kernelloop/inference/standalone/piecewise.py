@@ -41,7 +41,8 @@ class FragmentAnswer(NamedTuple):
     code: str
     paths: Mapping[str, str]
     """Where the fragment's task keeps each of its weights."""
-    copies: bool
+    options: str
+    """The keywords of its `KernelModule`."""
 
 
 def joined(graph: Graph, fragments: Sequence[Fragment], answers: Mapping[str, FragmentAnswer]) -> str:
@@ -65,7 +66,7 @@ def joined(graph: Graph, fragments: Sequence[Fragment], answers: Mapping[str, Fr
             answer, own = answers[fragment.digest], dict(zip(fragment.graph.weights, fragment.weights, strict=True))
             weights = ", ".join(f"{path!r}: {name_of(own[name])}" for name, path in answer.paths.items())
             blank = f"blank_{numbers[fragment.digest]}"
-            init.append(f"self.fragment_{place} = KernelModule({blank}, {{{weights}}}, copies={answer.copies})")
+            init.append(f"self.fragment_{place} = KernelModule({blank}, {{{weights}}}, {answer.options})")
             call = f"self.fragment_{place}({', '.join([f'{{{weights}}}', *fragment.inputs])})"
             lines.insert(0, f"[{', '.join(fragment.outputs)}] = tensors_among({call})")
             needed.update(fragment.inputs)

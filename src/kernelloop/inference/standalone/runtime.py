@@ -105,12 +105,14 @@ class KernelModule:
     """An answer's module, run on weights that another module owns.
 
     It is made afresh whenever they change, so nothing that it prepared from them goes stale. With `copies` it gets
-    copies of them, which it may change as it likes.
+    copies of them, which it may change as it likes. An answer may call those of `numbered` w0, w1, ...
     """
 
-    def __init__(self, blank: torch.nn.Module, weights: Mapping[str, torch.Tensor], copies: bool) -> None:
+    def __init__(
+        self, blank: torch.nn.Module, weights: Mapping[str, torch.Tensor], copies: bool, numbered: Sequence[str] = ()
+    ) -> None:
         self._blank, self._copies = blank.eval(), copies
-        self._pairs = self._paired(blank, weights)
+        self._pairs = self._paired(blank, weights, numbered)
         for name, own in weights_in(blank).items():
             if name in self._pairs and isinstance(own, torch.nn.Parameter):  # Only its shape is needed.
                 own.data = own.new_zeros(()).expand(own.shape)
@@ -156,16 +158,16 @@ class KernelModule:
         return module
 
     @staticmethod
-    def _paired(blank: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    def _paired(blank: torch.nn.Module, weights: Mapping[str, torch.Tensor], order: Sequence[str]) -> dict[str, str]:
         """As the judge pairs them: by name or number, and then the rest by order and size."""
 
         def size(tensor: torch.Tensor) -> tuple[int, bool]:
             return tensor.numel(), tensor.is_floating_point()
 
-        own, numbered = weights_in(blank), {f"w{place}": name for place, name in enumerate(weights)}
-        by_number = own.keys() <= numbered.keys() and not own.keys() <= weights.keys()
-        named = numbered if by_number else {name: name for name in weights}
-        pairs = {name: named[name] for name in own if name in named and own[name].shape == weights[named[name]].shape}
+        own, numbered = weights_in(blank), {f"w{place}": name for place, name in enumerate(order)}
+        if own.keys() <= numbered.keys() and not own.keys() <= weights.keys():
+            return {name: numbered[name] for name in own}
+        pairs = {name: name for name in own if name in weights and own[name].shape == weights[name].shape}
         for same_kind in True, False:
             for name in (name for name in blank.state_dict() if name in own and name not in pairs):
                 free = (theirs for theirs in weights if theirs not in pairs.values())
