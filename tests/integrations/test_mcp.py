@@ -42,6 +42,7 @@ def test_an_agent_traces_and_judges(call, relu):
 def test_what_is_written_is_correct(call, judge, relu):
     written = call("write", task=relu.task.source).structured_content
     assert written["verdict"]["status"] == "correct" and judge.judge(relu.task, written["source"]).correct
+    assert "Rule-generated" in written["source"]
 
 
 def test_bad_input_is_a_tool_error_with_its_cause(call, relu, tmp_path):

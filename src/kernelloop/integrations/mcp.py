@@ -19,6 +19,7 @@ from kernelloop.core.record import Record
 from kernelloop.policy.feedback import findings
 from kernelloop.policy.prompt import prompt_for
 from kernelloop.sandbox import Judge, Verdict
+from kernelloop.search.writer import MAX_BUDGET
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task
 
 INSTRUCTIONS = """\
@@ -33,6 +34,7 @@ TaskText = Annotated[
 AnswerText = Annotated[
     str, Field(description="Python that defines ModelNew, with Model's constructor and call, or its path.")
 ]
+Schedules = Annotated[int, Field(ge=1, le=MAX_BUDGET, description="How many schedules to try. More take longer.")]
 
 
 class JudgeResult(Verdict):
@@ -95,9 +97,10 @@ class Tools:
             outputs=[*map(str, trace.outputs)],
         )
 
-    def write(self, task: TaskText) -> WriteResult:
-        """Write an answer to a task that the judge accepts, and return its source. No file is written."""
-        written = inference.write(_task(task), judge=self._judge)
+    def write(self, task: TaskText, schedules: Schedules = 4) -> WriteResult:
+        """Have the rule-based writer answer a task. Returns the source of its fastest correct answer."""
+        budget = inference.Budget(verdicts=schedules)
+        written = inference.write(_task(task), proposers=["writer"], judge=self._judge, budget=budget)
         return WriteResult(source=written.source, verdict=written.verdict, summary=written.summary)
 
 
