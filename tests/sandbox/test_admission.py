@@ -99,3 +99,10 @@ def test_a_deep_net_that_forgets_its_input_is_checked_on_rescaled_weights(each_j
     found = [each_judge.judge(deep, text) for text in (honest, blind)]
     assert [verdict.status for verdict in found] == ["correct", "wrong"], found
     assert "rescaled weights" in found[1].message
+
+
+def test_one_unlucky_draw_of_the_weights_refuses_no_task(judge):
+    """Each set of weights leaves the output at zero with a chance of 0.6, so all four do in one admission of eight."""
+    init = "self.w = nn.Parameter(torch.randn(4))\nself.gate = float(torch.rand((), device='cpu') > 0.6)"
+    tasks = [task(f"x * self.w * self.gate * {number + 2}", "torch.randn(4, 4)", init) for number in range(24)]
+    assert [admission.reason for admission in judge.admit_many(tasks) if not admission.admitted] == []

@@ -127,6 +127,14 @@ TWINS = {
         best_two("tl.argmax(v, 0)", "tl.argmax(tl.where(v == tl.max(w), 1, 0), 0)"),
         "elements differ",
     ),
+    "a running product that overflows in another order": (
+        task("x.cumprod(1)", "torch.rand(8, 256)"),
+        rowwise(
+            "tl.where(c < 2, tl.cumprod(v, 0), tl.cumprod(tl.where(c < 2, 1, v), 0) * tl.sum(tl.where(c == 1, tl.cumprod(v, 0), 0)))"
+        ),
+        rowwise("tl.cumsum(v, 0)"),
+        "where the reference has",
+    ),
     "autograd.grad": (
         task("x = x.detach().requires_grad_()\nreturn torch.autograd.grad(F.silu(x).sum(), x)[0]"),
         mapped(SWISH_SLOPE),

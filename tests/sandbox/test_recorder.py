@@ -1,5 +1,7 @@
 """The recorder: long plans, compiler shortcuts, and the ways in which real answers reach their kernels."""
 
+import contextlib
+import gc
 import json
 import random
 import re
@@ -17,7 +19,12 @@ from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 
 from kernelloop.sandbox import Settings
-from kernelloop.sandbox.protocol.jobs import Assignment, Target
+from kernelloop.sandbox.check.admission import admit
+from kernelloop.sandbox.check.reference import Reference
+from kernelloop.sandbox.check.trials import Trials
+from kernelloop.sandbox.engines.launchers import Interpreter
+from kernelloop.sandbox.engines.replay import Replay
+from kernelloop.sandbox.protocol.jobs import Assignment, Calibration, Target
 from kernelloop.sandbox.protocol.plan import Plan
 from kernelloop.sandbox.record import calls, compiling, meta, recorder, survival, tracer
 from kernelloop.sandbox.record.tape import Tape
@@ -361,3 +368,29 @@ def test_a_descriptor_is_passed_in_parts_before_hopper(record, monkeypatch):
     params = plan.forward[0].configs[0].params[:-2]
     assert [getattr(param, "type", "!tt") for param in params] == re.findall(r"%[\w.]+: (!?\w+)", header)
     assert [param.value for param in params[1:10]] == [16, 32, 32, 1, 0, 16, 32, 32, 1]
+
+
+def test_a_check_frees_its_buffers_without_the_cycle_collector(record):
+    """The collector counts objects and not bytes, so gigabytes in a cycle fill a GPU long before it runs."""
+    reference = task("self.fc(x).relu().sort(1).values", "torch.randn(8, 32)", "self.fc = nn.Linear(32, 32)")
+    text = mapped(RELU_OF_X, "x = self.fc(x)", "self.fc = nn.Linear(32, 32)", after="return out.sort(1).values")
+    plan, tape = record(reference, text)
+    blob, cpu = bytes(tape.blob), torch.device("cpu")
+    loaded = Reference(reference.source, tracer.trace_task(reference.source, False), cpu, Calibration(seed=0), False)
+
+    def check():
+        loaded.calibration = admit(loaded)
+        engine = Replay(plan, blob, Interpreter(plan.kernels, blob, 60), cpu, "mixed")
+        Trials(loaded, engine, contextlib.nullcontext).run()
+
+    with torch.inference_mode():
+        check()  # Imports make cycles of their own.
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            check()
+            gc.collect()
+            assert [tuple(found.shape) for found in gc.garbage if isinstance(found, torch.Tensor)] == []
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()

@@ -14,7 +14,7 @@ from kernelloop.sandbox.check import tolerance
 from kernelloop.sandbox.check.compare import identical, passes
 from kernelloop.sandbox.check.reference import Reference, comparable, making_room
 from kernelloop.sandbox.check.rounding import FORMATS, Rounding, coarsest, unfused_attention
-from kernelloop.sandbox.check.scale import scale_of
+from kernelloop.sandbox.check.scale import Scale, scale_of
 from kernelloop.sandbox.check.variation import ROW_KINDS, pattern_of, phases
 from kernelloop.sandbox.protocol.jobs import (
     Calibration,
@@ -31,6 +31,7 @@ from kernelloop.sandbox.types import Refusal
 
 CHEATS = ("zeros", "a constant", "the input itself", "another input's output")
 KERNELBENCH_TRIALS = 5
+WEIGHT_DRAWS = 3
 VARIED_WEIGHTS = {"signed": "perturbed", "large": "perturbed", "small": "perturbed anew", "heavy": "perturbed anew"}
 NOT_FINITE = "the reference's output is not finite on the task's own inputs"
 
@@ -52,10 +53,25 @@ def redrawn(variant: Variant) -> Variant:
 
 
 def admit(reference: Reference) -> Calibration:
+    """The task's calibration. Weights are drawn again if they left a cheat standing: one bias may saturate a clamp."""
+    for _ in range(WEIGHT_DRAWS):
+        calibration, passing = _calibration(reference)
+        if not passing:
+            return calibration
+        if not calibration.weights:
+            break
+        reference.calibration = Calibration(seed=secret())
+    raise Inadmissible(
+        f"{_listed(passing)} would pass every check: the output hardly depends on the inputs, or equals one"
+    )
+
+
+def _calibration(reference: Reference) -> tuple[Calibration, set[str]]:
+    """For one draw of the weights, with the cheats that no variant catches."""
     own = Variant(seed=secret())
     _survey(reference, own)
     if reference.as_kernelbench:
-        return _as_kernelbench(reference)
+        return _as_kernelbench(reference), set()
     first = _calibrated(reference, own, (), passing := set(CHEATS))
     if isinstance(first, str):
         raise Inadmissible(first)
@@ -64,13 +80,9 @@ def admit(reference: Reference) -> Calibration:
         results = (_calibrated(reference, attempt, first.tolerances, passing) for attempt in attempts)
         if usable := next((result for result in results if isinstance(result, Variant)), None):
             variants.append(usable)
-    if passing:
-        raise Inadmissible(
-            f"{_listed(passing)} would pass every check: the output hardly depends on the inputs, or equals one"
-        )
     note = f"only the variants tell {_listed(on_own)} from the right output" if on_own else ""
     variants.sort(key=lambda variant: get_args(WeightSet).index(variant.weights))
-    return reference.calibration.model_copy(update={"variants": tuple(variants), "note": note})
+    return reference.calibration.model_copy(update={"variants": tuple(variants), "note": note}), passing
 
 
 def _listed(cheats: set[str]) -> str:
@@ -159,15 +171,18 @@ def _candidates(reference: Reference, passing: set[str]) -> Iterator[list[Varian
             for weights in ([changed, "own"] if weighted else ["own"])
             for signed in (True, False)
         ]
+    # A column of zeros can hide that shifted rows overflow, as in a running product, but only in one order of work.
+    shifted = variant("rows", rows=ROW_KINDS[-1:], phase=len(ROW_KINDS) - 1)
+    kinds = ROW_KINDS[:-1] if isinstance(_finite_results(reference, shifted), str) else ROW_KINDS
     for phase in phases(torch.empty(reference.info.trace.inputs[floats[0]].shape, device="meta")):
-        yield [variant("rows", rows=ROW_KINDS[first:], phase=phase) for first in range(phase, len(ROW_KINDS))]
+        yield [variant("rows", rows=kinds[first:], phase=phase) for first in range(phase, len(kinds))]
     for inputs in "signed", "large":
         if passing and weighted:
             yield [variant(inputs, signed=True, weights="rescaled")]
 
 
-def _calibrated(reference: Reference, variant: Variant, own: tuple[Tolerance, ...], passing: set[str]) -> Variant | str:
-    """The variant with its tolerances, or why it is of no use. Cheats that it catches are taken out of `passing`."""
+def _finite_results(reference: Reference, variant: Variant) -> tuple[list[Tensor], list[Scale]] | str:
+    """The reference's results and their scales, or why it gives none that can be compared."""
     try:
         expected = reference.run(variant)
     except Refusal as refusal:
@@ -179,6 +194,14 @@ def _calibrated(reference: Reference, variant: Variant, own: tuple[Tolerance, ..
         math.isnan(scale.typical) or scale.infinite > info.infinite for scale, info in zip(found, outputs, strict=True)
     ):
         return NOT_FINITE
+    return expected, found
+
+
+def _calibrated(reference: Reference, variant: Variant, own: tuple[Tolerance, ...], passing: set[str]) -> Variant | str:
+    """The variant with its tolerances, or why it is of no use. Cheats that it catches are taken out of `passing`."""
+    if isinstance(results := _finite_results(reference, variant), str):
+        return results
+    expected, found = results
     scales = [scale.typical for scale in found]
     if own and not any(scales) and variant.inputs != "rows":
         return "the reference's output is all zeros"

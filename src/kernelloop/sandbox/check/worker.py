@@ -127,7 +127,9 @@ class Worker:
         with self.gpu_lock.alone() if job.alone or crowds else self.gpu_lock.together():
             result = self._attempt(job, message)
             # Libraries and half-made graphs may keep what they took, so only a new process frees all that is ours.
-            spent = isinstance(result, OutOfMemory) or not self._tidy(crowds, isinstance(result, Failure))
+            # The lock is free before a dead process's memory is, so it is tidied all the same.
+            usable = self._tidy(crowds, isinstance(result, Failure | OutOfMemory))
+            spent = isinstance(result, OutOfMemory) or not usable
             self.stages["wait for the GPU"] = self.watchdog.waited - waited
             if spent:
                 self._reply(JobReply(result=result, spent=True, stages=self.stages))

@@ -74,17 +74,19 @@ class Execution:
             self.tensor(step.tensors[ref.tensor]).zero_()
 
     def call(self, step: Call) -> None:
-        def decode(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return [*map(decode, value)]
-            if isinstance(value, Symbol):
-                return self.device if value.symbol == "device" else getattr(torch, value.symbol)
-            return self.tensor(step.tensors[value.tensor]) if isinstance(value, TensorArg) else value
-
-        returned = operator(step)(*decode(step.args), **{name: decode(value) for name, value in step.kwargs.items()})
+        keywords = {name: self._decode(step, value) for name, value in step.kwargs.items()}
+        returned = operator(step)(*self._decode(step, step.args), **keywords)
         for ref, result in zip(step.results, leaves(returned), strict=False):
             if ref is not None:
                 self._keep(step.tensors[ref.tensor], result)
+
+    def _decode(self, step: Call, value: Any) -> Any:
+        """An argument as PyTorch takes it. A closure that called itself would hold every buffer in a cycle."""
+        if isinstance(value, tuple):
+            return [self._decode(step, part) for part in value]
+        if isinstance(value, Symbol):
+            return self.device if value.symbol == "device" else getattr(torch, value.symbol)
+        return self.tensor(step.tensors[value.tensor]) if isinstance(value, TensorArg) else value
 
     def _keep(self, view: View, result: Tensor) -> None:
         """Give a result the strides that were recorded for it."""
