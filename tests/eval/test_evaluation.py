@@ -251,13 +251,13 @@ def test_tasks_are_scored_by_family_and_difficulty(judge, tmp_path):
 
 
 def test_the_writer_is_scored_with_what_it_cannot_answer(judge, tmp_path):
-    tasks = [TRIPLE, Task("sorted", TASK.format("x.sort()[0]"))]
+    tasks = [TRIPLE, Task("masked", TASK.format("x[x > 0].sum()"))]
     answers = {"writer": writers_answers(tasks, judge), "search": searched_answers(tasks, judge, 4, tmp_path / "kept")}
     result = evaluate(tasks, answers, judge, tmp_path)
     report = write_report(tmp_path, result)
     for name in answers:
         scored = score(result.samples[name], timed=False)
-        assert (scored.correct, scored.gaps) == (0.5, {"missing": ["sorted"]})
-        assert "aten.sort" in (reason := report["models"][name]["declined"]["sorted"])
-    assert summary_lines(report).count(f"    declined sorted: {reason}") == 2
+        assert (scored.correct, scored.gaps) == (0.5, {"missing": ["masked"]})
+        assert "looks at tensor values" in (reason := report["models"][name]["declined"]["masked"])
+    assert summary_lines(report).count(f"    declined masked: {reason}") == 2
     assert "the writer declines it: " in (tmp_path / "report.html").read_text()
