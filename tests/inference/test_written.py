@@ -248,5 +248,6 @@ def test_the_writer_answers_first_and_the_file_says_so(judge):
     written = write(module, [torch.randn(4, 32)], judge=judge)
     assert written.origin == "writer" and written.source.startswith("# Rule-generated")
     assert list(written.load(module).state_dict()) == list(load_source(written.source).ModelNew().state_dict())
+    torch.save(load_source(written.source).ModelNew(), io.BytesIO())
     with pytest.raises(Unsolved, match="the writer declines it"):
         write(lambda x: torch.fft.fft(x).real, [torch.randn(4, 8)], proposers=["writer"], judge=judge)

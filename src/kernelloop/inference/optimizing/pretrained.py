@@ -1,5 +1,6 @@
 """A Hugging Face model, with examples for one forward pass of it."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ def examples_for(model: Any, batch: int, tokens: int) -> dict[str, Any]:
 
 
 def _loaded(name: str, dtype: str, random_weights: bool) -> nn.Module:
+    if name.startswith(("/", ".")) and not Path(name).is_dir():
+        raise UserError(f"no model folder {name}")
     with cannot(f"load {name}", Exception):  # transformers and safetensors raise many kinds.
         config = transformers.AutoConfig.from_pretrained(located(name), trust_remote_code=False)
         named = (getattr(transformers, each, None) for each in config.architectures or ())

@@ -96,8 +96,10 @@ def limits_of(task: Task, judge: Judge, state: ModuleState | None) -> Limits:
 
 def one_answer(code: str, copies: bool, weights: Iterable[str] = ()) -> str:
     """The kernels' part of a file. The arguments are those of `binding`."""
-    once = len(re.findall(r"\bModelNew\b", code)) == 1
-    answer = f"{code.strip()}\n\n\nKernels = ModelNew" if once else re.sub(r"\bModelNew\b", "Kernels", code.strip())
+    if copies and len(re.findall(r"\bModelNew\b", code)) == 1:  # A model's text stays as it wrote it.
+        answer = f'{code.strip()}\n\n\nKernels = ModelNew\nKernels.__qualname__ = "Kernels"'
+    else:
+        answer = re.sub(r"\bModelNew\b", "Kernels", code.strip())
     return ONE_ANSWER.format(answer=answer, options=binding(code, copies, weights))
 
 
