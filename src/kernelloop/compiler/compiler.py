@@ -10,7 +10,7 @@ from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.access import is_library
 from kernelloop.compiler.lower import lower
 from kernelloop.compiler.plan.fusion import FusedKernel
-from kernelloop.compiler.plan.steps import Steps
+from kernelloop.compiler.plan.steps import AnswerPlan
 from kernelloop.compiler.reasoning import explain
 from kernelloop.compiler.rewrite import simplify
 from kernelloop.compiler.schedule import Schedule, Unit
@@ -47,7 +47,7 @@ class Compiler:
         """Whether they removed most of the products' arithmetic."""
         specs = graph.specs()
         self._outputs = [specs[getattr(output, "name", "")] for output in graph.outputs]
-        self._plans: dict[frozenset[object], Steps] = {}
+        self._plans: dict[frozenset[object], AnswerPlan] = {}
         self._plan(None)
 
     def first(self) -> Schedule:
@@ -68,24 +68,24 @@ class Compiler:
     def reasoning(self, schedule: Schedule | None = None) -> str:
         return explain(self._plan(schedule), list(self._notes.values()))
 
-    def _plan(self, schedule: Schedule | None) -> Steps:
+    def _plan(self, schedule: Schedule | None) -> AnswerPlan:
         schedule = schedule or {}
         key: frozenset[object] = frozenset(schedule.items())
         if key not in self._plans:
-            steps = Steps(self._program, self._outputs, self._budget, schedule)
+            steps = AnswerPlan(self._program, self._outputs, self._budget, schedule)
             if _leaves_all_to_library(steps):
-                steps = Steps(self._program, self._outputs, {}, schedule)
+                steps = AnswerPlan(self._program, self._outputs, {}, schedule)
             if len(self._plans) >= KEPT_PLANS:
                 self._plans.clear()
             self._plans[key] = self._plans[frozenset((unit.name, unit.choice) for unit in steps.units)] = steps
         return self._plans[key]
 
 
-def _leaves_all_to_library(steps: Steps) -> bool:
+def _leaves_all_to_library(steps: AnswerPlan) -> bool:
     """The judge refuses an answer whose kernels only move what PyTorch computes."""
     inside = (tensor for step in steps.steps if isinstance(step, FusedKernel) for tensor in step.inside)
     computes = steps.recurrences or any(
-        tensor.function not in ("convert", "round") and not isinstance(tensor.op, ops.Copy | ops.View | ops.Fill)
+        tensor.function not in ("convert", "round") and not isinstance(tensor.op, ops.Copy | ops.Reindex | ops.Fill)
         for tensor in inside
     )
     return not computes and any(not isinstance(step, FusedKernel) and is_library(step) for step in steps.steps)

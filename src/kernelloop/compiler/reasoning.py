@@ -8,14 +8,14 @@ from kernelloop.compiler.ir.index import volume
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.plan.fusion import FusedKernel
 from kernelloop.compiler.plan.products import extents
-from kernelloop.compiler.plan.steps import SharedKernel, Steps
+from kernelloop.compiler.plan.steps import AnswerPlan, SharedKernel
 
 MAX_SENTENCES = 12
 RIDGE = 128
 """With fewer terms than this for each result, a product waits for memory, and not for arithmetic."""
 
 
-def explain(steps: Steps, rewrites: Sequence[str]) -> str:
+def explain(steps: AnswerPlan, rewrites: Sequence[str]) -> str:
     sentences = list(rewrites)
     for place, step in enumerate(steps.steps):
         if isinstance(step, FusedKernel):
@@ -36,7 +36,7 @@ def explain(steps: Steps, rewrites: Sequence[str]) -> str:
 
 
 def _library(product: Tensor) -> str:
-    assert isinstance(product.op, ops.Product)
+    assert isinstance(product.op, ops.Contraction)
     size = extents(product)
     what = "convolution" if isinstance(product.op, ops.Conv) else "product"
     cause = "arithmetic dominates" if size.k > RIDGE and size.flops > 1e9 else "there is little to gain by fusing it"
@@ -63,7 +63,7 @@ def _kernel(shared: SharedKernel) -> str:
             return f"{shape}: each fits one tile, so {read} are read once. {launch}"
         return f"{shape}: loop over each, with running results in the lanes. {launch}"
     if isinstance(kernel.writes[-1].op, ops.Copy) and all(
-        isinstance(each.op, ops.Copy | ops.View) for each in kernel.inside
+        isinstance(each.op, ops.Copy | ops.Reindex) for each in kernel.inside
     ):
         return f"Copy {written} into the order in which they are read next. {launch}"
     if frame.taps > 1:
@@ -75,9 +75,9 @@ def _kernel(shared: SharedKernel) -> str:
 
 
 def _product(product: Tensor, kernel: FusedKernel) -> str:
-    assert isinstance(product.op, ops.Product)
+    assert isinstance(product.op, ops.Contraction)
     size, chosen = extents(product), product.op.schedule
-    if isinstance(product.op, ops.Attention):
+    if isinstance(product.op, ops.FlashAttention):
         skip = ", and skip the keys beyond the diagonal" if product.op.causal else ""
         return (
             f"The scores would take {_bytes(product.args[0].nbytes)}: keep them in tiles with an online softmax{skip}."

@@ -10,7 +10,7 @@ from kernelloop.compiler.emit.recurrent import step_kernel
 from kernelloop.compiler.emit.reductions import MULTIPLY
 from kernelloop.compiler.emit.text import Names, called, indented
 from kernelloop.compiler.ir import ops
-from kernelloop.compiler.plan.steps import Steps
+from kernelloop.compiler.plan.steps import AnswerPlan
 from kernelloop.compiler.plan.strides import has_order
 from kernelloop.graph import Argument, Graph, Ref, TensorSpec
 from kernelloop.graph.types import weight_path
@@ -24,7 +24,7 @@ def input_names(graph: Graph, model: ModelClass) -> dict[str, str]:
     return {name: names.new(wanted) for name, wanted, _ in _inputs(_arguments(graph, model))}
 
 
-def write_answer(graph: Graph, model: ModelClass, steps: Steps) -> str:
+def write_answer(graph: Graph, model: ModelClass, steps: AnswerPlan) -> str:
     distinct = {shared.name: shared for shared in steps.shared.values()}
     kernels = {name: write_kernel(name, each.kernel, each.tiling, steps.strides) for name, each in distinct.items()}
     definitions = [kernel.text for kernel in kernels.values()]
@@ -45,7 +45,7 @@ def write_answer(graph: Graph, model: ModelClass, steps: Steps) -> str:
     return "\n\n\n".join(text.rstrip("\n") for text in ("\n".join(imports), *taken, *definitions, module)) + "\n"
 
 
-def _forward(graph: Graph, model: ModelClass, steps: Steps, kernels: dict[str, KernelSource]) -> str:
+def _forward(graph: Graph, model: ModelClass, steps: AnswerPlan, kernels: dict[str, KernelSource]) -> str:
     arguments, inputs = _arguments(graph, model), input_names(graph, model)
     read = {each.op.name for each in steps.program.tensors() if isinstance(each.op, ops.Source)} | set(graph.updates)
     lines = []

@@ -4,13 +4,15 @@ Each statement goes into the outermost loop that has its variables, so nothing i
 """
 
 import contextlib
+import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple
 
 from kernelloop.compiler.emit.text import Names, called, indented
-from kernelloop.compiler.ir.access import Guard
+from kernelloop.compiler.ir.access import InRange
 from kernelloop.compiler.ir.index import Atom, Div, Index, Var, in_order
 from kernelloop.compiler.ir.scalars import ATOM, PRODUCT, SUM
 from kernelloop.compiler.plan.frame import INT32_LIMIT
@@ -164,7 +166,7 @@ class Body:
         text = " + ".join([base, *(part.within(SUM if plain else PRODUCT) for part in texts)])
         return self.spread(Expression(text, self.axes(place.vars), SUM), axes, "tl.int32").text
 
-    def mask(self, used: frozenset[Var], guards: Sequence[Guard] = ()) -> Expression | None:
+    def mask(self, used: frozenset[Var], guards: Sequence[InRange] = ()) -> Expression | None:
         """True in the lanes where these variables are in range and the guards hold."""
         used = self.ancestry(used.union(*(guard.at.vars for guard in guards)))
         ragged = [var for var in in_order(used) if self.bindings[var].ragged]
@@ -177,7 +179,7 @@ class Body:
             " & ".join(dict.fromkeys(part.text for part in parts)), axes, ATOM if len(parts) == 1 else SUM + 1
         )
 
-    def holds(self, guard: Guard) -> Expression:
+    def holds(self, guard: InRange) -> Expression:
         def make() -> Expression:
             place, (low, high) = self.index(guard.at), guard.at.bounds
             if low < 0 and high >= guard.size and place.binding != ATOM:
@@ -188,6 +190,13 @@ class Body:
             return self.assign("inside", Expression(text, place.axes))
 
         return self.once(guard, guard.at.vars, make)
+
+    def drop_unused(self) -> None:
+        """Removes the indices that nothing came to need, as where TMA does the loads."""
+        lines = self.scopes[0].lines
+        mentions = Counter(re.findall(r"\w+", "\n".join(lines)))
+        unused = [line for line in lines if "tl.arange" in line and mentions[line.split()[0]] == 1]
+        self.scopes[0].lines = [line for line in lines if line not in unused or line.split()[1] != "="]
 
     def name_atom(self, index: Index, name: str) -> None:
         """If it is a quotient or a remainder, it gets a variable of this name where it is first needed."""

@@ -34,7 +34,7 @@ class Descriptors:
 
     def matrix(self, tensor: Tensor, at: Indices) -> str | None:
         """A tile whose rows lie at equal distances in memory, and are dense."""
-        while isinstance(tensor.op, ops.View):
+        while isinstance(tensor.op, ops.Reindex):
             tensor, at = tensor.args[0], access.through_view(tensor, at)
         strides = self._strides(tensor)
         tiled, rest = self._separated(offset(at, strides))
@@ -72,7 +72,7 @@ class Descriptors:
         return self._load(descriptor, corner, f".reshape({pixel.size}, {lane.size})", 1 in rows.axes)
 
     def _load(self, descriptor: Descriptor, corner: list[str], reshape: str, transposed: bool) -> str | None:
-        if max(descriptor.box) > MAX_BOX or isinstance(descriptor.tensor.op, ops.Alias):
+        if max(descriptor.box) > MAX_BOX or isinstance(descriptor.tensor.op, ops.HostView):
             return None
         stem = self._pointers[descriptor.tensor].removesuffix("_ptr")
         if descriptor not in self.names:

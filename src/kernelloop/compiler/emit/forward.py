@@ -7,7 +7,7 @@ from kernelloop.compiler.emit.text import Names, called, indented, noun, number
 from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.plan.fusion import FusedKernel, reads_of
-from kernelloop.compiler.plan.steps import Steps, library_name
+from kernelloop.compiler.plan.steps import AnswerPlan, library_name
 from kernelloop.compiler.plan.strides import channels_last, has_order
 from kernelloop.compiler.schedule import KernelSchedule, cdiv
 
@@ -18,7 +18,7 @@ class ForwardWriter:
     """`sources` holds the text of each input and weight. A dead tensor's name is reused, which frees it."""
 
     def __init__(
-        self, steps: Steps, kernels: Mapping[str, KernelSource], sources: Callable[[str], str], names: Names
+        self, steps: AnswerPlan, kernels: Mapping[str, KernelSource], sources: Callable[[str], str], names: Names
     ) -> None:
         self._steps, self._kernels, self._sources, self._names = steps, kernels, sources, names
         self._strides = steps.strides
@@ -48,7 +48,11 @@ class ForwardWriter:
         for tensor in kernel.writes:
             self._allocate(tensor)
             if isinstance(tensor.op, ops.Scatter):
-                self.lines.append(f"{self._held[tensor]}.copy_({self._text(tensor.args[0])})")
+                base = tensor.args[0]
+                start = (
+                    f"fill_({number(base.op.value)})" if isinstance(base.op, ops.Fill) else f"copy_({self._text(base)})"
+                )
+                self.lines.append(f"{self._held[tensor]}.{start}")
         source = self._kernels[name]
         arguments = []
         for place, descriptor in source.operands:
@@ -78,7 +82,7 @@ class ForwardWriter:
                 out = self._allocate(tensor)
                 self.lines += [*called("pieces = ", arguments, INDENT), f"torch.cat(pieces, {dim}, out={out})"]
                 return
-            case ops.Alias():
+            case ops.HostView():
                 self.lines.append(f"{self._hold(tensor)} = {arguments[0]}")
                 return
             case ops.Table(values):

@@ -68,12 +68,13 @@ class KernelWriter:
             ops.Matmul: products.matmul,
             ops.Scores: products.matmul,
             ops.Conv: products.conv,
-            ops.Attention: products.attention,
+            ops.FlashAttention: products.attention,
         }
 
     def source(self, name: str) -> KernelSource:
         programs = self._place_program()
         self._store_all()
+        self._body.drop_unused()
         lengths = [LENGTHS[var.name] for var in self._frame.tiles]
         used, reads = set(re.findall(r"\w+_ptr", "\n".join(self._body.scopes[0].lines))), self._kernel.reads
         operands: dict[str, tuple[int, Descriptor | None]] = {

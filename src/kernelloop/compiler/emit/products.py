@@ -11,7 +11,7 @@ from kernelloop.compiler.emit.reductions import finite
 from kernelloop.compiler.emit.text import noun, triton_type
 from kernelloop.compiler.emit.values import Guards, Values
 from kernelloop.compiler.ir import access, ops
-from kernelloop.compiler.ir.access import Guard
+from kernelloop.compiler.ir.access import InRange
 from kernelloop.compiler.ir.index import ZERO, Index, Indices, Var, unflatten, vars_of
 from kernelloop.compiler.ir.scalars import PRODUCT
 from kernelloop.compiler.ir.tensor import Tensor
@@ -29,7 +29,7 @@ class TapRule(NamedTuple):
     skip: int
     steps: int
     taps: int
-    reaches: Guard
+    reaches: InRange
     """Fails where no tap at all reaches the result."""
 
 
@@ -75,7 +75,7 @@ class Products:
         halves = []
         for phase in 0, 1:
             values = {pixel: (pair.index * 2 if pair.size > 1 else ZERO) + phase}
-            kept = tuple(Guard(guard.at.substitute(values), guard.size) for guard in guards)
+            kept = tuple(InRange(guard.at.substitute(values), guard.size) for guard in guards)
             inner = tuple(part.substitute(values) for part in at)
             halves.append(self._conv(tensor, inner, kept, self._lengths | {axis: length}).text)
         text = "tl.interleave({}, {})" if axis == 1 else "tl.interleave({}.T, {}.T).T"
@@ -107,12 +107,12 @@ class Products:
                     taps, channel = counted, term % channels
                 reached = [rule.first + tap * rule.skip for rule, tap in zip(rules, taps, strict=True)]
                 own = [*guards, *(rule.reaches for rule in rules)]
-                own += map(Guard, reached, weight.shape[2:]) if uneven and not counts else ()
+                own += map(InRange, reached, weight.shape[2:]) if uneven and not counts else ()
                 if axis == self._row_axis:
                     for letter, tap in zip(letters, taps, strict=True):
                         body.name_atom(tap, f"tap_{letter}")
                     places = [rule.start + tap * rule.move for rule, tap in zip(rules, taps, strict=True)]
-                    own += map(Guard, places, x.shape[2:])
+                    own += map(InRange, places, x.shape[2:])
                     operand, inner = x, (at[0], roles.batch[0] * channels + channel, *places)
                     copied = by_tma and self._descriptors.patch(x, inner)
                 elif op.flat_weight:
@@ -132,7 +132,7 @@ class Products:
     def attention(self, tensor: Tensor, at: Indices, guards: Guards) -> Expression:
         """Flash attention: a running maximum and sum for each query, over tiles of keys."""
         op, (scores, values), body = tensor.op, tensor.args, self._body
-        assert isinstance(op, ops.Attention)
+        assert isinstance(op, ops.FlashAttention)
         size, block, rows = scores.shape[-1], str(op.schedule.tiles[2]), {0: self._lengths[0]}
         peak = body.assign("peak", Expression(f'tl.full({body.shape(rows)}, float("-inf"), tl.float32)')).text
         total, result = self._zeros("total", rows).text, self._zeros("weighted", self._lengths).text
@@ -253,11 +253,11 @@ class Products:
 def _tap_rule(op: ops.Conv, axis: int, place: Index, taps: int) -> TapRule:
     s, p, d = op.stride[axis], op.padding[axis], op.dilation[axis]
     if not op.transposed:
-        return TapRule(place * s - p, d, ZERO, 1, taps, taps, Guard(ZERO, 1))
+        return TapRule(place * s - p, d, ZERO, 1, taps, taps, InRange(ZERO, 1))
     # Input i reaches i * s - p + k * d. So k * d must leave the same remainder by s as place + p does.
     common, phase = math.gcd(s, d), (place + p) % s
     skip = s // common
     first = phase // common * pow(d // common, -1, skip) % skip
     start = (place + p) // s + (ZERO if d == 1 else (phase - first * d) // s)
     steps = max(1, cdiv(taps - first.bounds[0], skip))
-    return TapRule(start, -(d // common), first, skip, steps, taps, Guard(phase % common, 1))
+    return TapRule(start, -(d // common), first, skip, steps, taps, InRange(phase % common, 1))

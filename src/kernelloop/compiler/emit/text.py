@@ -47,7 +47,10 @@ def noun(tensor: Tensor) -> str:
 
 
 def _passes_on(tensor: Tensor) -> bool:
-    return isinstance(tensor.op, ops.Copy | ops.Alias | ops.View | ops.Pad) or tensor.function in ("convert", "round")
+    return isinstance(tensor.op, ops.Copy | ops.HostView | ops.Reindex | ops.Pad) or tensor.function in (
+        "convert",
+        "round",
+    )
 
 
 def number(value: ops.Number) -> str:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Mapping
 from kernelloop.compiler.emit.body import Binding, Body, Expression
 from kernelloop.compiler.emit.text import called, noun, number, triton_type
 from kernelloop.compiler.ir import access, ops
-from kernelloop.compiler.ir.access import Guard, broadcast
+from kernelloop.compiler.ir.access import InRange, broadcast
 from kernelloop.compiler.ir.index import Index, Indices, Var, offset, vars_of
 from kernelloop.compiler.ir.scalars import ATOM, COMPARISON, FUNCTIONS, SIGN, SUM
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.plan.strides import Strides
 
-Guards = tuple[Guard, ...]
+Guards = tuple[InRange, ...]
 Looper = Callable[[Tensor, Indices, Guards], Expression]
 LONG = 64
 """An expression of more characters gets a variable."""
@@ -37,13 +37,13 @@ class Values:
     ) -> None:
         self.body, self._strides, self.pointers = body, strides, pointers
         self._uses = Counter([*stored, *(arg for tensor in inside for arg in tensor.args)])
-        self.loopers: dict[type[ops.Op], Looper] = {}
+        self.loopers: dict[type[ops.TensorOp], Looper] = {}
 
     def __call__(self, tensor: Tensor, at: Indices, guards: Guards = ()) -> Expression:
         """The element. Where a guard fails it is anything, and no memory is touched for it."""
         if isinstance(tensor.op, ops.Fill):
             return literal(tensor.op.value)
-        if isinstance(tensor.op, ops.View):
+        if isinstance(tensor.op, ops.Reindex):
             value = self(tensor.args[0], access.through_view(tensor, at), guards)
             return value if self._uses[tensor] == 1 else self._kept(tensor, at, guards, lambda _: value, True)
         return self._kept(tensor, at, guards, lambda kept: self._compute(tensor, at, kept), self._uses[tensor] > 1)
@@ -70,7 +70,7 @@ class Values:
         summed: frozenset[Var] = frozenset(),
     ) -> Expression:
         """From a stored tensor or a view of one, in its own dtype. Lanes beyond a `summed` variable get `other` too."""
-        while isinstance(tensor.op, ops.View):
+        while isinstance(tensor.op, ops.Reindex):
             tensor, at = tensor.args[0], access.through_view(tensor, at)
         place = offset(at, self._strides(tensor))
         if other is None:
@@ -148,7 +148,7 @@ class Values:
                 source, inner, own = found[0]
                 return self._widened(source, self.load(source, inner, guards + own, result.text))
         else:
-            last = found.pop() if found else access.Read(tensor.args[0], at, (Guard(at[tensor.op.dim], 0),))  # type: ignore[attr-defined]
+            last = found.pop() if found else access.Read(tensor.args[0], at, (InRange(at[tensor.op.dim], 0),))  # type: ignore[attr-defined]
             result = self(last.tensor, last.at, guards + last.guards)
         for piece in reversed(found):
             value, mask = self(piece.tensor, piece.at, guards + piece.guards), self.body.mask(frozenset(), piece.guards)

@@ -8,7 +8,7 @@ from kernelloop.compiler.ir.index import ZERO, Index, Indices, flatten, unflatte
 from kernelloop.compiler.ir.tensor import Tensor
 
 
-class Guard(NamedTuple):
+class InRange(NamedTuple):
     """The condition `0 <= index < size`."""
 
     at: Index
@@ -28,7 +28,7 @@ class Read(NamedTuple):
 
     tensor: Tensor
     at: Indices
-    guards: tuple[Guard, ...] = ()
+    guards: tuple[InRange, ...] = ()
 
 
 def broadcast(operand: Tensor, at: Indices) -> Indices:
@@ -63,7 +63,7 @@ def pieces(tensor: Tensor, at: Indices) -> list[Read]:
             inner = replaced(at, [tensor.op.dim], [at[tensor.op.dim] - start])
             start += part.shape[tensor.op.dim]
         axes = zip(inner, at, part.shape, tensor.shape, strict=True)
-        guards = [Guard(new, size) for new, old, size, whole in axes if new != old or size != whole]
+        guards = [InRange(new, size) for new, old, size, whole in axes if new != old or size != whole]
         if not any(guard.never for guard in guards):
             found.append(Read(part, inner, tuple(guard for guard in guards if not guard.always)))
     return found
@@ -71,7 +71,7 @@ def pieces(tensor: Tensor, at: Indices) -> list[Read]:
 
 def plain_index(tensor: Tensor, at: Indices) -> Index | None:
     """The value of an index tensor's element, if it is one of `at` or a constant."""
-    while isinstance(tensor.op, ops.View):
+    while isinstance(tensor.op, ops.Reindex):
         tensor, at = tensor.args[0], through_view(tensor, at)
     if isinstance(tensor.op, ops.Fill):
         return ZERO + int(tensor.op.value)
@@ -79,7 +79,7 @@ def plain_index(tensor: Tensor, at: Indices) -> Index | None:
 
 
 def is_library(tensor: Tensor) -> bool:
-    return isinstance(tensor.op, ops.Product) and tensor.op.schedule.method == "library"
+    return isinstance(tensor.op, ops.Contraction) and tensor.op.schedule.method == "library"
 
 
 def reduced_shape(reduction: Tensor) -> list[int]:

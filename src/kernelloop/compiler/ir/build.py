@@ -104,7 +104,8 @@ def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
 def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
     dims = tuple(dim % x.rank for dim in dims)
     if isinstance(x.op, ops.Permute):
-        x, dims = x.args[0], tuple(x.op.dims[dim] for dim in dims)
+        earlier = x.op.dims
+        x, dims = x.args[0], tuple(earlier[dim] for dim in dims)
     return x if dims == tuple(range(x.rank)) else _view(ops.Permute(dims), x, [x.shape[dim] for dim in dims])
 
 
@@ -195,7 +196,7 @@ def resized(shape: Ints, dim: int, size: int) -> Ints:
     return tuple(size if axis == dim % len(shape) else old for axis, old in enumerate(shape))
 
 
-def _view(op: ops.View, x: Tensor, shape: Sequence[int]) -> Tensor:
+def _view(op: ops.Reindex, x: Tensor, shape: Sequence[int]) -> Tensor:
     if isinstance(x.op, ops.Fill):
         return fill(x.op.value, x.dtype, shape)
     return Tensor(op, (x,), tuple(shape), x.dtype)

@@ -11,7 +11,7 @@ ReductionKind = Literal["sum", "mean", "prod", "max", "min", "squares", "exps"]
 
 
 @dataclass(frozen=True)
-class Op:
+class TensorOp:
     """The base of all ops. An op holds settings; its operands and its shape are the `Tensor`'s."""
 
     unit: str = field(default="", kw_only=True, repr=False, compare=False)
@@ -19,78 +19,77 @@ class Op:
 
 
 @dataclass(frozen=True)
-class Source(Op):
-    """An input, or a weight. A weight that `forward` changes counts as an input."""
+class Source(TensorOp):
+    """An input, or a weight."""
 
     name: str
     strides: Ints
-    static: bool
 
 
 @dataclass(frozen=True)
-class Table(Op):
+class Table(TensorOp):
     """Numbers that are known now, in index order."""
 
     values: tuple[Number, ...]
 
 
 @dataclass(frozen=True)
-class Fill(Op):
+class Fill(TensorOp):
     """One number everywhere."""
 
     value: Number
 
 
 @dataclass(frozen=True)
-class Iota(Op):
+class Iota(TensorOp):
     """Each element's own index along `dim`."""
 
     dim: int
 
 
 @dataclass(frozen=True)
-class Map(Op):
+class Map(TensorOp):
     """One of `scalars.FUNCTIONS`, element by element. Operands have the result's rank, and axes of 1 broadcast."""
 
     function: str
 
 
 @dataclass(frozen=True)
-class Copy(Op):
+class Copy(TensorOp):
     """The operand, stored with its axes in this order, from the outermost in memory to the innermost."""
 
     order: Ints
 
 
 @dataclass(frozen=True)
-class Alias(Op):
+class HostView(TensorOp):
     """A view that `forward` takes, so that kernels which differ only in where they read can be one."""
 
 
 @dataclass(frozen=True)
-class View(Op):
+class Reindex(TensorOp):
     """The base of ops whose every element is one element of their operand."""
 
 
 @dataclass(frozen=True)
-class Reshape(View):
+class Reshape(Reindex):
     """The same elements in the same order."""
 
 
 @dataclass(frozen=True)
-class Expand(View):
+class Expand(Reindex):
     """Axes of 1 are repeated."""
 
 
 @dataclass(frozen=True)
-class Permute(View):
+class Permute(Reindex):
     """Axis `i` is the operand's axis `dims[i]`."""
 
     dims: Ints
 
 
 @dataclass(frozen=True)
-class Slice(View):
+class Slice(Reindex):
     """Elements `start`, `start + step`, ... along `dim`. The step may be negative."""
 
     dim: int
@@ -99,7 +98,7 @@ class Slice(View):
 
 
 @dataclass(frozen=True)
-class Windows(View):
+class Windows(Reindex):
     """Sliding windows over the last axes. The positions take those axes' places, and the taps follow them."""
 
     stride: Ints
@@ -107,7 +106,7 @@ class Windows(View):
 
 
 @dataclass(frozen=True)
-class Pad(Op):
+class Pad(TensorOp):
     """The operand, with `before` elements ahead of it on each axis, and `value` wherever it is not."""
 
     before: Ints
@@ -115,26 +114,26 @@ class Pad(Op):
 
 
 @dataclass(frozen=True)
-class Concat(Op):
+class Concat(TensorOp):
     """The operands, end to end along `dim`."""
 
     dim: int
 
 
 @dataclass(frozen=True)
-class Gather(Op):
+class Gather(TensorOp):
     """`x[i, j, ...]`: the first operand, at one index tensor for each of its axes. Those broadcast as in `Map`."""
 
 
 @dataclass(frozen=True)
-class Scatter(Op):
+class Scatter(TensorOp):
     """`x[i, j, ...] = values`, or `+=`. The operands are `x`, `values`, and indices that broadcast to `values`."""
 
     accumulate: bool
 
 
 @dataclass(frozen=True)
-class Reduce(Op):
+class Reduce(TensorOp):
     """A reduction that keeps its axes, as axes of 1.
 
     `squares` is the sum of `(x - mean) ** 2` and `exps` that of `exp(x - max)`. Their second operand is that mean or
@@ -149,7 +148,7 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
-class Scan(Op):
+class Scan(TensorOp):
     """A running sum or product along `dim`."""
 
     kind: Literal["sum", "prod"]
@@ -157,15 +156,18 @@ class Scan(Op):
 
 
 @dataclass(frozen=True)
-class Product(Op):
+class Contraction(TensorOp):
     """The base of ops that tensor cores can do."""
 
     schedule: KernelSchedule = field(default=KernelSchedule(method="undecided"), kw_only=True)
 
 
 @dataclass(frozen=True)
-class Matmul(Product):
+class Matmul(Contraction):
     """`[..., M, K] @ [K, N]`, or with the same leading axes on both sides. The library's may have a bias too."""
+
+    of_sums: bool = False
+    """Its operands are sums whose terms the reference multiplies one by one, so that its roundings average out."""
 
 
 @dataclass(frozen=True)
@@ -174,7 +176,7 @@ class Scores(Matmul):
 
 
 @dataclass(frozen=True)
-class Conv(Product):
+class Conv(Contraction):
     """A convolution with no bias. A transposed one's output padding is in its shape."""
 
     stride: Ints
@@ -187,7 +189,7 @@ class Conv(Product):
 
 
 @dataclass(frozen=True)
-class Attention(Product):
+class FlashAttention(Contraction):
     """`softmax(scores) @ values`, without the scores ever being stored.
 
     With `causal`, every score right of the diagonal is known to be minus infinity.
@@ -197,7 +199,7 @@ class Attention(Product):
 
 
 @dataclass(frozen=True)
-class Recurrence(Op):
+class Recurrence(TensorOp):
     """One direction of one layer of an RNN, from the inputs' share of its gates, `[T, B, gates * H]`.
 
     The other operands are the hidden weights, the hidden bias, and the first states, `[states, B, H]`. The result

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from kernelloop.compiler.ir import ops
-from kernelloop.compiler.ir.ops import Ints, Op
+from kernelloop.compiler.ir.ops import Ints, TensorOp
 
 ITEM_SIZE = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8}
 ITEM_SIZE |= {"float16": 2, "bfloat16": 2, "float32": 4}
@@ -18,20 +18,16 @@ ITEM_SIZE |= {"float16": 2, "bfloat16": 2, "float32": 4}
 class Tensor:
     """An op with its operands. Inside a kernel every float is a float32; `dtype` is how it would be stored."""
 
-    op: Op
+    op: TensorOp
     args: tuple[Tensor, ...]
     shape: Ints
     dtype: str
     label: str = ""
     """What to call it in the answer: `relu`, `mean`. It has none if it is a step inside one of the reference's ops."""
-    varies: bool = field(init=False)
-    """Whether it depends on an input."""
     reads_memory: bool = field(init=False)
     """False for what follows from indices alone, such as a causal mask."""
 
     def __post_init__(self) -> None:
-        is_input = isinstance(self.op, ops.Source) and not self.op.static
-        self.varies = is_input or any(arg.varies for arg in self.args)
         self.reads_memory = isinstance(self.op, ops.Source | ops.Table) or any(arg.reads_memory for arg in self.args)
 
     def __repr__(self) -> str:
@@ -57,7 +53,7 @@ class Tensor:
     def base(self) -> Tensor:
         """The tensor that it is a view of, or itself."""
         tensor = self
-        while isinstance(tensor.op, ops.View):
+        while isinstance(tensor.op, ops.Reindex):
             tensor = tensor.args[0]
         return tensor
 
@@ -73,7 +69,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Program:
+class Computation:
     """What `forward` returns, and the new content of each source that it changes."""
 
     outputs: tuple[Tensor, ...]
@@ -89,7 +85,7 @@ class Program:
     def uses(self) -> Counter[Tensor]:
         return Counter([*self.results, *(arg for tensor in self.tensors() for arg in tensor.args)])
 
-    def rewritten(self, rule: Rule) -> Program:
+    def rewritten(self, rule: Rule) -> Computation:
         """With `rule` applied to each tensor, operands first. Equal tensors become one, and unused ones are gone."""
         uses = self.uses()
         new: dict[Tensor, Tensor] = {}
@@ -103,7 +99,7 @@ class Program:
                 known[key] = (rule(tensor, readers) or tensor).named(old.label)
             new[old] = known[key]
             readers[new[old]] += uses[old]
-        return Program(tuple(new[old] for old in self.outputs), tuple((to, new[old]) for to, old in self.updates))
+        return Computation(tuple(new[old] for old in self.outputs), tuple((to, new[old]) for to, old in self.updates))
 
 
 Rule = Callable[[Tensor, Counter[Tensor]], Tensor | None]

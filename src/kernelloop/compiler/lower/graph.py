@@ -4,7 +4,7 @@ from typing import Any
 
 from kernelloop.compiler.errors import NoRule
 from kernelloop.compiler.ir import build, ops
-from kernelloop.compiler.ir.tensor import ITEM_SIZE, Program, Tensor
+from kernelloop.compiler.ir.tensor import ITEM_SIZE, Computation, Tensor
 from kernelloop.compiler.lower.rules import NO_EFFECT, RULES, require
 from kernelloop.graph import Argument, Constant, Graph, Node, Ref, TensorSpec, TorchName
 from kernelloop.graph.arguments import refs
@@ -14,16 +14,16 @@ MAX_DECOMPOSITIONS = 8
 """How deep one of PyTorch's decompositions may lead to another."""
 
 
-def lower(graph: Graph) -> Program:
+def lower(graph: Graph) -> Computation:
     """Raises `NoRule`, with the op and the reason."""
     require(not graph.data_dependent, "a reference that looks at tensor values")
     values = {}
     for name, spec in (graph.inputs | graph.weights).items():
-        source = ops.Source(name, spec.stride, static=name in graph.weights and name not in graph.updates)
+        source = ops.Source(name, spec.stride)
         values[name] = Tensor(source, (), spec.shape, spec.dtype)
     outputs = _run(graph, values, 0)
     updates = tuple((values[name], values[_name(new)]) for name, new in graph.updates.items())
-    program = Program(tuple(outputs), updates).rewritten(lambda *_: None)
+    program = Computation(tuple(outputs), updates).rewritten(lambda *_: None)
     for tensor in program.tensors():
         require(tensor.dtype in ITEM_SIZE, f"tensors of {tensor.dtype}")
         require(tensor.numel, "tensors with no elements")

@@ -88,11 +88,13 @@ def _pools(count: int) -> None:
         x: Tensor, kernel_size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool, out: TensorSpec
     ) -> tuple[Tensor, Tensor]:
         peak = largest(x, kernel_size, stride, padding, dilation, ceil_mode, out)
-        settings = [per_axis(each, count) for each in (kernel_size, stride or kernel_size, padding, dilation)]
+        taps, stride, padding, gaps = (
+            per_axis(each, count) for each in (kernel_size, stride or kernel_size, padding, dilation)
+        )
         area = math.prod(x.shape[-count:])
         flat = build.with_rank(reshape(iota((area,), 0), x.shape[-count:]), x.rank)
         values, places = (
-            build.windows(each, out.shape[-count:], *settings, beyond)
+            build.windows(each, out.shape[-count:], taps, stride, padding, gaps, beyond)
             for each, beyond in ((x, -math.inf), (flat, area))
         )
         found = build.where(apply("eq", values, reshape(peak, peak.shape + (1,) * count)), places, area)
@@ -189,7 +191,7 @@ def _window(size: int, count: int, rank: int, axis: int, tap_axis: int) -> tuple
 
 def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:
     mean, variance = moments(x, tuple(dims))
-    return mul(sub(x, mean), apply("rsqrt", add(variance, eps)))
+    return mul(sub(x, mean), apply("rsqrt", add(variance, eps)).named("inverse_std"))
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

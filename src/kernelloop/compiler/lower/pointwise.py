@@ -67,8 +67,6 @@ rule("threshold")(lambda x, threshold, value: where(apply("le", x, threshold), v
 rule("silu")(lambda x: mul(x, apply("sigmoid", x)))
 rule("hardsigmoid")(lambda x: div(clamp(add(x, 3), 0, 6), 6))
 rule("hardswish")(lambda x: mul(x, div(clamp(add(x, 3), 0, 6), 6)))
-rule("selu")(lambda x: _elu(x, SELU_ALPHA, SELU_SCALE, 1))
-rule("celu")(lambda x, alpha: _elu(x, alpha, 1, 1 / alpha))
 rule("log_sigmoid")(lambda x: sub(clamp(x, None, 0), apply("log1p", apply("exp", apply("neg", apply("abs", x))))))
 rule("lerp")(lambda x, end, weight: add(x, mul(sub(end, x), weight)))
 
@@ -138,6 +136,10 @@ def _gelu(x: Tensor, approximate: str) -> Tensor:
 @rule("elu")
 def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return mul(where(apply("gt", x, 0), x, mul(apply("expm1", mul(x, input_scale)), alpha)), scale)
+
+
+rule("selu")(lambda x: _elu(x, SELU_ALPHA, SELU_SCALE, 1))
+rule("celu")(lambda x, alpha: _elu(x, alpha, 1, 1 / alpha))
 
 
 @rule("softplus")

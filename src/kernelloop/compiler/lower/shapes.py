@@ -26,13 +26,11 @@ rule("mT")(lambda x: build.transpose(x))
 rule("select")(lambda x, dim, index: build.select(x, dim, index))
 rule("narrow.default")(lambda x, dim, start, length: narrow(x, dim, start % x.shape[dim], length))
 rule("unbind")(lambda x, dim: [build.select(x, dim, index) for index in range(x.shape[dim])])
-rule("chunk")(lambda x, chunks, dim: _split(x, dim, -(-x.shape[dim] // chunks)))
 rule("copy")(lambda x, src: build.expand(src, x.shape))
 rule("fill")(lambda x, value: build.expand(convert(value, x.dtype), x.shape))
 rule("scalar_tensor")(lambda value, dtype, out: build.fill(value, out.dtype))
 rule("tril")(lambda x, diagonal: _triangle(x, "le", diagonal))
 rule("triu")(lambda x, diagonal: _triangle(x, "ge", diagonal))
-rule("constant_pad_nd")(lambda x, pad, value, out: _pad(x, pad, "constant", value, out))
 rule("index_select")(lambda x, dim, index: build.take(x, dim, build.along(index, dim, x.rank)))
 rule("eye")(lambda n, dtype, out, m=None: apply("eq", iota(out.shape, 0), iota(out.shape, 1)))
 
@@ -132,6 +130,10 @@ def _pad(x: Tensor, pad: Ints, mode: str, value: Number | None, out: TensorSpec)
                 index = apply("remainder", add(index, size), size)
         indices.append(index)
     return build.gather(x, indices)
+
+
+rule("chunk")(lambda x, chunks, dim: _split(x, dim, -(-x.shape[dim] // chunks)))
+rule("constant_pad_nd")(lambda x, pad, value, out: _pad(x, pad, "constant", value, out))
 
 
 @rule("slice_scatter")

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from kernelloop.compiler.ir import access, ops
-from kernelloop.compiler.ir.access import Guard, Read
+from kernelloop.compiler.ir.access import InRange, Read
 from kernelloop.compiler.ir.index import ZERO, Atom, Index, Indices, Var, offset, unflatten, vars_of, volume
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.plan.strides import Strides
-from kernelloop.compiler.plan.survey import Misfit, Survey
+from kernelloop.compiler.plan.survey import CannotFuse, Survey
 from kernelloop.compiler.schedule import cdiv
 
 INT32_LIMIT = 2**31 - 2**20
@@ -24,7 +24,7 @@ LARGE_IMAGE = 2048
 
 
 @dataclass
-class Frame:
+class KernelFrame:
     """The variables of one kernel, and what it stores in terms of them."""
 
     tiles: list[Var]
@@ -55,13 +55,13 @@ class Frame:
 
 
 def check(survey: Survey) -> None:
-    """Raises `Misfit` unless it has a frame."""
+    """Raises `CannotFuse` unless it has a frame."""
     if survey.products:
         _around_products(survey)
 
 
-def frame_for(stored: Sequence[Tensor], is_loaded: Callable[[Tensor], bool], strides: Strides) -> Frame:
-    """For a kernel that stores these tensors, each of which is needed for the last. Raises `Misfit`."""
+def frame_for(stored: Sequence[Tensor], is_loaded: Callable[[Tensor], bool], strides: Strides) -> KernelFrame:
+    """For a kernel that stores these tensors, each of which is needed for the last. Raises `CannotFuse`."""
     survey = Survey(stored[-1], lambda tensor: tensor not in stored and is_loaded(tensor))
     stores = [*(_covering(survey, tensor) for tensor in stored[:-1]), Read(stored[-1], survey.at)]
     values: dict[Var, Index] = {}
@@ -75,14 +75,16 @@ def frame_for(stored: Sequence[Tensor], is_loaded: Callable[[Tensor], bool], str
             groups[0] = [inner for _, inner in patch.values()]
             for var, (outer, inner) in patch.items():
                 values[var] = (outer.index * inner.size if outer.size > 1 else ZERO) + inner.index
-                guards += [Guard(var.index, var.size)] if var.size % inner.size else []
+                guards += [InRange(var.index, var.size)] if var.size % inner.size else []
                 scalars += [outer] if outer.size > 1 else []
         groups[0] += [paired] if paired else []
-        names = ("pixel", "channel") if isinstance(survey.products[0].tensor.op, ops.Conv) else ("row", "col")
+        names: tuple[str, ...] = (
+            ("pixel", "channel") if isinstance(survey.products[0].tensor.op, ops.Conv) else ("row", "col")
+        )
     else:
         groups = _around_memory(survey, stores, strides)
         names = ("row", "col") if len(groups) == 2 else ("index",)
-    tiles, along = [], {}
+    tiles, along = [], dict[Var, Index]()
     for name, group in zip(names, groups, strict=False):
         tiles.append(Var(name, volume(group)))
         along |= zip(group, unflatten(tiles[-1].index, [var.size for var in group]), strict=True)
@@ -91,8 +93,8 @@ def frame_for(stored: Sequence[Tensor], is_loaded: Callable[[Tensor], bool], str
     def placed(at: Indices) -> Indices:
         return tuple(part.substitute(values) for part in at)
 
-    ragged = tuple(Guard(guard.at.substitute(values), guard.size) for guard in guards)
-    return Frame(
+    ragged = tuple(InRange(guard.at.substitute(values), guard.size) for guard in guards)
+    return KernelFrame(
         tiles=tiles,
         scalars=[var for var in scalars if var not in values],
         phases=phases,
@@ -110,11 +112,11 @@ def _covering(survey: Survey, tensor: Tensor) -> Read:
     """Where the kernel computes each element of `tensor`, and does so once."""
     at = survey.covered.get(tensor)
     if at is None or survey.guards or volume(used := vars_of(at)) != tensor.numel:
-        raise Misfit(tensor)
+        raise CannotFuse(tensor)
     if survey.part and not used.isdisjoint(survey.across):
         used |= {survey.part}
     if not used >= set(survey.own).difference(survey.across):
-        raise Misfit(tensor)
+        raise CannotFuse(tensor)
     return Read(tensor, at)
 
 
@@ -127,23 +129,23 @@ def _around_products(survey: Survey) -> list[list[Var]]:
         uniform = vars_of((*roles.batch, *access.phases(product, at)))
         m, n = vars_of(roles.m) - uniform, roles.n.vars - uniform
         found.append([[var for var in free if var in role] for role in (m, n)])
-        alone = not isinstance(product.op, ops.Attention) and not isinstance(first.op, ops.Attention)
+        alone = not isinstance(product.op, ops.FlashAttention) and not isinstance(first.op, ops.FlashAttention)
         if m & n or found[-1] != found[0] or not (alone or len(survey.products) == 1):
-            raise Misfit(product)
+            raise CannotFuse(product)
     rows, columns = found[0]
     if survey.across:
         reduction, count = survey.reductions[0].tensor, volume(survey.across)
         length = getattr(reduction.op, "chunk", 0) or count
         within = next((role for role in (rows, columns) if set(role) >= set(survey.across)), None)
         if within is None or length > MAX_WHOLE or (count < MIN_WHOLE and len(within) > len(survey.across)):
-            raise Misfit(reduction)
-        if isinstance(first.op, ops.Attention) or (survey.part and length & (length - 1)):
-            raise Misfit(reduction)
+            raise CannotFuse(reduction)
+        if isinstance(first.op, ops.FlashAttention) or (survey.part and length & (length - 1)):
+            raise CannotFuse(reduction)
         within[:] = survey.across
     if isinstance(first.op, ops.Conv) and rows != survey.across and volume(rows[1:]) >= LARGE_IMAGE:
         rows = rows[1:] if rows[0] in survey.products[0].at[0].vars else rows
     if not (rows and columns) and first is not survey.root and min(first.shape) > 1:
-        raise Misfit(first)
+        raise CannotFuse(first)
     return [rows, columns]
 
 

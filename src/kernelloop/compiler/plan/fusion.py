@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.access import is_library
-from kernelloop.compiler.ir.tensor import Program, Tensor, operands_first
-from kernelloop.compiler.plan.frame import Frame, check, frame_for
+from kernelloop.compiler.ir.tensor import Computation, Tensor, operands_first
+from kernelloop.compiler.plan.frame import KernelFrame, check, frame_for
 from kernelloop.compiler.plan.strides import Strides
-from kernelloop.compiler.plan.survey import Misfit, Survey, is_anchor
+from kernelloop.compiler.plan.survey import CannotFuse, Survey, is_anchor
 
-MAX_FUSED = 120
+MAX_FUSED = 90
 """Ops in one kernel."""
 MAX_PIECES = 8
 """A kernel reads a concatenation of up to this many tensors in place."""
@@ -27,7 +27,7 @@ MAX_OVERLAP = 2.5
 class FusedKernel:
     """One launch."""
 
-    frame: Frame
+    frame: KernelFrame
     inside: list[Tensor]
     """What it computes, operands first."""
     reads: list[Tensor]
@@ -45,17 +45,17 @@ def is_called(tensor: Tensor) -> bool:
     """Whether `forward` makes it by a call, and not by a fused kernel."""
     if isinstance(tensor.op, ops.Concat):
         return len(tensor.args) > MAX_PIECES
-    return isinstance(tensor.op, ops.Table | ops.Alias | ops.Recurrence) or is_library(tensor)
+    return isinstance(tensor.op, ops.Table | ops.HostView | ops.Recurrence) or is_library(tensor)
 
 
-def fuse(program: Program, strides: Strides) -> list[Step]:
+def fuse(program: Computation, strides: Strides) -> list[Step]:
     return Fusion(program, strides).steps()
 
 
 class Fusion:
     """The state of `fuse`."""
 
-    def __init__(self, program: Program, strides: Strides) -> None:
+    def __init__(self, program: Computation, strides: Strides) -> None:
         self._tensors, self._strides = _centers_paired(program.tensors()), strides
         self._results = {result.base for result in program.results}
         self._stored = set(self._results)
@@ -98,21 +98,21 @@ class Fusion:
         in_scores = [arg for arg in pending if any(isinstance(each.op, ops.Scores) for each in self._anchors(arg))]
         if in_scores or isinstance(tensor.op, ops.Pad | ops.Concat | ops.Gather | ops.Scatter):
             self._stored.update(arg.base for arg in pending if arg not in in_scores)
-        elif pending and not isinstance(tensor.op, ops.View) and not self._follows(tensor, pending):
+        elif pending and not isinstance(tensor.op, ops.Reindex) and not self._follows(tensor, pending):
             while (misfit := self._misfit(tensor)) and (pending := [arg for arg in pending if self._anchors(arg)]):
                 blamed = [arg for arg in pending if misfit in self._anchors(arg)] or pending
                 self._stored.add(min(blamed, key=self._place.__getitem__).base)
         inner = (self._cones[arg] for arg in tensor.args if arg.base not in self._stored)
         cone = frozenset({tensor}).union(*inner)
-        if isinstance(tensor.op, ops.Attention):
+        if isinstance(tensor.op, ops.FlashAttention):
             cone = frozenset({tensor})
-        if len(cone) > MAX_FUSED and tensor.reads_memory:
+        if len(cone) > MAX_FUSED:
             self._stored.add(tensor.base)
         self._cones[tensor] = cone
 
     def _follows(self, tensor: Tensor, pending: list[Tensor]) -> bool:
         """Whether it plainly fits wherever its operands do."""
-        if is_anchor(tensor) or any(arg.shape != tensor.shape or isinstance(arg.op, ops.View) for arg in pending):
+        if is_anchor(tensor) or any(arg.shape != tensor.shape or isinstance(arg.op, ops.Reindex) for arg in pending):
             return False
         return len(pending) == 1 or any(all(arg in self._cones[last] for arg in pending) for last in pending)
 
@@ -124,7 +124,7 @@ class Fusion:
     def _misfit(self, tensor: Tensor) -> Tensor | None:
         try:
             check(Survey(tensor, self._stored.__contains__))
-        except Misfit as misfit:
+        except CannotFuse as misfit:
             return misfit.tensor
         return None
 
@@ -137,24 +137,24 @@ class Fusion:
                 kernels[arg] |= {tensor} if tensor in self._stored else kernels[tensor]
 
     def _is_costly(self, tensor: Tensor) -> bool:
-        if isinstance(tensor.op, ops.View) or not tensor.reads_memory:
+        if isinstance(tensor.op, ops.Reindex) or not tensor.reads_memory:
             return False
         inside, reads = self._cone([tensor])
         for anchor in filter(is_anchor, inside):
-            if not (isinstance(anchor.op, ops.Product) and anchor.op.schedule.method.endswith("twice")):
+            if not (isinstance(anchor.op, ops.Contraction) and anchor.op.schedule.method.endswith("twice")):
                 return True
         if any(map(is_anchor, inside)):
             return False
         return sum(min(read.nbytes, read.nbytes * tensor.numel // read.numel) for read in reads) >= 2 * tensor.nbytes
 
-    def _frames(self) -> dict[Tensor, Frame]:
+    def _frames(self) -> dict[Tensor, KernelFrame]:
         """Readers come first, since one may yet need more to be stored."""
-        frames: dict[Tensor, Frame] = {}
+        frames: dict[Tensor, KernelFrame] = {}
         while left := [each for each in reversed(self._tensors) if self._has_kernel(each) and each not in frames]:
             for tensor in left:
                 try:
                     frames[tensor] = frame_for([tensor], self._stored.__contains__, self._strides)
-                except Misfit as misfit:
+                except CannotFuse as misfit:
                     others = [each for each in self._cone([tensor])[0] if is_anchor(each) and each is not tensor]
                     self._stored.add(others[-1] if misfit.tensor is tensor else misfit.tensor)
                     frames = {}
@@ -178,13 +178,13 @@ class Fusion:
                 continue
             try:
                 kernel = self._kernel(frame_for(joined, self._stored.__contains__, self._strides))
-            except Misfit:
+            except CannotFuse:
                 continue
             for written in writes_of(steps.pop(root)):
                 del unread[written]
         return kernel
 
-    def _kernel(self, frame: Frame) -> FusedKernel:
+    def _kernel(self, frame: KernelFrame) -> FusedKernel:
         return FusedKernel(frame, *self._cone([store.tensor for store in frame.stores]))
 
     def _cone(self, roots: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -212,20 +212,24 @@ def _centers_paired(tensors: list[Tensor]) -> list[Tensor]:
 
 def _needs_in_memory(tensor: Tensor) -> list[Tensor]:
     op = tensor.op
-    itself = is_called(tensor) or isinstance(op, ops.Source | ops.Copy | ops.Scatter) or getattr(op, "chunk", 0)
-    if isinstance(op, ops.Product) and op.schedule.splits > 1:
+    itself = (
+        is_called(tensor)
+        or isinstance(op, ops.Source | ops.Copy | ops.Scatter)
+        or (isinstance(op, ops.Reduce) and op.chunk > 0)
+    )
+    if isinstance(op, ops.Contraction) and op.schedule.splits > 1:
         itself = True
     return [*([tensor] if itself else []), *_operands_in_memory(tensor)]
 
 
 def _operands_in_memory(tensor: Tensor) -> list[Tensor]:
     op, args = tensor.op, tensor.args
-    if isinstance(op, ops.Attention):
+    if isinstance(op, ops.FlashAttention):
         return [args[1].base]
-    if isinstance(op, ops.Product) or is_called(tensor):
+    if isinstance(op, ops.Contraction) or is_called(tensor):
         return [arg.base for arg in args]
     if isinstance(op, ops.Scatter):
-        return [args[0].base]
+        return [] if isinstance(args[0].op, ops.Fill) else [args[0].base]
     if isinstance(op, ops.Windows) and tensor.numel > MAX_OVERLAP * args[0].numel:
         source = args[0].base
         while isinstance(source.op, ops.Pad):

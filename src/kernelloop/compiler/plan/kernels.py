@@ -6,7 +6,7 @@ from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.index import volume
 from kernelloop.compiler.ir.tensor import ITEM_SIZE
 from kernelloop.compiler.plan import tiles
-from kernelloop.compiler.plan.frame import Frame
+from kernelloop.compiler.plan.frame import KernelFrame
 from kernelloop.compiler.plan.fusion import FusedKernel
 from kernelloop.compiler.plan.products import SHARED_MEMORY
 from kernelloop.compiler.plan.strides import Strides
@@ -14,7 +14,7 @@ from kernelloop.compiler.schedule import Chooser, power_of_two
 
 MAX_WORDS = 3
 MINOR = {"biased", "add", "sub", "mul", "div", "neg", "rsub", "scale", "shift", "mean", "peak", "total", "variance"}
-MINOR |= {"scores", "mean_square", "counts", "picked", "error", "table"}
+MINOR |= {"scores", "mean_square", "counts", "picked", "error", "table", "inverse_std", "size"}
 """Labels that name a kernel only if it has no others."""
 
 
@@ -40,13 +40,21 @@ def signature(kernel: FusedKernel, strides: Strides) -> tuple[object, ...]:
 
 def title(kernel: FusedKernel) -> str:
     """A name for it, from the reference's ops."""
-    labels = list(dict.fromkeys(tensor.label for tensor in kernel.inside if tensor.label))
-    if any(label.startswith("partial_") for label in labels):
-        labels = [*(label for label in labels if not label.startswith("partial_")), "partials"]
+    root, labels = kernel.writes[-1], list(dict.fromkeys(tensor.label for tensor in kernel.inside if tensor.label))
+    if root.label.startswith("partial_"):
+        return "_".join(
+            [*(label for label in labels if label not in MINOR and "partial" not in label), root.label][-2:]
+        )
+    if "variance" in labels and root.numel < max(each.numel for each in kernel.inside) and set(labels) <= MINOR:
+        return "statistics"
     labels = [label for label in labels if label not in MINOR] or [label for label in labels if label != "biased"]
-    if not labels:
-        return "add_bias" if any(each.label for each in kernel.inside) else "rearrange"
-    return "_".join(labels if len(labels) <= MAX_WORDS else [*labels[: MAX_WORDS - 1], labels[-1]])
+    if labels:
+        return "_".join(labels if len(labels) <= MAX_WORDS else [*labels[: MAX_WORDS - 1], labels[-1]])
+    if any(each.function for each in kernel.inside):
+        return "add_bias" if any(each.label for each in kernel.inside) else "elementwise"
+    if kernel.reads and isinstance(kernel.reads[0].op, ops.Source):
+        return f"pack_{kernel.reads[0].label or 'weight'}"
+    return "copy" if kernel.reads else "fill"
 
 
 def tiling_for(kernel: FusedKernel, identity: tuple[object, ...], chooser: Chooser) -> Tiling:
@@ -67,10 +75,10 @@ def tiling_for(kernel: FusedKernel, identity: tuple[object, ...], chooser: Choos
     return Tiling(unit.choice.tiles, unit.choice.warps, unit=unit.name)
 
 
-def _around_product(frame: Frame) -> Tiling:
+def _around_product(frame: KernelFrame) -> Tiling:
     """The product's own tiles, but that a reduced axis is held whole, and no tile is longer than its axis."""
     product = frame.products[0]
-    assert isinstance(product.op, ops.Product)
+    assert isinstance(product.op, ops.Contraction)
     chosen = product.op.schedule
     blocks = [
         min(block, max(16, power_of_two(var.size))) for block, var in zip(chosen.tiles, frame.tiles, strict=False)
@@ -82,7 +90,7 @@ def _around_product(frame: Frame) -> Tiling:
             16, min(blocks[1 - axis], max(chosen.tiles[0] * chosen.tiles[1], 64 * 128) // blocks[axis])
         )
     warps, stages = chosen.warps, chosen.stages
-    if not isinstance(product.op, ops.Attention):
+    if not isinstance(product.op, ops.FlashAttention):
         warps = 8 if blocks[0] * blocks[1] * (2 if frame.taps > 1 else 1) > 128 * 128 else warps
         depth = sum(each.op.schedule.tiles[2] * ITEM_SIZE[each.args[0].dtype] for each in frame.products)  # type: ignore[attr-defined]
         stages = max(1, min(stages, SHARED_MEMORY // (sum(blocks) * depth)))

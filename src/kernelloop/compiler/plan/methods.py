@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kernelloop.compiler.ir import build, ops
 from kernelloop.compiler.ir.access import is_library
-from kernelloop.compiler.ir.tensor import Program, Tensor, operands_first
+from kernelloop.compiler.ir.tensor import Computation, Tensor, operands_first
 from kernelloop.compiler.plan import products
 from kernelloop.compiler.plan.fusion import is_called
 from kernelloop.compiler.plan.products import Surroundings, extents
@@ -22,7 +22,9 @@ WORTH_PACKING = 1 << 14
 """With this many pixels, a launch that puts a convolution's weights in the order of their use pays for itself."""
 
 
-def choose_methods(program: Program, chooser: Chooser, strides: Strides, budget: Mapping[str, float]) -> Program:
+def choose_methods(
+    program: Computation, chooser: Chooser, strides: Strides, budget: Mapping[str, float]
+) -> Computation:
     """`budget` says how many calls of each kind may go to the library."""
     chosen = program.rewritten(Methods(program, chooser, strides, budget).rule)
     if not any(isinstance(each.op, ops.Matmul) and is_library(each) for each in chosen.tensors()):
@@ -33,7 +35,7 @@ def choose_methods(program: Program, chooser: Chooser, strides: Strides, budget:
 class Methods:
     """The rule of `choose_methods`."""
 
-    def __init__(self, program: Program, chooser: Chooser, strides: Strides, budget: Mapping[str, float]) -> None:
+    def __init__(self, program: Computation, chooser: Chooser, strides: Strides, budget: Mapping[str, float]) -> None:
         self._chooser, self._strides, self._left = chooser, strides, dict(budget)
         self._tails = _tails(program)
         slices = (each for each in program.tensors() if isinstance(each.op, ops.Slice))
@@ -48,13 +50,13 @@ class Methods:
                 return replace(tensor, op=ops.Scores(schedule=KernelSchedule(method="fused", tiles=(32, 32, 32))))
             case ops.Matmul():
                 return self._matmul(tensor)
-            case ops.Attention():
+            case ops.FlashAttention():
                 return self._attention(tensor, tensor.op)
             case ops.Recurrence():
                 return replace(tensor, args=tuple(self._arranged(arg, range(arg.rank)) for arg in tensor.args))
             case ops.Slice(dim) if self._slices[tensor.args[0].shape, dim] > MANY_SLICES:
                 viewed = tensor.reads_memory and self._strides.is_strided(tensor)
-                return Tensor(ops.Alias(), (tensor,), tensor.shape, tensor.dtype) if viewed else None
+                return Tensor(ops.HostView(), (tensor,), tensor.shape, tensor.dtype) if viewed else None
             case ops.Scatter():
                 return replace(tensor, args=(self._viewed(tensor.args[0]), *tensor.args[1:]))
             case ops.Concat() if is_called(tensor):
@@ -106,7 +108,7 @@ class Methods:
             return _split_depth(matmul, a, b, op)
         return replace(matmul, op=op, args=(a, b))
 
-    def _attention(self, attention: Tensor, op: ops.Attention) -> Tensor:
+    def _attention(self, attention: Tensor, op: ops.FlashAttention) -> Tensor:
         inside = operands_first(attention.args[:1], lambda each: isinstance(each.op, ops.Map))
         head = max(each.args[0].shape[-1] for each in inside if isinstance(each.op, ops.Scores))
         unit = self._choose("attention", attention, (head, len(inside)), products.attention_options(attention, head))
@@ -142,7 +144,7 @@ def _identity(product: Tensor) -> tuple[object, ...]:
     return product.op, product.shape, *(arg.shape for arg in product.args)
 
 
-def _tails(program: Program) -> dict[tuple[object, ...], tuple[bool, bool]]:
+def _tails(program: Computation) -> dict[tuple[object, ...], tuple[bool, bool]]:
     """For each convolution, the last two fields of its `Surroundings`. Equal ones share them."""
     sources: dict[Tensor, set[tuple[object, ...]]] = defaultdict(set)
     normalised, shrunk = set(), set()
@@ -150,7 +152,7 @@ def _tails(program: Program) -> dict[tuple[object, ...], tuple[bool, bool]]:
         op = tensor.op
         if isinstance(op, ops.Conv):
             sources[tensor] = {_identity(tensor)}
-        elif isinstance(op, ops.Map | ops.View):
+        elif isinstance(op, ops.Map | ops.Reindex):
             sources[tensor] = set().union(*(sources[arg] for arg in tensor.args if arg.numel >= tensor.numel))
         elif isinstance(op, ops.Reduce):
             terms = math.prod(tensor.args[0].shape[dim] for dim in op.dims)
@@ -171,7 +173,7 @@ def _split_depth(matmul: Tensor, a: Tensor, b: Tensor, op: ops.Matmul) -> Tensor
     )
 
 
-def _with_biases(program: Program) -> Program:
+def _with_biases(program: Computation) -> Computation:
     """The library adds a bias itself where no kernel of ours follows that could."""
     final = {(each.shape, each.dtype) for each in stored_anyway(program) if each.function in ("add", "convert")}
 
@@ -186,7 +188,7 @@ def _with_biases(program: Program) -> Program:
             return None
         if len(product.args) > 2 or product.args[1].rank > 2 or not bias.dtype == product.dtype == tensor.dtype:
             return None
-        if product.shape != tensor.shape or not bias.numel == bias.shape[-1] == tensor.shape[-1] or bias.varies:
+        if product.shape != tensor.shape or not bias.numel == bias.shape[-1] == tensor.shape[-1]:
             return None
         return replace(product, args=(*product.args, build.reshape(bias, bias.shape[-1:])))
 

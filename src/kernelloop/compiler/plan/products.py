@@ -118,8 +118,10 @@ def matmul_options(matmul: Tensor, around: Surroundings) -> list[KernelSchedule]
             if splits > 1 and size.k % depth == 0 and size.k // splits >= 4 * depth:
                 split.append(option.model_copy(update={"splits": splits}))
     own = split + own if size.k >= 8 * max(size.m, size.n) else own + split
-    if size.flops < 1e8 and min(size.m, size.n) <= 16:
-        return [DIRECT, *library, *own] if size.m * size.n <= 4096 or not library else [*library, *own, DIRECT]
+    if size.flops < 1e9 and (matmul.op == ops.Matmul(of_sums=True) or (min(size.m, size.n) <= 4 and not library)):
+        return [DIRECT, *library, *own]
+    if min(size.m, size.n) <= 8:
+        own.append(DIRECT)
     return library + own
 
 

@@ -7,7 +7,7 @@ from kernelloop.compiler.ir import access, build, ops
 from kernelloop.compiler.ir.build import add, apply, div, mul, sub
 from kernelloop.compiler.ir.index import ZERO, variables, vars_of
 from kernelloop.compiler.ir.ops import Ints
-from kernelloop.compiler.ir.tensor import Program, Tensor
+from kernelloop.compiler.ir.tensor import Computation, Tensor
 from kernelloop.compiler.plan.frame import MAX_WHOLE, MIN_WHOLE
 from kernelloop.compiler.plan.strides import Strides
 from kernelloop.compiler.schedule import Chooser, KernelSchedule, cdiv, power_of_two
@@ -16,7 +16,7 @@ BUSY = 1024
 """Programs that keep a large GPU busy."""
 
 
-def split_reductions(program: Program, chooser: Chooser, strides: Strides) -> Program:
+def split_reductions(program: Computation, chooser: Chooser, strides: Strides) -> Computation:
     splitter = Splitter(chooser, strides)
     split = program.rewritten(splitter.rule)
     return split.rewritten(lambda *_: None) if splitter.changed else split
@@ -43,7 +43,7 @@ class Splitter:
         op = tensor.op
         if isinstance(op, ops.Matmul | ops.Conv) and op.schedule.tiles and op.schedule.splits == 1:
             self._towards_product[tensor] = tensor
-        elif isinstance(op, ops.Map | ops.View) or (isinstance(op, ops.Reduce) and op.serial):
+        elif isinstance(op, ops.Map | ops.Reindex) or (isinstance(op, ops.Reduce) and op.serial):
             for arg in tensor.args:
                 if arg in self._towards_product and arg.numel >= tensor.numel:
                     self._towards_product.setdefault(tensor, arg)
@@ -53,8 +53,8 @@ class Splitter:
         if x not in self._towards_product:
             return None
         start = at = variables(x.shape)
-        while not isinstance(product.op, ops.Product):
-            if isinstance(product.op, ops.View):
+        while not isinstance(product.op, ops.Contraction):
+            if isinstance(product.op, ops.Reindex):
                 at = access.through_view(product, at)
             elif isinstance(product.op, ops.Reduce):
                 at = access.replaced(at, product.op.dims, [ZERO] * len(product.op.dims))
@@ -112,7 +112,9 @@ class Splitter:
 
         sizes: build.Operand = min(chunk, count)
         if parts > 1 and count % chunk:
-            sizes = build.where(apply("lt", build.iota(shape, dims[0]), parts - 1), float(chunk), float(count % chunk))
+            sizes = build.where(
+                apply("lt", build.iota(shape, dims[0]), parts - 1), float(chunk), float(count % chunk)
+            ).named("size")
         match op.kind:
             case "mean":
                 return div(second("sum", mul(first("mean"), sizes)), x.numel // tensor.numel)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.access import is_library
-from kernelloop.compiler.ir.tensor import Program, Tensor
+from kernelloop.compiler.ir.tensor import Computation, Tensor
 from kernelloop.compiler.plan.fusion import FusedKernel, Step, fuse
 from kernelloop.compiler.plan.kernels import Tiling, signature, tiling_for, title
 from kernelloop.compiler.plan.methods import choose_methods
@@ -25,11 +25,11 @@ class SharedKernel:
     tiling: Tiling
 
 
-class Steps:
+class AnswerPlan:
     """The launches and calls of `forward`. `outputs` gives the layouts that the reference returns."""
 
     def __init__(
-        self, program: Program, outputs: Sequence[TensorSpec], budget: Mapping[str, float], schedule: Schedule
+        self, program: Computation, outputs: Sequence[TensorSpec], budget: Mapping[str, float], schedule: Schedule
     ) -> None:
         self.strides, chooser = Strides(), Chooser(schedule)
         program = choose_methods(program, chooser, self.strides, budget)
@@ -43,21 +43,21 @@ class Steps:
         self._names: dict[str, int] = defaultdict(int)
         self.units = self._share_kernels(chooser)
 
-    def _with_layouts(self, program: Program, specs: Sequence[TensorSpec]) -> Program:
+    def _with_layouts(self, program: Computation, specs: Sequence[TensorSpec]) -> Computation:
         """Each output lies in memory as the reference's does, and shares none with an input or another output."""
         outputs: list[Tensor] = []
         for tensor, spec in zip(program.outputs, specs, strict=True):
             order = order_of(spec.shape, spec.stride)
             order = order if has_order(spec.shape, spec.stride, order) else tuple(range(tensor.rank))
-            own = not isinstance(tensor.base.op, ops.Source | ops.Alias) and all(
+            own = not isinstance(tensor.base.op, ops.Source | ops.HostView) and all(
                 tensor.base is not each.base for each in outputs
             )
             outputs.append(tensor if own and self.strides.lies_in(tensor, order) else copied(tensor, order))
         updates = []
         for target, new in program.updates:
-            own = not isinstance(new.base.op, ops.Source | ops.Alias) and self.strides.is_strided(new)
+            own = not isinstance(new.base.op, ops.Source | ops.HostView) and self.strides.is_strided(new)
             updates.append((target, new if own else copied(new, range(new.rank))))
-        return Program(tuple(outputs), tuple(updates))
+        return Computation(tuple(outputs), tuple(updates))
 
     def _share_kernels(self, chooser: Chooser) -> list[Unit]:
         known: dict[tuple[object, ...], SharedKernel] = {}

@@ -25,7 +25,7 @@ class Strides:
 
     def is_strided(self, tensor: Tensor) -> bool:
         """Whether PyTorch can give it as a view of its base, with no copy."""
-        while isinstance(tensor.op, ops.View):
+        while isinstance(tensor.op, ops.Reindex):
             source = tensor.args[0]
             if isinstance(tensor.op, ops.Windows) or (isinstance(tensor.op, ops.Slice) and tensor.op.step < 0):
                 return False
@@ -48,9 +48,9 @@ class Strides:
         match op:
             case ops.Source(strides=strides):
                 return strides
-            case ops.Alias():
+            case ops.HostView():
                 return self._known[tensor.args[0]]
-            case ops.View():
+            case ops.Reindex():
                 return _through(tensor, self._known[tensor.args[0]])
             case ops.Copy(order):
                 return dense_strides(tensor.shape, order)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from kernelloop.compiler.ir import access, ops
-from kernelloop.compiler.ir.access import Guard, Read, broadcast
+from kernelloop.compiler.ir.access import InRange, Read, broadcast
 from kernelloop.compiler.ir.index import ZERO, Index, Indices, Var, flatten, variables, vars_of, volume
 from kernelloop.compiler.ir.tensor import Tensor
 
@@ -15,7 +15,7 @@ MAX_REPEATS = 1.3
 AXIS_NAMES = {1: "i", 2: "ij", 3: "bij", 4: "nchw", 5: "ncdhw"}
 
 
-class Misfit(Exception):
+class CannotFuse(Exception):
     """The kernel cannot compute `tensor`, which must come from memory."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -31,11 +31,11 @@ class _Divide(Exception):
 
 def is_anchor(tensor: Tensor) -> bool:
     """Whether it has a loop of its own, so that a kernel is built around it."""
-    return isinstance(tensor.op, ops.Product | ops.Reduce | ops.Scan)
+    return isinstance(tensor.op, ops.Contraction | ops.Reduce | ops.Scan)
 
 
 class Survey:
-    """What computing `root` touches, with a variable for each axis. Raises `Misfit`."""
+    """What computing `root` touches, with a variable for each axis. Raises `CannotFuse`."""
 
     def __init__(self, root: Tensor, is_loaded: Callable[[Tensor], bool]) -> None:
         self.root, self._is_loaded = root, is_loaded
@@ -51,7 +51,7 @@ class Survey:
                 break
             except _Divide as request:
                 self._divide(request.var, request.by, request.is_phase)
-        guards = (Guard(part, size) for part, size in zip(self.at, shape, strict=True))
+        guards = (InRange(part, size) for part, size in zip(self.at, shape, strict=True))
         self.guards = tuple(guard for guard in guards if not guard.always)
 
     def _walk(self) -> None:
@@ -93,14 +93,14 @@ class Survey:
             self.loads.append(Read(tensor, at))
             return
         if len(self._seen) > MAX_VISITS and tensor.base.args and not self._is_loaded(tensor.base):
-            raise Misfit(tensor.base)
+            raise CannotFuse(tensor.base)
         if covers:
             self.covered.setdefault(tensor, at)
         match tensor.op:
             case ops.Map() | ops.Copy():
                 for arg in tensor.args:
                     self._visit(arg, at if arg.shape == tensor.shape else broadcast(arg, at), covers)
-            case ops.View():
+            case ops.Reindex():
                 whole = not isinstance(tensor.op, ops.Slice | ops.Windows)
                 self._visit(tensor.args[0], access.through_view(tensor, at), covers and whole)
             case ops.Pad() | ops.Concat():
@@ -117,7 +117,7 @@ class Survey:
                 self._reduce(tensor, at, covers)
             case ops.Scan(dim=dim):
                 self._scan(tensor, at, dim, covers)
-            case ops.Product():
+            case ops.Contraction():
                 self._product(tensor, at)
 
     def _gather(self, tensor: Tensor, at: Indices) -> None:
@@ -137,14 +137,14 @@ class Survey:
             if tensor.op.chunk:
                 part = at[tensor.op.dims[0]].atom
                 if not isinstance(part, Var) or part not in self.own:
-                    raise Misfit(tensor)
+                    raise CannotFuse(tensor)
                 self.part = part
         elif tensor.op.chunk != getattr(self.reductions[0].tensor.op, "chunk", 0):
-            raise Misfit(tensor)
+            raise CannotFuse(tensor)
         if volume(self.across) != math.prod(shape) or not used.isdisjoint(self.across):
-            raise Misfit(tensor)
+            raise CannotFuse(tensor)
         if self.part and at[tensor.op.dims[0]] != self.part.index:
-            raise Misfit(tensor)
+            raise CannotFuse(tensor)
         self._count(tensor, at, [var for var in self.own if var not in self.across])
         self.reductions.append(Read(tensor, at))
         position = flatten([var.index for var in self.across], [var.size for var in self.across])
@@ -155,9 +155,9 @@ class Survey:
     def _scan(self, tensor: Tensor, at: Indices, dim: int, covers: bool) -> None:
         var = at[dim].atom
         if not covers or not isinstance(var, Var) or var in vars_of(at[:dim] + at[dim + 1 :]) or self.part:
-            raise Misfit(tensor)
+            raise CannotFuse(tensor)
         if var.size != tensor.shape[dim] or (self.reductions and self.across != [var]):
-            raise Misfit(tensor)
+            raise CannotFuse(tensor)
         self.across = [var]
         self._count(tensor, at, self.own)
         self.reductions.append(Read(tensor, at))
@@ -186,7 +186,7 @@ class Survey:
             self._computed[tensor] += volume(vars_of(at).union(var for var in context if var is not self.part))
             ragged = math.prod(var.size for var in self.phases if not all(map(_fills, self.at, self.root.shape)))
             if self._computed[tensor] > MAX_REPEATS * ragged * tensor.numel:
-                raise Misfit(tensor)
+                raise CannotFuse(tensor)
 
 
 def _fills(part: Index, size: int) -> bool:

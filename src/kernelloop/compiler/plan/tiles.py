@@ -1,14 +1,17 @@
 """The tiles and warps that a kernel with no product may have, the first choice first."""
 
-from kernelloop.compiler.plan.frame import Frame
+from kernelloop.compiler.ir.index import volume
+from kernelloop.compiler.plan.frame import KernelFrame
 from kernelloop.compiler.schedule import KernelSchedule, power_of_two
 
 MAX_RESIDENT = 16384
 """The longest row that stays in a program's registers."""
 FEW_PROGRAMS = 256
+SMALLEST = 512
+"""Elements in a tile. Smaller ones gain nothing, even where that leaves the GPU partly idle."""
 
 
-def options_for(frame: Frame) -> tuple[str, list[KernelSchedule]]:
+def options_for(frame: KernelFrame) -> tuple[str, list[KernelSchedule]]:
     """The kind of kernel, and its options."""
     if frame.across is None:
         return ("transposing", _transposing(frame)) if len(frame.tiles) == 2 else ("pointwise", _pointwise(frame))
@@ -17,36 +20,40 @@ def options_for(frame: Frame) -> tuple[str, list[KernelSchedule]]:
     return "columns", _columns(frame)
 
 
-def _pointwise(frame: Frame) -> list[KernelSchedule]:
+def _pointwise(frame: KernelFrame) -> list[KernelSchedule]:
     size = frame.tiles[0].size if frame.tiles else 1
-    most = min(power_of_two(size), max(128, power_of_two(size * _scalars(frame) // FEW_PROGRAMS)))
+    most = min(
+        power_of_two(size),
+        max(128 if frame.taps > 1 else SMALLEST, power_of_two(size * _scalars(frame) // FEW_PROGRAMS)),
+    )
     blocks = [(1024, 4), (2048, 8), (512, 4), (4096, 8), (256, 4)]
     if frame.taps > 1:
         blocks = [(512, 4), (1024, 4), (256, 4), (128, 4), (2048, 8)]
     return [_option("pointwise", (min(block, most),), warps) for block, warps in blocks]
 
 
-def _transposing(frame: Frame) -> list[KernelSchedule]:
+def _transposing(frame: KernelFrame) -> list[KernelSchedule]:
     rows, columns = (power_of_two(var.size) for var in frame.tiles)
     shapes = [(64, 64, 8), (32, 64, 4), (64, 32, 4), (32, 128, 8), (128, 32, 8), (32, 32, 4), (16, 256, 8)]
     if frame.taps > 1:
         shapes = [(32, 32, 4), (32, 64, 8), (64, 32, 8), (16, 32, 4), (64, 64, 8)]
     options = []
     for height, width, warps in shapes:
-        elements = height * width
-        height = min(rows, elements // min(width, columns))
+        elements = min(height * width, max(SMALLEST, rows * columns * _scalars(frame) // FEW_PROGRAMS))
+        elements = power_of_two(elements)
+        height = min(rows, elements // min(width, columns, elements // 16))
         options.append(_option("pointwise", (height, min(columns, elements // height)), warps))
     return options
 
 
-def _rows(frame: Frame) -> list[KernelSchedule]:
+def _rows(frame: KernelFrame) -> list[KernelSchedule]:
     """The reduced axis is the one that is dense in memory."""
     length = power_of_two(frame.length)
     count = frame.tiles[0].size if len(frame.tiles) == 2 else 1
     most = min(power_of_two(count), power_of_two(count * _scalars(frame) // FEW_PROGRAMS))
 
     def option(method: str, block: int, elements: int, per_warp: int) -> KernelSchedule:
-        rows = max(1, min(most, elements // block))
+        rows = max(1, min(max(most, SMALLEST // block), elements // block, power_of_two(count)))
         warps = min(max(rows * block // per_warp, 1), 16)
         return KernelSchedule(method=method, tiles=(rows, block)[-len(frame.tiles) :], warps=warps)
 
@@ -61,7 +68,7 @@ def _rows(frame: Frame) -> list[KernelSchedule]:
     return whole + looped if fits or not looped else looped + whole
 
 
-def _columns(frame: Frame) -> list[KernelSchedule]:
+def _columns(frame: KernelFrame) -> list[KernelSchedule]:
     """The reduced axis is the tile's first, and neighbouring results read neighbouring memory."""
     length, count = power_of_two(frame.length), frame.tiles[1].size
     most = min(power_of_two(count), max(16, power_of_two(count * _scalars(frame) // FEW_PROGRAMS)))
@@ -82,8 +89,5 @@ def _option(method: str, tiles: tuple[int, ...], warps: int) -> KernelSchedule:
     return KernelSchedule(method=method, tiles=tiles, warps=max(1, min(warps, elements // 32)))
 
 
-def _scalars(frame: Frame) -> int:
-    count = 1
-    for var in frame.scalars:
-        count *= var.size
-    return count
+def _scalars(frame: KernelFrame) -> int:
+    return volume(frame.scalars)

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from kernelloop.compiler.ir import ops
-from kernelloop.compiler.ir.tensor import Program, Tensor
+from kernelloop.compiler.ir.tensor import Computation, Tensor
 from kernelloop.compiler.rewrite.affine import fold_scale
 from kernelloop.compiler.rewrite.attention import flash_attention
 from kernelloop.compiler.rewrite.sums import sum_first
@@ -17,14 +17,14 @@ FOLDED = "All that follows the product is a scale and a shift for each column: f
 class Simplified(NamedTuple):
     """What `simplify` finds."""
 
-    program: Program
+    program: Computation
     notes: dict[str, str]
     """A sentence on each identity that was used, by its name."""
     collapsed: bool
     """Whether more than half of the products' arithmetic is gone."""
 
 
-def simplify(program: Program) -> Simplified:
+def simplify(program: Computation) -> Simplified:
     notes: dict[str, str] = {}
     moved: list[Tensor] = []
 
@@ -49,10 +49,10 @@ def simplify(program: Program) -> Simplified:
     outputs = tuple((uses[each] == 1 and fold_scale(each, uses)) or each for each in program.outputs)
     if outputs != program.outputs:
         notes["fold_scale"] = FOLDED
-    return Simplified(Program(outputs, program.updates), notes, collapsed)
+    return Simplified(Computation(outputs, program.updates), notes, collapsed)
 
 
-def _multiplications(program: Program) -> int:
+def _multiplications(program: Computation) -> int:
     count = 0
     for tensor in program.tensors():
         if isinstance(tensor.op, ops.Conv):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kernelloop.compiler.ir import build, ops
 from kernelloop.compiler.ir.build import Operand
-from kernelloop.compiler.ir.tensor import Program, Tensor
+from kernelloop.compiler.ir.tensor import Computation, Tensor
 
 MAX_DEPTH = 16
 
@@ -45,9 +45,9 @@ def axes_kept(old: tuple[int, ...], new: tuple[int, ...]) -> dict[int, int] | No
     return dict(zip(after, before, strict=True)) if same else None
 
 
-def stored_anyway(program: Program) -> set[Tensor]:
+def stored_anyway(program: Computation) -> set[Tensor]:
     """The results, and the operands of products: no kernel that reads them can take over their last ops."""
-    operands = (arg for each in program.tensors() if isinstance(each.op, ops.Product) for arg in each.args)
+    operands = (arg for each in program.tensors() if isinstance(each.op, ops.Contraction) for arg in each.args)
     return {each.base for each in (*program.results, *operands)}
 
 
@@ -71,12 +71,12 @@ def scaled(product: Tensor, scale: Tensor) -> Tensor:
 
 
 def per_column(value: Operand, product: Tensor) -> Tensor | None:
-    """As a vector with an element for each column, if it comes from weights and is the same in every row."""
+    """As a vector with an element for each column, if it is the same in every row."""
     width = product.shape[column_axis(product)]
     if not isinstance(value, Tensor):
         return build.fill(value, "float32", (width,))
     value = build.with_rank(value, product.rank)
-    if value.varies or value.numel != value.shape[column_axis(product)]:
+    if value.numel != value.shape[column_axis(product)]:
         return None
     return build.expand(build.reshape(value, (value.numel,)), (width,))
 
@@ -88,7 +88,7 @@ def fold_scale(tensor: Tensor, readers: Counter[Tensor]) -> Tensor | None:
         return None
     weight = found.product.args[1]
     scale, shift = per_column(found.scale, found.product), per_column(found.shift, found.product)
-    if not scale or not shift or weight.varies or weight.dtype != "float32" or 2 * weight.numel > tensor.numel:
+    if not scale or not shift or weight.dtype != "float32" or 2 * weight.numel > tensor.numel:
         return None
     product = scaled(found.product, scale)
     if found.shift == 0:

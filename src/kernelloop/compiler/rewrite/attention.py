@@ -32,7 +32,7 @@ def flash_attention(tensor: Tensor, readers: Counter[Tensor]) -> Tensor | None:
     scores = _with_private_product(total.args[0])
     if scores is None:
         return None
-    return Tensor(ops.Attention(_is_causal(scores)), (scores, values), tensor.shape, tensor.dtype, "attention")
+    return Tensor(ops.FlashAttention(_is_causal(scores)), (scores, values), tensor.shape, tensor.dtype, "attention")
 
 
 def _with_private_product(scores: Tensor) -> Tensor | None:
@@ -66,7 +66,7 @@ def _known(tensor: Tensor, at: Indices, depth: int) -> Number | Index | None:
             return at[dim]
         case ops.Reshape() if [n for n in tensor.shape if n > 1] != [n for n in tensor.args[0].shape if n > 1]:
             return None
-        case ops.View():
+        case ops.Reindex():
             return _known(tensor.args[0], through_view(tensor, at), depth)
     if not tensor.function or not depth:
         return None

@@ -59,7 +59,7 @@ def _matmul_total(product: Tensor, axes: list[int]) -> Tensor | None:
     a = build.reduce("sum", a, rows).named("row_sum")
     if product.rank - 1 in axes:
         b = build.reduce("sum", b, [-1]).named("weight_sum")
-    return build.matmul(a, b).named(product.label)
+    return _of_sums(a, b, product.label)
 
 
 def _conv_total(conv: Tensor, axes: list[int]) -> Tensor | None:
@@ -81,7 +81,7 @@ def _conv_total(conv: Tensor, axes: list[int]) -> Tensor | None:
             x, weight = _taps_to_channels(conv, op, x, weight, axis)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(conv.shape))
     if len(spatial) == conv.rank - 2:
-        return build.matmul(reshape(x, x.shape[:2]), build.transpose(reshape(weight, weight.shape[:2]))).named("conv")
+        return _of_sums(reshape(x, x.shape[:2]), build.transpose(reshape(weight, weight.shape[:2])), "conv")
 
     def without(values: Ints, neutral: int) -> Ints:
         return tuple(neutral if axis in axes else value for axis, value in enumerate(values, 2))
@@ -184,6 +184,10 @@ def _pooled_conv(conv: Tensor, pools: dict[int, Ints]) -> Tensor | None:
     for axis, count in enumerate(wanted, 2):
         pooled = build.narrow(pooled, axis, 0, count)
     return pooled
+
+
+def _of_sums(a: Tensor, b: Tensor, label: str) -> Tensor:
+    return replace(build.matmul(a, b), op=ops.Matmul(of_sums=True), label=label)
 
 
 def _pool(x: Tensor, counts: Ints, taps: Ints, stride: Ints) -> Tensor:
