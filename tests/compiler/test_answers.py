@@ -1,0 +1,141 @@
+"""The compiler's answers, under the judge."""
+
+import ast
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+from programs import IMAGE, PROGRAMS, task
+
+from kernelloop import Judge, Settings, Task
+from kernelloop.compiler import Compiler, KernelSchedule, NoRule
+
+QUICK = ["slices", "update", "layer_norm", "cross_entropy", "conv_pool", "attention"]
+SLOW = ["integers", "half", "embedding", "scatter_add", "split_softmax", "channels_last_norm", "cumsum", "argmax"]
+SLOW += ["pools", "mlp", "gated", "depthwise", "transposed_few", "transposed_pool", "conv_group_norm", "gru"]
+
+
+def compiled(judge, source, policy="library"):
+    return Compiler(judge.graph(Task("task", source)), source, policy=policy)
+
+
+def choosing(compiler, method):
+    options = {unit.name: [each for each in unit.alternatives if each.method == method] for unit in compiler.units()}
+    assert any(options.values())
+    return {name: found[0] for name, found in options.items() if found}
+
+
+def drawn(compiler, rng):
+    schedule = {}
+    for _ in range(2):
+        schedule = {unit.name: rng.choice(unit.alternatives) for unit in compiler.units(schedule)} | schedule
+    return schedule
+
+
+def assert_correct(judge, source, answer):
+    verdict = judge.judge(Task("task", source), answer)
+    assert verdict.status == "correct", verdict.message
+
+
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+def test_the_first_choice_is_correct(judge, name):
+    assert_correct(judge, PROGRAMS[name], compiled(judge, PROGRAMS[name], "strict").answer())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("wide_conv", "tma"),
+        ("wide_conv", "library"),
+        ("wide_transposed", "tma_swapped"),
+        ("transposed_conv", "fused"),
+        ("conv_group_norm", "fused_twice"),
+        ("split_depth", "swapped"),
+    ],
+)
+def test_a_method_is_correct(judge, name, method):
+    compiler = compiled(judge, PROGRAMS[name])
+    assert_correct(judge, PROGRAMS[name], compiler.answer(choosing(compiler, method)))
+
+
+@pytest.mark.gpu
+def test_drawn_schedules_are_correct_on_a_gpu():
+    with Judge(Settings(device="cuda")) as judge:
+        for name, source in PROGRAMS.items():
+            compiler = compiled(judge, source)
+            for schedule in {}, drawn(compiler, random.Random(name)):
+                assert_correct(judge, source, compiler.answer(schedule))
+
+
+def test_every_answer_uses_what_it_imports_and_defines(judge):
+    graphs = judge.graph_many([Task(name, source) for name, source in PROGRAMS.items()])
+    for (name, source), graph in zip(PROGRAMS.items(), graphs, strict=True):
+        compiler = Compiler(graph, source)
+        schedule = drawn(compiler, random.Random(name))
+        tree = ast.parse(compiler.answer(schedule))
+        used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} | {"ModelNew"}
+        aliases = [node for node in ast.walk(tree) if isinstance(node, ast.alias)]
+        made = {alias.asname or alias.name for alias in aliases} | {getattr(node, "name", "nn") for node in tree.body}
+        assert made <= used, name
+        assert compiler.reasoning(schedule)
+
+
+def test_a_schedule_is_data_and_names_the_kernels(judge):
+    compiler = compiled(judge, PROGRAMS["conv_group_norm"])
+    schedule = compiler.complete(drawn(compiler, random.Random(0)))
+    stored = json.dumps({name: choice.model_dump() for name, choice in schedule.items()})
+    loaded = {name: KernelSchedule(**choice) for name, choice in json.loads(stored).items()}
+    assert compiled(judge, PROGRAMS["conv_group_norm"]).answer(loaded) == compiler.answer(schedule)
+    assert compiler.answer({"unknown": KernelSchedule(method="none")}) == compiler.answer(compiler.first())
+    assert all(f"def {step}(" in compiler.answer() for unit in compiler.units() for step in unit.steps)
+
+
+def test_equal_layers_share_a_kernel_and_a_unit(judge):
+    layers = "nn.Sequential(*[nn.Sequential(nn.Linear(24, 24), nn.GELU()) for _ in range(40)])"
+    compiler = compiled(judge, task("self.f(x)", (9, 24), f=layers))
+    assert compiler.answer().count("@triton.jit") == 1
+    assert len(compiler.units()) == 2
+
+
+def test_the_policy_decides_what_the_library_does(judge):
+    source = task("self.f(x).relu()", (4096, 4096), f="nn.Linear(4096, 4096)")
+    assert "linear(" in compiled(judge, source).answer()
+    assert "linear(" not in compiled(judge, source, "strict").answer()
+    assert "4,096 terms" in compiled(judge, source).reasoning()
+
+
+def test_offsets_beyond_32_bits_are_computed_in_64(judge):
+    assert "tl.int64" in compiled(judge, task("x.softmax(1)", (8192, 300_000))).answer()
+    assert "tl.int64" not in compiled(judge, task("x.softmax(1)", (4096, 300_000))).answer()
+
+
+def test_the_constructor_keeps_helpers_and_drops_what_makes_no_weight(judge):
+    source = task("self.f(x).relu()", IMAGE, unused="nn.Dropout()", f="self.make(3)").replace(
+        "    def forward", "    def make(self, n):\n        return nn.Conv2d(n, math.isqrt(16), 1)\n\n    def forward"
+    )
+    answer = compiled(judge, source).answer()
+    assert "def make" in answer
+    assert "import math" in answer
+    assert "Dropout" not in answer
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        ("x.cummax(1)[0]", "aten.cummax"),
+        ("x[x > 0].sum()", "looks at tensor values"),
+        ("F.dropout(x, training=True)", "dropout in training"),
+        ("x.double().sum().float()", "float64"),
+    ],
+)
+def test_what_it_declines_it_explains(judge, forward, reason):
+    with pytest.raises(NoRule, match=reason):
+        compiled(judge, task(forward, (4, 5)))
+
+
+def test_importing_it_does_not_import_torch():
+    code = "import sys, kernelloop.compiler; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
