@@ -226,3 +226,13 @@ def test_a_full_disk_is_one_line_and_loses_no_checkpoint(sft, tmp_path, options)
 def test_validation_that_cannot_work_is_refused_at_once(values, message):
     with pytest.raises(ValueError, match=message):
         GrpoConfig(**values)
+
+
+def test_a_run_that_follows_the_clock_continues_at_the_clocks_learning_rate(sft, tmp_path, monkeypatch):
+    options = {"max_steps": 4, "max_seconds": 1e6, "lr_scheduler_type": "linear"}
+    monkeypatch.setenv(STOP_FILE, str(tmp_path))
+    with pytest.raises(UserError, match="Step 1 is saved"):
+        sft("run", **options)
+    monkeypatch.delenv(STOP_FILE)
+    output.seal(tmp_path / "run/checkpoint-1", seconds=0.8e6)
+    assert sft("run", **options).history[1]["learning_rate"] == pytest.approx(0.25e-3)

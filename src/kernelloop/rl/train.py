@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
-from kernelloop.data.records import write_run_tasks
+from kernelloop.data.records import RL_TASKS, write_run_tasks
 from kernelloop.rewards import Scorer
 from kernelloop.rewards.presets import check_judge
 from kernelloop.rl.config import LIMITS, GrpoConfig
@@ -56,7 +56,10 @@ def train_grpo(
 def _split(tasks: Sequence[Task], given: Sequence[Task], config: GrpoConfig) -> tuple[Sequence[Task], list[Task]]:
     """The tasks to train on, and those to validate on."""
     if config.eval_data:
-        given = curated_tasks(Path(config.eval_data)) or load_suite(config.eval_data)
+        given = curated_tasks(Path(config.eval_data))
+        if not given and Path(config.eval_data, RL_TASKS).exists():
+            raise UserError(f"eval_data: {config.eval_data} has no validation pairs: give a file of tasks")
+        given = given or load_suite(config.eval_data)
     names = {task.name for task in given or tasks}
     chosen = set(judged_names(names, config)) if given else set_aside(names, config)
     checked = {task.digest: task for task in given or tasks if task.name in chosen}

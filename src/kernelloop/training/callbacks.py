@@ -87,7 +87,10 @@ class ClockCallback(TrainerCallback):
 
 
 class NewLimits(TrainerCallback):
-    """A checkpoint holds the intervals and the learning rate of the settings that saved it. This puts today's in."""
+    """A checkpoint holds the intervals and the learning rate of the settings that saved it. This puts today's in.
+
+    It comes after the clock, which changes the schedule.
+    """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         state.compute_steps(args, state.max_steps)

@@ -94,7 +94,7 @@ def fit(
         _prepare_to_continue(trainer, checkpoint)
     clock = ClockCallback(config, output.seconds_spent(checkpoint), stride)
     prepare(trainer, config)
-    for callback in (NewLimits(), clock, KeptModels(trainer, config, getattr(trainer, "measured_on", ""))):
+    for callback in (clock, NewLimits(), KeptModels(trainer, config, getattr(trainer, "measured_on", ""))):
         trainer.add_callback(callback)
     with ExitStack() as stack:
         if trainer.is_world_process_zero():

@@ -35,7 +35,7 @@ def locate(model: str | Scratch, texts: Callable[[], Sequence[str]], args: Any) 
         checkpoint = last_checkpoint(folder.parent)
         if args.process_index == 0 and not (folder.exists() and checkpoint):
             # A run that is extended has cleared this folder away, and must keep the tokenizer that it has.
-            tokenizer = load_tokenizer(str(folder.parent)) if checkpoint else scratch.train_tokenizer(texts(), model)
+            tokenizer = load_tokenizer(str(checkpoint)) if checkpoint else scratch.train_tokenizer(texts(), model)
             with saving(folder, folder.parent):
                 scratch.create(model, tokenizer, folder, args.seed)
     return str(folder)

@@ -17,7 +17,7 @@ BEST, BEST_SCORE, KEPT, RESUME = "best", "best.json", "kept", "resume"
 ROLLOUTS, VALIDATED = "rollouts", "validation"
 WAITING, GENERATING = "waiting for the judge", "generating"
 """Parts of a run's time, as its log names them."""
-_WEIGHTS = ("*.safetensors", "*.safetensors.index.json", "*config.json")
+_MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "*config.json", "tokenizer.*", "chat_template.*")
 
 
 class Summary(Record):
@@ -153,7 +153,7 @@ def reopen(folder: Path, summary: Summary) -> None:
         drop_unsealed(folder)
         if not can_resume(folder, summary):
             checkpoint.mkdir()
-            for path in {path for pattern in (*_WEIGHTS, SUMMARY) for path in folder.glob(pattern)}:
+            for path in {path for pattern in (*_MODEL_FILES, SUMMARY) for path in folder.glob(pattern)}:
                 shutil.copy(path, checkpoint)
             seal(checkpoint, summary.seconds)
         elif not checkpoint.exists():

@@ -135,9 +135,10 @@ def _guard(folder: Path, earlier: Start, start: Start, settings: TrainConfig, fr
 
     guard(earlier.settings, settings, refusal, free)
     if earlier.held_out != start.held_out:
+        advice = "validate as it did" if earlier.held_out else "give eval_data, since it has trained on all of them"
         raise UserError(
             f"{folder} holds a run that kept {earlier.held_out:,} rows of its data for validation, and it would now be "
-            f"{start.held_out:,}: validate as it did, or, if it kept none, give eval_data"
+            f"{start.held_out:,}: {advice}"
         )
     breaks = start.made_by.breaks(earlier.made_by)
     if breaks and not settings.allow_change:

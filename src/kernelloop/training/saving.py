@@ -14,6 +14,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from kernelloop.core.errors import UserError, first_line
 from kernelloop.core.files import write_atomic
+from kernelloop.core.progress import say
 from kernelloop.training import output
 from kernelloop.training.card import CARD, run_card
 from kernelloop.training.config import TrainConfig
@@ -80,8 +81,11 @@ def _for_inference(trainer: Any) -> Iterator[None]:
 
 def save_final(trainer: Any, config: TrainConfig, folder: Path) -> None:
     """The last weights, or with `load_best_model_at_end` the best."""
+    wanted, best = config.options.get("load_best_model_at_end"), output.read_best(folder)
+    if wanted and not best and trainer.args.should_save:
+        say(f"warning: no validation gave a value for {config.best_metric}, so the last model is saved as the best")
     with saving(folder, folder):
-        if not (config.options.get("load_best_model_at_end") and output.read_best(folder)):
+        if not (wanted and best):
             save_model(trainer, config, folder)
         elif trainer.args.should_save:
             ignored = shutil.ignore_patterns(output.BEST_SCORE)
