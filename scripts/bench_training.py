@@ -10,6 +10,7 @@ whose KV cache would not fit. Nothing is downloaded, and no judge is started.
 
 import argparse
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -40,6 +41,12 @@ QWEN3_8B = {
 TINY = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 4}
 
 
+def progress(step: trial.Trial) -> None:
+    print(
+        f"a step: {step.pass_seconds:.3f} s a pass, peak {(step.peak or 0) / 1e9:.2f} GB", file=sys.stderr, flush=True
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--stages", nargs="+", choices=["sft", "grpo"], default=["sft", "grpo"])
@@ -66,7 +73,7 @@ def main() -> None:
         rows = args.per_device_train_batch_size, options.generated_rows if stage == "grpo" else 0
         work = memory.Workload(architecture, tuning.lora, prompt // shrink, replies[stage] // shrink, *rows)
         held = torch.cuda.memory_allocated()
-        expected, found = memory.estimate(work, args), trial.measure(config, work, tokenizer, None)
+        expected, found = memory.estimate(work, args), trial.measure(config, work, tokenizer, None, so_far=progress)
         figures = {
             "stage": stage,
             "tokens_a_pass": work.rows * (work.prompt + work.reply),

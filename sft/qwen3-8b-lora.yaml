@@ -1,5 +1,5 @@
-# Qwen3-8B with LoRA on one GPU of 80 GB: scripts/qwen3-8b-lora.sh starts it. Never run.
-# Rank and rate are those reported for ConCuR. docs/scaling.md has the memory arithmetic.
+# Qwen3-8B with LoRA on one GPU of 80 GB: scripts/qwen3-8b-lora.sh starts it. Run only for a few passes.
+# Rank and rate are those reported for ConCuR. docs/scaling.md says what it needs.
 model: Qwen/Qwen3-8B
 lora: {rank: 32, alpha: 32}
 data: runs/qwen3-8b-lora/data

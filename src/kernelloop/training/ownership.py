@@ -33,7 +33,7 @@ WATCHING = """
 _MEANT = "if that is meant, set allow_change (--allow_change); if not, change it back or choose another output"
 
 
-class Start(Record):
+class RunStart(Record):
     """A row of `settings.jsonl`, added whenever a run starts with something changed. Format 1 has only settings."""
 
     version: int = Field(default=2, ge=1, le=2)
@@ -45,8 +45,8 @@ class Start(Record):
     from_step: int | None = None
 
 
-def starts(folder: Path) -> list[Start]:
-    return [validate(Start, row, str(folder / output.SETTINGS)) for row in read_journal(folder / output.SETTINGS)]
+def starts(folder: Path) -> list[RunStart]:
+    return [validate(RunStart, row, str(folder / output.SETTINGS)) for row in read_journal(folder / output.SETTINGS)]
 
 
 def may_change(folder: Path, config: TrainConfig, extend: bool = True) -> Keys:
@@ -106,7 +106,7 @@ def claim(
     settings = config.model_copy(update={"model": model, "data": hashlib.sha256(data.encode()).hexdigest()[:16]})
     with Journal(folder / output.SETTINGS) as journal:
         values = settings.model_dump(mode="json", exclude={**(unrecorded or {}), "allow_change": True})
-        start = Start(settings=values, held_out=held_out, made_by=made_by or Provenance.now())
+        start = RunStart(settings=values, held_out=held_out, made_by=made_by or Provenance.now())
         earlier = next(reversed(starts(folder)), None)
         if earlier and output.has_progress(folder):
             _guard(folder, earlier, start, settings, {**(unrecorded or {}), **may_change(folder, config)})
@@ -126,7 +126,7 @@ def claim(
         yield
 
 
-def _guard(folder: Path, earlier: Start, start: Start, settings: TrainConfig, free: Keys) -> None:
+def _guard(folder: Path, earlier: RunStart, start: RunStart, settings: TrainConfig, free: Keys) -> None:
     def refusal(change: Change) -> str:
         advice = _MEANT if change.key.startswith("reward.") else "choose another output"
         if change.key in LENGTH:

@@ -4,7 +4,7 @@ import gc
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -42,9 +42,17 @@ class Trial(NamedTuple):
 
 
 def measure(
-    config: SftConfig | GrpoConfig, work: Workload, tokenizer: Any, device: str | None, context: int | None = None
+    config: SftConfig | GrpoConfig,
+    work: Workload,
+    tokenizer: Any,
+    device: str | None,
+    context: int | None = None,
+    so_far: Callable[[Trial], None] = lambda _: None,
 ) -> Trial:
-    """Generation is measured after `context` tokens: by default, half way through a reply."""
+    """Generation is measured after `context` tokens: by default, half way through a reply.
+
+    `so_far` gets each step's own figures as it ends.
+    """
     values = {key: value for key, value in config.model_dump().items() if key in _KEPT}
     values |= {"max_steps": STEPS, "gradient_accumulation_steps": PASSES, "per_device_train_batch_size": work.rows}
     values |= {"save_strategy": "no", "logging_steps": 1}
@@ -56,13 +64,15 @@ def measure(
             config = SftConfig(**values)
             trainer = _sft_trainer(sft.arguments(config, Path(folder), device), work, tokenizer)
         loop.prepare(trainer, config)
-        trainer.add_callback(steps := _Stopwatch())
-        _peak(trainer)
+        place = trainer.args.device
+        trainer.add_callback(steps := _Stopwatch(lambda seconds: so_far(Trial(seconds / PASSES, _peak(place)))))
+        _reset_peak(place)
         trainer.train()
-        found = Trial(steps.typical() / PASSES, _peak(trainer))
+        found = Trial(steps.typical() / PASSES, _peak(place))
         if work.generated_rows:
+            _reset_peak(place)
             seconds = _token_seconds(trainer, work, context or work.prompt + work.reply // 2)
-            found = found._replace(token_seconds=seconds, generation_peak=_peak(trainer))
+            found = found._replace(token_seconds=seconds, generation_peak=_peak(place))
         del trainer
     return found
 
@@ -70,20 +80,21 @@ def measure(
 class _Stopwatch(TrainerCallback, StoppingCriteria):
     """Notes when each step, or each generated token, is done."""
 
-    def __init__(self) -> None:
-        self._times: list[float] = []
+    def __init__(self, lap: Callable[[float], None] = lambda _: None) -> None:
+        self._lap, self._times = lap, [time.perf_counter()]
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self._times.append(time.perf_counter())
+        self._lap(self._times[-1] - self._times[-2])
 
     def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
         self.on_step_end()
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
     def typical(self) -> float:
-        return float(np.median([end - start for start, end in pairwise(self._times)]))
+        return float(np.median([end - start for start, end in pairwise(self._times[1:])]))
 
 
 @contextmanager
@@ -95,13 +106,13 @@ def _freed_afterwards() -> Iterator[None]:
         loop.release_gpu()
 
 
-def _peak(trainer: Any) -> int | None:
-    """Since the last call."""
-    if trainer.args.device.type != "cuda":
-        return None
-    peak = torch.cuda.max_memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    return peak
+def _peak(device: torch.device) -> int | None:
+    return torch.cuda.max_memory_allocated() if device.type == "cuda" else None
+
+
+def _reset_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
 
 
 def _tokens(work: Workload, rows: int, length: int) -> Any:
