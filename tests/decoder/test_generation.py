@@ -42,8 +42,9 @@ def assert_follows(looped, reference, prompts, tolerance=2e-4):
 @pytest.mark.parametrize("device", DEVICES)
 def test_each_type_gives_the_logits_and_the_tokens_of_transformers(small_model, model_type, device):
     reference = small_model(model_type)
-    looped = LoopedModel(copy.deepcopy(reference), device=device)
-    assert_follows(looped, reference, [PROMPT])
+    model = copy.deepcopy(reference)
+    model.set_attn_implementation("sdpa")  # As it loads by default.
+    assert_follows(LoopedModel(model, device=device), reference, [PROMPT])
 
 
 @pytest.mark.slow

@@ -51,14 +51,8 @@ def generate(
     tables = (1 if config.features.tied else 2) * config.vocab * config.hidden * precision.itemsize
     held = config.weight_bytes(precision.itemsize) + tables
     check_fit({"weights": held, "cache": config.cache_bytes(len(prompts), context, precision.itemsize)}, where)
-    # PyTorch's fused attention would leave the cap out of the prefill.
-    attention = "eager" if config.features.score_cap else "sdpa"
     loaded, report = _load(
-        transformers.AutoModelForCausalLM,
-        name,
-        dtype=precision,
-        attn_implementation=attention,
-        output_loading_info=True,
+        transformers.AutoModelForCausalLM, name, dtype=precision, attn_implementation="sdpa", output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{model} lacks {len(missing)} of its weights, such as {missing[0]}")

@@ -62,6 +62,8 @@ class LoopedModel:
         if len(places) > 1 or model.device.type == "meta":
             raise UserError("the model's weights must all be loaded, and on one device")
         self.device = find_device(device or model.device)
+        if self.config.features.score_cap:  # PyTorch's fused attention would leave the cap out of the prefill.
+            model.set_attn_implementation("eager")
         self.model, self.tokenizer, self.schedule = model.eval(), tokenizer, schedule
         self._weights = stack_weights(model, self.config, self.device)
 
