@@ -39,7 +39,6 @@ MODELS = {
 }
 NEW_TOKENS = 128
 REPEATS = 3
-WARM_UP = 4
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Load:
         return torch.randint(config.vocab, (self.batch, self.prompt), generator=torch.Generator()).tolist()
 
     def scheduled(self, config: Config) -> LoopSchedule:
-        return self.schedule or LoopSchedule.first_choice(config.hidden, self.batch, 2, config.variant().bits)
+        return self.schedule or config.first_schedule(self.batch, "bfloat16")
 
 
 LOADS = {
@@ -164,24 +163,24 @@ class GenerateBench:
         self.report("tuned", self.rate(best), error=self.error(best), **asdict(best.schedule))
 
 
-def transformers_rate(model: Any, compiled: bool, tokens: int = NEW_TOKENS) -> float:
+def transformers_rate(model: Any, compiled: bool) -> float:
     """From the prefill's token to the last. With a static cache, `generate` compiles the step when it is first run."""
     times: list[float] = []
 
-    def enough(given: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        if len(times) in (0, tokens):
+    def note(given: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        if len(times) in (0, NEW_TOKENS):
             torch.cuda.synchronize()
         times.append(time.perf_counter())
-        return given.new_full([1], len(times) > tokens, dtype=torch.bool)
+        return given.new_zeros(1, dtype=torch.bool)
 
     model.generate(
         torch.randint(model.config.vocab_size, (1, Load.prompt), device=model.device),
         max_new_tokens=NEW_TOKENS + 1,
         do_sample=False,
         cache_implementation="static" if compiled else None,
-        stopping_criteria=transformers.StoppingCriteriaList([enough]),
+        stopping_criteria=transformers.StoppingCriteriaList([note]),
     )
-    return tokens / (times[tokens] - times[0])
+    return NEW_TOKENS / (times[NEW_TOKENS] - times[0])
 
 
 @torch.no_grad()
@@ -206,7 +205,7 @@ def main() -> int:
                 bench.report(part, bench.rate(LOADS[part]), error=bench.error(LOADS[part]))
             else:
                 model, compiled = bench.looped.model, part != "transformers"
-                transformers_rate(model, compiled, WARM_UP)
+                transformers_rate(model, compiled)  # It compiles, or cuDNN plans attention for each length.
                 bench.report(part, transformers_rate(model, compiled))
         if options.tune:
             bench.tune(LOADS[parts[0]], options.tune)

@@ -13,7 +13,7 @@ from kernelloop.tasks.decoder.config import DENSE, MIXTURES, WIDE
 
 STACK = Spec("stack", DENSE[2]).tiny()
 MISTAKES = {
-    "skips the last layer": ("step * LINE, part,", "step * LINE, part * (step < 2 * S.layers - 1),"),
+    "skips the last layer": ("T)[0], part,", "T)[0], part * (step < 2 * S.layers - 1),"),
     "ignores the last cached position": ("values, split, position, top", "values, split, position - 1, top"),
     "does not append": ("if split == 0:\n        append", "if split < 0:\n        append"),
 }

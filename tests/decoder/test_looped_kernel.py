@@ -73,7 +73,7 @@ def assert_answer_is_right(spec, tolerance=2e-4, **changes):
 @pytest.mark.parametrize(("batch", "dtype", "tolerance"), [(3, "float32", 2e-4), (1, "bfloat16", 0.06)])
 def test_tall_tiles_that_merge_the_splits_of_heads_that_straddle_them(batch, dtype, tolerance):
     spec = Spec("layer", Config("odd", 1, 144, 72, 6, 2, 24, 100), batch, 200, dtype)
-    assert_answer_is_right(spec, tolerance, mlp_rows=64, late_merge=True)
+    assert_answer_is_right(spec, tolerance, mlp_rows=64, late_merge=True, parts=4)
 
 
 @pytest.mark.usefixtures("races_refused")

@@ -58,6 +58,11 @@ class Variant(Features):
         return self.schedule.late_merge and not self.recurrent
 
     @property
+    def paced(self) -> bool:
+        """An expert's weights are asked for only once they are needed, so there is nothing to pace."""
+        return self.schedule.parts > 2 and not (self.bits or self.mixture or self.overlapped)
+
+    @property
     def some_slide(self) -> bool:
         """Some layers slide, and some do not."""
         return self.window is not None and not all(self.sliding)

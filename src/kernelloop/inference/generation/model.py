@@ -204,9 +204,7 @@ class LoopedModel:
     def _schedule(self, batch: int, context: int) -> LoopSchedule:
         if self.schedule:
             return self.schedule
-        first = LoopSchedule.first_choice(
-            self.config.hidden, batch, self.model.dtype.itemsize, self.config.variant().bits
-        )
+        first = self.config.first_schedule(batch, str(self.model.dtype).removeprefix("torch."))
         if self.device.type == "cuda":
             return self._saved(batch, context).read() or first
         # The interpreter pays for each item, and for each program that waits.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kernelloop.compiler.decoder import Features, Variant, Weights
+from kernelloop.compiler.decoder import Features, LoopSchedule, Variant, Weights
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,9 @@ class Config:
     def variant(self, **options: Any) -> Variant:
         """What to print, for the given fields of `Variant`."""
         return Variant(**vars(self.features) | options, qk_norm=self.qk_norm, experts=self.experts, top_k=self.top_k)
+
+    def first_schedule(self, batch: int, dtype: str) -> LoopSchedule:
+        return LoopSchedule.first_choice(self.hidden, self.head_dim, batch, dtype, self.variant().bits)
 
     def quantised(self, weights: Weights) -> "Config":
         name = self.name if weights == "float" else f"{self.name}-{weights}"

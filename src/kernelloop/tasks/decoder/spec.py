@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from typing import Literal
 
 from kernelloop.compiler.assemble import assemble, piece
-from kernelloop.compiler.decoder import Features, LoopSchedule, Variant
+from kernelloop.compiler.decoder import Features, Variant
 from kernelloop.tasks.decoder.config import Config
 from kernelloop.tasks.task import Task
 
@@ -85,7 +85,7 @@ class Spec:
         variant = config.variant(
             recurrent=self.kind == "recurrent", head=whole or self.kind == "stack_head", whole=whole
         )
-        return replace(variant, schedule=LoopSchedule.first_choice(config.hidden, self.batch, self._item, variant.bits))
+        return replace(variant, schedule=config.first_schedule(self.batch, self.dtype))
 
     @property
     def nbytes(self) -> int:

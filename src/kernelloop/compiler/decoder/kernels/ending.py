@@ -22,7 +22,7 @@ CLEARED = tl.constexpr(8192)  # The words that one item clears.
 @triton.jit
 def leave(chunk, y, M, S: tl.constexpr, T: tl.constexpr):
     """One chunk of the result, in the output's dtype."""
-    x = load_batch(await_stream(M, 2 * S.layers, S), chunk * T.columns, S.hidden, T.columns, T)
+    x = await_stream(2 * S.layers, chunk * T.columns, M, S, T)
     store_batch(y, x, chunk * T.columns, S.hidden, T)
 
 
@@ -31,7 +31,7 @@ def head_item(item, W, M, S: tl.constexpr, T: tl.constexpr):
     row, column = item // S.chunks * T.rows, item % S.chunks * T.columns
     tile = load_tile(W.head, row, column, S.vocab, S.hidden, T)
     gain = load_gain(W.head_norm, column, S.hidden, T.columns)
-    x = load_batch(await_stream(M, 2 * S.layers, S), column, S.hidden, T.columns, T)
+    x = await_stream(2 * S.layers, column, M, S, T)
     line = M.logit_lines + row // T.columns * LINE
     add_and_signal(M.logits, line, project(x, gain, tile, line, row % T.columns == 0, T), row, S.vocab, T)
 

@@ -19,6 +19,7 @@ from .stream import (
     norm_factor,
     project,
     signal,
+    stream_due,
     wait,
     write_stream,
 )
@@ -34,9 +35,12 @@ def qkv_item(item, layer, W, M, A: tl.constexpr, S: tl.constexpr, T: tl.constexp
     if ARCH.generating:
         head = row // A.dim  # Items go group by group, and a checkpoint has all queries first.
         row = first_row(head // (A.group + 2), head % (A.group + 2), A) + row % A.dim
-    tile = load_weights(W.qkv, W.qkv_scale if ARCH.bits else ..., layer, row, column, S.qkv, S.hidden, T)
+    if ARCH.paced:
+        tile = load_weights(W.qkv, layer, row, column, stream_due(2 * layer, column, M, S, T), S.qkv, S.hidden, T)
+    else:
+        tile = load_weights(W.qkv, W.qkv_scale if ARCH.bits else ..., layer, row, column, S.qkv, S.hidden, T)
     gain = load_gain(W.attention_norm + layer * S.hidden, column, S.hidden, T.columns) if ARCH.pre_norm else None
-    x = load_batch(await_stream(M, 2 * layer, S), column, S.hidden, T.columns, T)
+    x = await_stream(2 * layer, column, M, S, T)
     part = project(x, gain, tile, line, measure, T)
     if not ARCH.post_norm and row == 0:
         carry(x, 2 * layer, column, M, S, T)
@@ -127,14 +131,14 @@ def out_item(item, layer, W, C: ARCH.late_merge, M, A: ARCH.late_merge, S: tl.co
     TILES: tl.constexpr = triton.cdiv(S.hidden, T.rows)
     row, chunk = item % TILES * T.rows, item // TILES
     column = chunk * T.columns
-    tile = load_weights(W.out, W.out_scale if ARCH.bits else ..., layer, row, column, S.hidden, S.mixed, T)
+    line, count = M.mixed_lines + (layer * S.mixed_chunks + chunk) * LINE, tl.minimum(S.mixed - column, T.columns)
+    due = (line, count * S.batch * A.splits if ARCH.late_merge else count * S.batch)
+    if ARCH.paced:
+        tile = load_weights(W.out, layer, row, column, due, S.hidden, S.mixed, T)
+    else:
+        tile = load_weights(W.out, W.out_scale if ARCH.bits else ..., layer, row, column, S.hidden, S.mixed, T)
     if ARCH.stream_bias:
         bias = load_bias(W.out_bias + layer * S.hidden, row, chunk, S, T) if ARCH.out_bias else 0.0
-    line, step = M.mixed_lines + (layer * S.mixed_chunks + chunk) * LINE, 2 * layer + 1
-    if ARCH.late_merge:
-        wait(line, A.splits * S.batch * tl.minimum(S.mixed - column, T.columns))
-        x = load_merged(C.partials, column, A, T)
-    else:
-        wait(line, S.batch * tl.minimum(S.mixed - column, T.columns))
-        x = load_batch(M.mixed, column, S.mixed, T.columns, T)
-    write_stream(x, tile, bias if ARCH.stream_bias else ..., step, 0 if ARCH.mixture else ..., row, M, S, T)
+    wait(*due)
+    x = load_merged(C.partials, column, A, T) if ARCH.late_merge else load_batch(M.mixed, column, S.mixed, T.columns, T)
+    write_stream(x, tile, bias if ARCH.stream_bias else ..., 2 * layer + 1, 0 if ARCH.mixture else ..., row, M, S, T)

@@ -20,6 +20,7 @@ from .stream import (
     norm_factor,
     project,
     signal,
+    stream_due,
     wait,
     write_stream,
 )
@@ -34,7 +35,7 @@ def router_item(item, layer, W, M, S: tl.constexpr, T: tl.constexpr):
     row, column = item // S.chunks * T.rows, item % S.chunks * T.columns
     tile = load_tile(W.router + layer * EXPERTS * S.hidden, row, column, EXPERTS, S.hidden, T)
     gain = load_gain(W.mlp_norm + layer * S.hidden, column, S.hidden, T.columns) if ARCH.pre_norm else None
-    x = load_batch(await_stream(M, 2 * layer + 1, S), column, S.hidden, T.columns, T)
+    x = await_stream(2 * layer + 1, column, M, S, T)
     line = M.router_lines + layer * LINE
     part = project(x, gain, tile, line, row == 0, T)
     if not ARCH.post_norm and row == 0:
@@ -84,13 +85,17 @@ def gate_up_item(item, layer, W, M, S: tl.constexpr, T: tl.constexpr):
     else:
         sums = M.gate_up + mlp * T.batch * S.mlp
     row, column = item // S.chunks * T.rows, item % S.chunks * T.columns
-    tile = load_weights(W.gate_up, W.gate_up_scale if ARCH.bits else ..., matrix, row, column, S.mlp, S.hidden, T)
+    if ARCH.paced:
+        due = stream_due(2 * layer + 1, column, M, S, T)
+        tile = load_weights(W.gate_up, matrix, row, column, due, S.mlp, S.hidden, T)
+    else:
+        tile = load_weights(W.gate_up, W.gate_up_scale if ARCH.bits else ..., matrix, row, column, S.mlp, S.hidden, T)
     gain = load_gain(W.mlp_norm + layer * S.hidden, column, S.hidden, T.columns) if ARCH.pre_norm else None
     if ARCH.mixture:
         stream = M.stream + ((2 * layer + 1) * S.batch + choice // TOP_K) * S.hidden  # The router waited for it.
+        x = load_batch(stream, column, S.hidden, T.columns, T)
     else:
-        stream = await_stream(M, 2 * layer + 1, S)
-    x = load_batch(stream, column, S.hidden, T.columns, T)
+        x = await_stream(2 * layer + 1, column, M, S, T)
     line = M.gate_up_lines + (mlp * S.mlp_chunks + row // T.columns) * LINE
     measure = (row % T.columns == 0) & (half == 0) if ARCH.gated else row % T.columns == 0
     part = project(x, gain, tile, line, measure, T)
@@ -119,16 +124,19 @@ def down_item(item, layer, W, M, S: tl.constexpr, T: tl.constexpr):
         matrix, mlp = layer, layer
     row, chunk = item % TILES * T.rows, item // TILES
     column, line = chunk * T.columns, M.gate_up_lines + (mlp * S.mlp_chunks + chunk) * LINE
-    tile = load_weights(W.down, W.down_scale if ARCH.bits else ..., matrix, row, column, S.hidden, S.mlp, T)
+    count = tl.minimum(S.mlp - column, T.columns) * (2 * S.chunks if ARCH.gated else S.chunks)
+    if ARCH.paced:
+        tile = load_weights(W.down, matrix, row, column, (line, count), S.hidden, S.mlp, T)
+    else:
+        tile = load_weights(W.down, W.down_scale if ARCH.bits else ..., matrix, row, column, S.hidden, S.mlp, T)
     if ARCH.stream_bias:
         bias = load_bias(W.down_bias + layer * S.hidden, row, chunk, S, T) if ARCH.mlp_bias else 0.0
+    wait(line, count)
     if ARCH.gated:
-        wait(line, 2 * S.chunks * tl.minimum(S.mlp - column, T.columns))
         gate = load_hidden(2 * mlp, line, column, W if ARCH.mlp_bias else ..., M, S, T)
         up = load_hidden(2 * mlp + 1, line, column, W if ARCH.mlp_bias else ..., M, S, T)
         x = activate(gate) * up
     else:
-        wait(line, S.chunks * tl.minimum(S.mlp - column, T.columns))
         x = activate(load_hidden(mlp, line, column, W if ARCH.mlp_bias else ..., M, S, T))
     if ARCH.mixture:
         x *= tl.load(M.shares + mlp, cache_modifier=".cg")

@@ -32,7 +32,8 @@ class Memory(NamedTuple):
     stream_lines: torch.Tensor
     qkv: torch.Tensor
     qkv_lines: torch.Tensor
-    mixed: torch.Tensor
+    if not ARCH.late_merge:
+        mixed: torch.Tensor
     mixed_lines: torch.Tensor
     gate_up: torch.Tensor
     gate_up_lines: torch.Tensor
@@ -55,7 +56,7 @@ class Memory(NamedTuple):
     if ARCH.nucleus:
         top_logits: torch.Tensor
         scores: torch.Tensor
-    if not ARCH.recurrent:
+    if not ARCH.recurrent and not ARCH.late_merge:
         arrivals: torch.Tensor
     tickets: torch.Tensor
 
@@ -63,8 +64,10 @@ class Memory(NamedTuple):
 def memory_sizes(S):
     """The words of each of the sums, and of each of the counters."""
     steps, line = 2 * S.layers + 1, LINE.value
-    sums = {"stream": steps * S.hidden, "qkv": S.layers * S.qkv, "mixed": S.mixed}  # For each sequence.
-    counters = {"stream_lines": steps * line, "qkv_lines": S.layers * S.groups * line}
+    sums = {"stream": steps * S.hidden, "qkv": S.layers * S.qkv}  # For each sequence.
+    if not ARCH.late_merge:
+        sums["mixed"] = S.mixed
+    counters = {"stream_lines": steps * S.chunks * line, "qkv_lines": S.layers * S.groups * line}
     counters["mixed_lines"] = S.layers * S.mixed_chunks * line
     if ARCH.mixture:
         top_k = S.choices // S.batch
@@ -84,7 +87,7 @@ def memory_sizes(S):
         counters["choice_line"] = line
     if ARCH.nucleus:
         sums |= {"top_logits": S.vocab_chunks, "scores": S.vocab}
-    if not ARCH.recurrent:
+    if not ARCH.recurrent and not ARCH.late_merge:
         counters["arrivals"] = S.layers * S.batch * S.groups
     counters["tickets"] = (S.layers + 1) * len(Stages._fields)  # One for each launch, however the step is cut.
     return {name: S.batch * words for name, words in sums.items()}, counters

@@ -13,9 +13,10 @@ from triton.language.extra.cuda import gdc_wait
 from kernelloop.compiler.specialise import ARCH
 
 from .quantised import any_product, load_quantised
-from .tiles import load_batch, load_gain, load_tile, load_vector, locate, product, span, store_batch, zeros
+from .tiles import load_batch, load_gain, load_tile, load_vector, locate, locate_tile, product, span, store_batch, zeros
 
 LINE = tl.constexpr(32)  # Each counter has a cache line of 32 words. The last 16 are each sequence's sum of squares.
+PARTS = tl.constexpr(ARCH.schedule.parts)
 
 
 @triton.jit
@@ -47,10 +48,30 @@ def norm_factor(line, sequence, S: tl.constexpr):
 
 
 @triton.jit
-def load_weights(stack, scales: ARCH.bits, index, row, column, N: tl.constexpr, K: tl.constexpr, T: tl.constexpr):
+def load_paced(weight, row, column, line, count, N: tl.constexpr, K: tl.constexpr, T: tl.constexpr):
+    """A tile in PARTS parts, with a poll between them for as long as its inputs are not ready.
+
+    Asked for at once, it would fill the queues to L2, ahead of the sums and signals that everyone is waiting for.
+    """
+    pointers, inside = locate_tile(weight, row, column, N, K, T)
+    part = tl.arange(0, T.rows)[:, None] * PARTS // T.rows
+    tile, ready = zeros(T.rows, T.columns).to(weight.dtype.element_ty), False
+    for index in tl.static_range(PARTS):
+        tile = tl.load(pointers, inside & (part == index), tile, eviction_policy="evict_first")
+        if index < PARTS - 1 and not ready:
+            ready = tl.atomic_add(line, 0, sem="acquire") >= count
+    return tile
+
+
+@triton.jit
+def load_weights(
+    stack, scales: ARCH.bits, index, row, column, due: ARCH.paced, N: tl.constexpr, K: tl.constexpr, T: tl.constexpr
+):
     """A tile of one of a stack of [N, K] matrices."""
     if ARCH.bits:
         return load_quantised(stack, scales, index, row, column, N, K, T)
+    elif ARCH.paced:
+        return load_paced(stack + index.to(tl.int64) * N * K, row, column, due[0], due[1], N, K, T)
     else:
         return load_tile(stack + index.to(tl.int64) * N * K, row, column, N, K, T)
 
@@ -69,10 +90,17 @@ def additions(step, S: tl.constexpr):
 
 
 @triton.jit
-def await_stream(M, step, S: tl.constexpr):
-    """The residual stream after `step` half layers, once every tile has added to it."""
-    wait(M.stream_lines + step * LINE, S.hidden * additions(step, S))
-    return M.stream + step * S.batch * S.hidden
+def stream_due(step, column, M, S: tl.constexpr, T: tl.constexpr):
+    """The counter of one chunk of the stream after `step` half layers, and its count once every tile has added."""
+    line = M.stream_lines + (step * S.chunks + column // T.columns) * LINE
+    return line, tl.minimum(S.hidden - column, T.columns) * additions(step, S)
+
+
+@triton.jit
+def await_stream(step, column, M, S: tl.constexpr, T: tl.constexpr):
+    """That chunk, once it is complete."""
+    wait(*stream_due(step, column, M, S, T))
+    return load_batch(M.stream + step * S.batch * S.hidden, column, S.hidden, T.columns, T)
 
 
 @triton.jit
@@ -111,7 +139,7 @@ def write_stream(
     else:
         if ARCH.branch_scale:
             part *= ARCH.branch_scale
-        add_and_signal(M.stream + start, M.stream_lines + step * LINE, part, row, S.hidden, T)
+        add_and_signal(M.stream + start, stream_due(step, row, M, S, T)[0], part, row, S.hidden, T)
 
 
 @triton.jit
@@ -136,7 +164,7 @@ def post_norm_item(chunk, step, gains, M, S: tl.constexpr, T: tl.constexpr):
     branch = load_batch(M.branch + start, column, S.hidden, T.columns, T)
     x += branch * gain * tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / S.hidden + S.eps)
     store_batch(M.stream + start, x, column, S.hidden, T)
-    signal(M.stream_lines + step * LINE, tl.minimum(S.hidden - column, T.columns) * additions(step, S))
+    signal(*stream_due(step, column, M, S, T))
 
 
 @triton.jit
@@ -154,4 +182,4 @@ def enter(chunk, x, W: ARCH.whole, M, S: tl.constexpr, T: tl.constexpr):
     else:
         first = load_batch(x, column, S.hidden, T.columns, T)
     store_batch(M.stream, first, column, S.hidden, T)
-    signal(M.stream_lines, tl.minimum(S.hidden - column, T.columns) * additions(0, S))
+    signal(*stream_due(0, column, M, S, T))

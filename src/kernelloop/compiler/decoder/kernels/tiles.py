@@ -45,14 +45,21 @@ def span(start, N: tl.constexpr, SIZE: tl.constexpr):
 
 
 @triton.jit
-def load_tile(weight, row, column, N: tl.constexpr, K: tl.constexpr, T: tl.constexpr, PACKED: tl.constexpr = 1):
-    """Of an [N, K] matrix with PACKED columns to an element. Weights are read once, so L2 need not keep them."""
+def locate_tile(weight, row, column, N: tl.constexpr, K: tl.constexpr, T: tl.constexpr, PACKED: tl.constexpr = 1):
+    """Pointers to a tile of an [N, K] matrix with PACKED columns to an element, and their mask."""
     corner = weight + row.to(tl.int64) * (K // PACKED) + column // PACKED
     inside = span(row, N, T.rows)[1][:, None] & span(column // PACKED, K // PACKED, T.columns // PACKED)[1][None, :]
     # Each thread takes 8 columns, as it does of the activations: else the tile would detour through shared memory.
     columns = tl.max_contiguous(tl.arange(0, T.columns // PACKED), max(8 // PACKED, 1))
     offsets = tl.arange(0, T.rows)[:, None] * (K // PACKED) + columns[None, :]
-    return tl.load(corner + offsets, inside, 0, eviction_policy="evict_first")
+    return corner + offsets, inside
+
+
+@triton.jit
+def load_tile(weight, row, column, N: tl.constexpr, K: tl.constexpr, T: tl.constexpr, PACKED: tl.constexpr = 1):
+    """Weights are read once, so L2 need not keep them."""
+    pointers, inside = locate_tile(weight, row, column, N, K, T, PACKED)
+    return tl.load(pointers, inside, 0, eviction_policy="evict_first")
 
 
 @triton.jit
