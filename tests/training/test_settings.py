@@ -55,9 +55,9 @@ def test_data_may_be_a_suite_whose_decoder_tasks_keep_their_sizes():
     assert {task.spec.dtype for task in job.tasks(None)} == {"float32"}
 
 
-@pytest.mark.parametrize("name", ["smoke", "quickstart", "micro", "mini"])
+@pytest.mark.parametrize("name", ["smoke", "quickstart", "micro", "mini", "release"])
 def test_trl_accepts_every_built_in_recipe(name, tmp_path):
-    assert set(built_in()) == {"smoke", "quickstart", "micro", "mini"}
+    assert set(built_in()) == {"smoke", "quickstart", "micro", "mini", "release"}
     recipe = load_recipe(name)
     assert not sft.arguments(recipe.sft, tmp_path, "cpu").gradient_checkpointing
     args = grpo.arguments(recipe.grpo, tmp_path, "cpu")
