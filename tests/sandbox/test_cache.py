@@ -73,7 +73,7 @@ def test_inductors_code_is_kept_but_not_its_time(gpu_judge, folder):
             verdict = compiling.judge(RELU, mapped(RELU_OF_X))
             assert verdict.correct and verdict.baseline_ms > 0, verdict.message
             assert compiling.backend._cache._disk.get(compiling.backend._cache._key(RELU, "compiled"))
-        assert len(list(folder.iterdir())) == 3
+        assert len(list(folder.iterdir())) == 4  # The trace, the graph, the admission and the code.
 
 
 @pytest.mark.gpu

@@ -165,3 +165,10 @@ def test_the_compiled_baseline_fuses_what_eager_does_not(gpu_judge):
         compiled = judge.judge(*pair)
     assert compiled.correct, compiled.message
     assert compiled.baseline_ms < gpu_judge.judge(*pair).baseline_ms
+
+
+def test_a_process_that_ends_before_the_answer_runs_is_the_judges_failure(live):
+    """As when others hold all of the GPU's memory. Here the task ends it, in that one process alone."""
+    there = "any('live_child' in frame.filename for frame in __import__('traceback').extract_stack())"
+    verdict = live.judge(task("x.relu()", f"1 / 0 if {there} else torch.randn(8)"), mapped(RELU_OF_X))
+    assert verdict.status == "judge_error" and "ZeroDivisionError" in verdict.message, verdict.message

@@ -52,6 +52,8 @@ TASK_TIMEOUTS = 5
 """Admission runs the reference some twenty times, and may take this many times the time limit."""
 PATIENCE_SECONDS, PATIENCE_CALLS = 3.0, 1000
 """One call may take so long, and then as long as so many of the reference's: a hang holds up the whole GPU."""
+STEP_SECONDS = 3e-4
+"""Added for each step of a plan, since replaying it is our own work."""
 OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|ALLOCATION_FAILED")
 
 Result = Calibration | Measurement | BaselineTime | Baselines
@@ -211,7 +213,10 @@ class Worker:
     @contextlib.contextmanager
     def _guard(self, job: CheckAnswer) -> Iterator[None]:
         """Held while the answer runs."""
-        patience = PATIENCE_SECONDS + PATIENCE_CALLS * job.calibration.seconds if self.gpu and job.plan else math.inf
+        patience = math.inf
+        if self.gpu and job.plan:
+            patience = PATIENCE_SECONDS + PATIENCE_CALLS * job.calibration.seconds
+            patience += STEP_SECONDS * len(job.plan.forward)
         try:
             with (
                 self.watchdog.limit(patience, Status.TIMEOUT, "one call of the answer"),

@@ -36,7 +36,7 @@ def scratch_slots(
     free: dict[int, list[int]] = defaultdict(list)
     for place, views in enumerate([*(step.tensors for step in steps), outputs]):
         numbers = {view.storage for view in views if plan.storages[view.storage].role == "scratch"} - made
-        for number in sorted(numbers - slots.keys()):
+        for number in sorted(numbers.difference(slots)):  # `- slots.keys()` would go through all of them.
             size = plan.storages[number].nbytes
             if free[size] and number not in final:
                 slots[number] = free[size].pop()
@@ -60,9 +60,16 @@ class Execution:
             memory = {slot: arena.slot(slot) for slot in set(slots.values())}
             self.storages |= {number: memory[slot] for number, slot in slots.items()}
         self._direct: set[int] = set()
+        self._views: dict[tuple[int, object], Tensor] = {}
 
     def tensor(self, view: View) -> Tensor:
-        return typed(self.storages[view.storage], view.dtype, view.shape, view.stride, view.offset)
+        """Views of a slot are kept, since a long plan takes the same few again and again."""
+        memory, layout = self.storages[view.storage], (view.dtype, view.shape, view.stride, view.offset)
+        if view.storage in self._direct:
+            return typed(memory, *layout)
+        if (key := (id(memory), layout)) not in self._views:
+            self._views[key] = typed(memory, *layout)
+        return self._views[key]
 
     def launch(self, step: Launch, config: LaunchConfig) -> None:
         self.zero(step, config.zeroed)

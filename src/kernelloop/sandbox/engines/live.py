@@ -14,7 +14,7 @@ from kernelloop.sandbox.engines.base import Outcome, Tensors, TimedCall
 from kernelloop.sandbox.engines.live_protocol import Exchange, Order, Report
 from kernelloop.sandbox.process.wire import Broken, Channel
 from kernelloop.sandbox.protocol import policy
-from kernelloop.sandbox.protocol.jobs import SILENT
+from kernelloop.sandbox.protocol.jobs import NOT_STARTED, SILENT
 from kernelloop.sandbox.protocol.products import Product
 from kernelloop.sandbox.record.tensors import copy_strided
 from kernelloop.sandbox.types import Policy, Refusal, Status, StepProfile
@@ -40,8 +40,11 @@ class Live:
     def _connect(self) -> Exchange:
         if self._exchange is None:
             self._exchange = Exchange(self._trace, self._device, POISONS[2])
-            self._channel.send("attach", fds=[self._exchange.memory.fd])
-            self._round_trip = statistics.median(self._ask("rehearse")[1] for _ in range(REHEARSALS))
+            try:
+                self._channel.send("attach", fds=[self._exchange.memory.fd])
+                self._round_trip = statistics.median(self._ask("rehearse")[1] for _ in range(REHEARSALS))
+            except (Broken, Refusal) as error:  # None of the answer has run yet.
+                raise Refusal(Status.JUDGE_ERROR, f"{NOT_STARTED}: {error}") from None
             with self._away():
                 self._ask("load")
         return self._exchange

@@ -13,6 +13,7 @@ Text = Annotated[str, Field(max_length=20_000)]
 MIN_TASK_SECONDS = 60
 """A short limit for answers does not make tasks bad."""
 SILENT = "the answer's process stopped answering"
+NOT_STARTED = "the process for the answer did not start"
 
 
 class Target(Record):

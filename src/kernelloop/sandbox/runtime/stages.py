@@ -15,6 +15,7 @@ from kernelloop.sandbox.process.wire import Broken, Message
 from kernelloop.sandbox.protocol import memory, messages, policy
 from kernelloop.sandbox.protocol.jobs import (
     MIN_TASK_SECONDS,
+    NOT_STARTED,
     SILENT,
     AdmitTask,
     Assignment,
@@ -224,6 +225,8 @@ class StageRunner:
             result = reply.result
             assert isinstance(result, Measurement | OutOfMemory | Failure)
             if isinstance(result, Failure):
+                if child and result.status is Status.JUDGE_ERROR and result.message.startswith(NOT_STARTED):
+                    raise Refusal(Status.JUDGE_ERROR, f"{result.message}. {child.stop(dying=True).output[-600:]}")
                 if child and result.message == SILENT and (ending := child.stop(dying=True)).reason:
                     raise Refusal(Status.RUNTIME_ERROR, f"the answer's process {ending.reason}. {ending.output[-300:]}")
                 if result.status in (Status.BAD_TASK, Status.JUDGE_ERROR):
