@@ -64,6 +64,13 @@ def test_tensor_core_tiles_in_bfloat16_with_heads_that_straddle_them(strict):
     assert failures(strict, [Spec("layer", config, batch=3, context=150)]) == {}
 
 
+@pytest.mark.slow
+def test_the_schedule_of_full_size_models_at_batch_1(strict):
+    spec = Spec("step", replace(WIDE[2].tiny(), layers=1, hidden=272, head_dim=64), context=150)
+    assert spec.variant.paced and spec.variant.late_merge
+    assert failures(strict, [spec]) == {}
+
+
 def test_mistakes_at_depth_are_wrong(strict):
     assert_mistakes_are_wrong(strict, STACK)
 
