@@ -59,6 +59,9 @@ POINTWISE = {
     "table": task("x * torch.tensor([1.0, 2.0, 4.0], device=x.device)", (5, 3)),
     "same_twice": task("h = x.exp(); h, h.t(), x", (5, 7)),
     "update": task("y[:, 2] = x.relu(); x.mul_(2); y.sum(1)", (4,), (4, 6)),
+    "cache": task(
+        "y[:, :, 5:6] = x * 2; z[:, :, w] = x; y.sum(2) + z.amax(2)", (2, 3, 1, 4), *[(2, 3, 9, 4)] * 2, labels(9, 1)
+    ),
     "embedding": task("self.e(x) * 2 + y[x[:, 0]][:, None]", labels(11, 3, 5), (11, 9), e="nn.Embedding(11, 9)"),
     "gather": task("x.softmax(1).gather(1, y)", (6, 19), labels(19, 6, 3)),
     "scatter_add": task("torch.zeros_like(x).index_add(0, y, z * 2) + x", (7, 5), labels(7, 19), (19, 5)),

@@ -13,7 +13,17 @@ from kernelloop import Judge, Settings, Task
 from kernelloop.compiler import Compiler, KernelSchedule, NoRule
 
 QUICK = ["slices", "update", "layer_norm", "cross_entropy", "conv_pool", "attention"]
-SLOW = ["integers", "half", "embedding", "scatter_add", "split_softmax", "channels_last_norm", "cumsum", "argmax"]
+SLOW = [
+    "cache",
+    "integers",
+    "half",
+    "embedding",
+    "scatter_add",
+    "split_softmax",
+    "channels_last_norm",
+    "cumsum",
+    "argmax",
+]
 SLOW += ["pools", "mlp", "gated", "depthwise", "transposed_few", "transposed_pool", "conv_group_norm", "gru"]
 
 

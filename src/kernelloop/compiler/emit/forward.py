@@ -41,11 +41,15 @@ class ForwardWriter:
                 if last_read[read] == place and read in self._held:
                     self._names.taken.discard(self._held.pop(read))
         for target, new in program.updates:
-            self.lines.append(f"{self._text(target)}.copy_({self._text(new)})")
+            if self._text(target) != self._text(new):
+                self.lines.append(f"{self._text(target)}.copy_({self._text(new)})")
         return [self._text(output) for output in program.outputs]
 
     def _launch(self, kernel: FusedKernel, name: str) -> None:
         for tensor in kernel.writes:
+            if tensor in self._steps.in_place:
+                self._held[tensor] = self._text(tensor.args[0])
+                continue
             self._allocate(tensor)
             if isinstance(tensor.op, ops.Scatter):
                 base = tensor.args[0]

@@ -37,7 +37,7 @@ def apply(function: str, *operands: Operand) -> Tensor:
 
 
 def add(a: Operand, b: Operand) -> Tensor:
-    return a if isinstance(a, Tensor) and a.is_float and b == 0 else apply("add", a, b)
+    return a if isinstance(a, Tensor) and _is_neutral(b, 0, a) else apply("add", a, b)
 
 
 def sub(a: Operand, b: Operand) -> Tensor:
@@ -45,7 +45,7 @@ def sub(a: Operand, b: Operand) -> Tensor:
 
 
 def mul(a: Operand, b: Operand) -> Tensor:
-    return a if isinstance(a, Tensor) and a.is_float and b == 1 else apply("mul", a, b)
+    return a if isinstance(a, Tensor) and _is_neutral(b, 1, a) else apply("mul", a, b)
 
 
 def div(a: Operand, b: Operand) -> Tensor:
@@ -194,6 +194,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def resized(shape: Ints, dim: int, size: int) -> Ints:
     return tuple(size if axis == dim % len(shape) else old for axis, old in enumerate(shape))
+
+
+def _is_neutral(value: Operand, neutral: int, x: Tensor) -> bool:
+    return value == neutral and (x.is_float or (type(value) is int and x.dtype == "int64"))
 
 
 def _view(op: ops.Reindex, x: Tensor, shape: Sequence[int]) -> Tensor:

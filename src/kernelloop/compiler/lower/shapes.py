@@ -140,6 +140,12 @@ rule("constant_pad_nd")(lambda x, pad, value, out: _pad(x, pad, "constant", valu
 def _slice_scatter(x: Tensor, src: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
     dim %= x.rank
     kept, index, src = range(x.shape[dim])[start:end:step], iota(x.shape, dim), convert(src, x.dtype)
+    if src.shape == x.shape:
+        return src
+    if isinstance(x.op, ops.Source) and 4 * src.numel <= x.numel:  # As a cache is written, which can be done in place.
+        places = [iota(src.shape, axis) for axis in range(x.rank)]
+        places[dim] = add(mul(places[dim], step), kept.start)
+        return Tensor(ops.Scatter(False), (x, src, *places), x.shape, x.dtype)
     inside = apply("and", apply("ge", index, kept.start), apply("lt", index, kept.stop))
     if step > 1:
         inside = apply("and", inside, apply("eq", apply("remainder", sub(index, kept.start), step), 0))
@@ -151,8 +157,8 @@ def _slice_scatter(x: Tensor, src: Tensor, dim: int, start: int | None, end: int
 
 @rule("select_scatter")
 def _select_scatter(x: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
-    chosen = apply("eq", iota(x.shape, dim), index % x.shape[dim])
-    return where(chosen, reshape(src, build.resized(x.shape, dim, 1)), x)
+    index %= x.shape[dim]
+    return _slice_scatter(x, reshape(src, build.resized(x.shape, dim, 1)), dim, index, index + 1, 1)
 
 
 @rule("gather")

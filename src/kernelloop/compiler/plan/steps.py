@@ -1,6 +1,6 @@
 """A whole answer as steps, for one schedule."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -35,6 +35,8 @@ class AnswerPlan:
         program = choose_methods(program, chooser, self.strides, budget)
         program = split_reductions(program, chooser, self.strides)
         self.program = self._with_layouts(program, outputs)
+        self.in_place = self._scatters_in_place()
+        """The source that each of these scatters writes to. Nothing else reads what it held before."""
         self.steps: list[Step] = fuse(self.program, self.strides)
         self.shared: dict[int, SharedKernel] = {}
         """By a step's place."""
@@ -58,6 +60,16 @@ class AnswerPlan:
             own = not isinstance(new.base.op, ops.Source | ops.HostView) and self.strides.is_strided(new)
             updates.append((target, new if own else copied(new, range(new.rank))))
         return Computation(tuple(outputs), tuple(updates))
+
+    def _scatters_in_place(self) -> dict[Tensor, Tensor]:
+        updates = [(target, new) for target, new in self.program.updates if isinstance(new.op, ops.Scatter)]
+        updates = [pair for pair in updates if all(pair[1] is not output.base for output in self.program.outputs)]
+        uses = self.program.uses() if updates else Counter()
+        return {
+            new: new.args[0]
+            for target, new in updates
+            if new.args[0].op == target.op and uses[new.args[0]] == 1 and self.strides(new) == self.strides(target)
+        }
 
     def _share_kernels(self, chooser: Chooser) -> list[Unit]:
         known: dict[tuple[object, ...], SharedKernel] = {}
