@@ -69,8 +69,8 @@ POINTWISE = {
 }
 REDUCTIONS = {
     "softmax": task("x.softmax(-1)", (5, 37)),
-    "long_softmax": task("x.log_softmax(-1)", (3, 5001)),
-    "split_softmax": task("x.softmax(-1)", (1, 20001)),
+    "long_softmax": task("x.log_softmax(-1)", (2, 33001)),
+    "split_softmax": task("x.softmax(-1)", (1, 40001)),
     "channel_softmax": task("x.softmax(1)", IMAGE),
     "layer_norm": task("self.n(x + y), x + y", (3, 5003), (3, 5003), n="nn.LayerNorm(5003)"),
     "group_norm": task("self.n(x).relu()", (2, 6, 5, 7), n="nn.GroupNorm(2, 6)"),
@@ -78,6 +78,7 @@ REDUCTIONS = {
     "variance": task("(x + 100).var(), x.std(0)", (601, 35)),
     "columns": task("x.sum(1), x.amax((0, 2)), (1 + x / 9).prod(2)", (3, 300, 17)),
     "argmax": task("x.argmax(1), *x.min(0), (x > 2).any(1)", (37, 41)),
+    "long_argmax": task("x.round().argmax(1), *x.round().min(0), x.argmin()", (7, 5003)),
     "cumsum": task("x.cumsum(1), (1 + x / 9).cumprod(0)", (5, 2500)),
     "reverse_cumsum": task("x.flip(1).cumsum(1).flip(1)", (5, 37)),
     "pools": task(
@@ -103,6 +104,11 @@ PRODUCTS = {
     "wide_conv": task("self.c(x).relu()", (2, 32, 7, 15), c="nn.Conv2d(32, 24, 3, padding=1)"),
     "wide_transposed": task("self.c(x).softmax(1)", (1, 32, 2, 8, 16), c="nn.ConvTranspose3d(32, 16, 3, 2, 1, 1)"),
     "large_conv": task("self.c(x).relu()", (2, 3, 93, 95), c="nn.Conv2d(3, 5, 3)"),
+    "long_conv": task("F.conv2d(x, y, padding=1).relu()", (3, 5, 30, 30), (4, 5, 30, 30)),
+    "last_depthwise": task(
+        "self.c(x).relu()", "torch.randn(2, 5, 7, 6).permute(0, 3, 1, 2)", c="nn.Conv2d(6, 6, 3, groups=6)"
+    ),
+    "one_pixel": task("self.c(x).logsumexp(1)", (1, 2, 3), c="nn.Conv1d(2, 6, 2, 3)"),
     "conv1d": task("self.c(x).relu()", (2, 32, 41), c="nn.Conv1d(32, 24, 3, 2, 2, 3)"),
     "conv3d": task("self.c(x).tanh()", (2, 4, 5, 6, 7), c="nn.Conv3d(4, 6, (2, 3, 3), (1, 2, 1), 1, groups=2)"),
     "same_padding": task("self.c(x).relu()", IMAGE, c="nn.Conv2d(3, 8, (2, 3), padding='same')"),

@@ -22,9 +22,19 @@ SLOW = [
     "split_softmax",
     "channels_last_norm",
     "cumsum",
-    "argmax",
+    "long_argmax",
 ]
-SLOW += ["pools", "mlp", "gated", "depthwise", "transposed_few", "transposed_pool", "conv_group_norm", "gru"]
+SLOW += [
+    "pools",
+    "mlp",
+    "gated",
+    "one_pixel",
+    "depthwise",
+    "transposed_few",
+    "transposed_pool",
+    "conv_group_norm",
+    "gru",
+]
 
 
 def compiled(judge, source, policy="library"):
@@ -63,6 +73,7 @@ def test_the_first_choice_is_correct(judge, name):
         ("wide_transposed", "tma_swapped"),
         ("transposed_conv", "fused"),
         ("conv_group_norm", "fused_twice"),
+        ("long_conv", "unfolded"),
         ("split_depth", "swapped"),
     ],
 )

@@ -128,7 +128,7 @@ def test_attention_skips_only_the_keys_that_are_hidden(judge, mask, causal):
 
 @pytest.mark.parametrize("forward", ["x.var(1)", "x.logsumexp(1)", "x.mean()", "x.t().contiguous().std(0)"])
 def test_a_reduction_in_two_stages_equals_one(judge, forward):
-    graph = judge.graph(Task("long", task(forward, (2, 20011))))
+    graph = judge.graph(Task("long", task(forward, (2, 40011))))
     check(graph, random.Random(0))
     plan = AnswerPlan(lower(graph), [graph.specs()[graph.outputs[0].name]], {}, {})
     assert any(getattr(each.op, "chunk", 0) for each in plan.program.tensors())

@@ -1,5 +1,6 @@
 """Tiles that the tensor memory accelerator (TMA) copies, which spends no registers on addresses or masks."""
 
+import math
 from typing import NamedTuple
 
 from kernelloop.compiler.emit.body import Body
@@ -65,7 +66,9 @@ class Descriptors:
         if not (isinstance(pixel, Var) and isinstance(lane, Var)) or order[-1] != 1 or strides[1] != 1:
             return None
         rows = self._body.bindings[pixel]
-        if rows.block != pixel.size or not self._aligned(image, tuple(strides[axis] for axis in order[:-1])):
+        if not rows.block == pixel.size == math.prod(box[:-1]) or not self._aligned(
+            image, tuple(strides[axis] for axis in order[:-1])
+        ):
             return None
         descriptor = Descriptor(image, *(tuple(each[axis] for axis in order) for each in (image.shape, strides)), box)  # type: ignore[call-arg]
         corner = [self._body.index(rest).text for _, rest in parts]

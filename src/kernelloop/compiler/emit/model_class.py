@@ -41,15 +41,16 @@ def model_class(source: str, weights: Iterable[str]) -> ModelClass:
     if not needed:
         empty = "def __init__(self, *args, **kwargs):\n    super().__init__()"
         return ModelClass((), "nn.Module", (empty,), tuple(parameters), frozenset())
+    runs_layers = len(classes) == 1 or _may_run_layers(classes)
     plain = {ast.unparse(base) for base in bases} <= MODULE
     kept = _needed_members(members, needed) if plain else list(members.values())
     for node in (node for member in kept for node in ast.walk(member)):
-        if isinstance(node, ast.Call) and ast.unparse(node.func) == "super":
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "super":
             node.args = []
         elif isinstance(node, ast.Name) and node.id == "Model":
             node.id = "ModelNew"
     wanted = set().union(*map(_free_names, [*kept, *([] if plain else bases)]))
-    if not _may_run_layers(tree, classes):
+    if not runs_layers:
         tree = ast.Module([_without_forward(node) for node in tree.body], [])
     tree.body = [part for node in tree.body for part in _one_import_each(node)]
     definitions = definitions_for(tree, wanted)
@@ -63,7 +64,7 @@ def _flattened(classes: dict[str, ast.ClassDef]) -> tuple[dict[str, ast.stmt], l
     members: dict[str, ast.stmt] = {}
     current, seen = classes["Model"], {"Model"}
     while True:
-        own = {name: copy.deepcopy(node) for node in current.body if (name := _member_name(node))}
+        own = {name: node for node in current.body if (name := _member_name(node))}
         members = own | members
         base = ast.unparse(current.bases[0]) if len(current.bases) == 1 else ""
         if "__init__" in own or base not in classes or base in seen:
@@ -103,12 +104,12 @@ def _needed_members(members: dict[str, ast.stmt], needed: set[str]) -> list[ast.
 
 
 def _names_member(node: ast.AST) -> bool:
-    return isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls", "Model")
+    return isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in ("self", "cls", "Model")
 
 
 def _hands_on_self(tree: ast.AST) -> bool:
     """Code that is given the module itself may read any of its attributes."""
-    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and ast.unparse(node.func) != "super")
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and getattr(node.func, "id", "") != "super")
     return any(isinstance(arg, ast.Name) and arg.id == "self" for call in calls for arg in call.args)
 
 
@@ -119,7 +120,7 @@ def _free_names(node: ast.AST) -> set[str]:
     return (names_in(node) - local) | names_in(node.args)
 
 
-def _may_run_layers(tree: ast.Module, classes: dict[str, ast.ClassDef]) -> bool:
+def _may_run_layers(classes: dict[str, ast.ClassDef]) -> bool:
     """Whether a constructor may call a layer, as one does that measures a layer's output on a made-up input."""
     methods = [node for each in classes.values() for node in each.body if isinstance(node, ast.FunctionDef)]
     names = {method.name for method in methods} - {"forward"}

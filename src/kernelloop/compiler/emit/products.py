@@ -245,6 +245,8 @@ class Products:
     def _narrowed(self, tile: Expression, at: Indices) -> Expression:
         """Without the axes that the product does not have, along which every lane holds the same."""
         axes = self._body.axes(vars_of(at))
+        if not axes:
+            return Expression(f"tl.max({tile.text})")
         for axis in tile.axes.keys() - axes.keys():
             tile = Expression(f"tl.max({tile.text}, {axis}, keep_dims=True)", axes)
         return tile

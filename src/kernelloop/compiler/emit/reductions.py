@@ -111,6 +111,8 @@ class Reductions:
         lanes = {}
         for each in tensors:
             start = _neutral(_kind(each), each)
+            if each in partners.values() and _kind(each).startswith("arg"):
+                start = "0"  # Stays only where every term is the worst that there is, and then the first is the answer.
             lanes[each] = self._filled(f"lane_{noun(each)}", start, axes, working_type(each))
         with self.each_tile():
             for each in tensors:
@@ -131,8 +133,15 @@ class Reductions:
         return found
 
     def _online(self, kind: str, terms: Expression, center: str, total: str) -> None:
-        """Welford's update of a mean and its squares, or the online softmax's of a maximum and its exponentials."""
+        """Updates an extreme and its place, a mean and its squares as Welford does, or an online softmax."""
         body = self._body
+        if kind.startswith("arg"):
+            mask = body.mask(frozenset({self._across}))
+            test = f"{terms.text} {'>' if kind == 'argmax' else '<'} {center}"
+            better = body.assign("better", Expression(f"({test}) & {mask.text}" if mask else test)).text
+            body.add(f"{center} = tl.where({better}, {terms.text}, {center})")
+            body.add(f"{total} = tl.where({better}, {self._across.name}, {total})")
+            return
         if kind == "squares":
             delta = body.assign("delta", self._masked(Expression(f"{terms.within(SUM)} - {center}"), "0.0")).text
             body.add(f"{center} += {delta} * (1.0 / ({self._start} // {self._block} + 1))")
@@ -148,6 +157,10 @@ class Reductions:
 
     def _joined(self, center: Tensor, total: Tensor, lanes: dict[Tensor, Expression]) -> tuple[Expression, Expression]:
         body, centers, totals = self._body, lanes[center], lanes[total]
+        if _kind(total).startswith("arg"):
+            middle = body.assign(noun(center), self._folded(_kind(center), centers))
+            terms = f"tl.where({centers.text} == {middle.text}, {totals.text}, {self._across.size - 1})"
+            return middle, body.assign(noun(total), self._folded("min", Expression(terms, centers.axes)))
         if _kind(total) == "exps":
             middle = body.assign(noun(center), self._folded("max", centers))
             terms = f"{totals.text} * tl.exp({centers.text} - {finite(middle.text)})"
@@ -178,7 +191,11 @@ class Reductions:
         if len(tensor.args) > 1:
             center = self._values.named(tensor.args[1], at, guards)
             axes = {**center.axes, **value.axes}
-            if kind == "exps":
+            if kind.startswith("arg"):
+                place = self._body.index(self._across.index)
+                found = f"{value.within(SUM)} == {center.text}"
+                value = Expression(f"tl.where({found}, {place.text}, {self._across.size - 1})", {**axes, **place.axes})
+            elif kind == "exps":
                 peak = finite(center.text) if self._frame.part else center.text
                 value = Expression(f"tl.exp({value.within(SUM)} - {peak})", axes)
             else:
@@ -198,14 +215,17 @@ class Reductions:
         )
 
     def _folded(self, kind: str, terms: Expression) -> Expression:
-        arguments = f"{terms.text}, {self._axis}" + (", multiply" if kind == "prod" else "")
-        function = {"prod": "reduce", "max": "max", "min": "min"}.get(kind, "sum")
-        kept = ", keep_dims=True" if self._body.rank == 2 else ""
-        return Expression(f"tl.{function}({arguments}{kept})", self._without_axis(terms.axes))
+        axes = self._without_axis(terms.axes)
+        arguments = f"{terms.text}, {self._axis if axes or self._body.rank == 1 else None}" + (
+            ", multiply" if kind == "prod" else ""
+        )
+        function = {"prod": "reduce", "max": "max", "min": "min", "argmax": "min", "argmin": "min"}.get(kind, "sum")
+        kept = ", keep_dims=True" if axes else ""
+        return Expression(f"tl.{function}({arguments}{kept})", axes)
 
     def _accumulate(self, kind: str, total: Expression, value: Expression) -> None:
-        if kind in ("max", "min"):
-            self._body.add(f"{total.text} = tl.{kind}imum({total.text}, {value.text})")
+        if kind in ("max", "min", "argmax", "argmin"):
+            self._body.add(f"{total.text} = tl.{'max' if kind == 'max' else 'min'}imum({total.text}, {value.text})")
         else:
             self._body.add(f"{total.text} {'*' if kind == 'prod' else '+'}= {value.text}")
 
@@ -241,7 +261,7 @@ def _kind(reduction: Tensor) -> str:
 
 
 def _neutral(kind: str, like: Tensor) -> str:
-    if kind in ("max", "min"):
+    if kind in ("max", "min", "argmax", "argmin"):
         sign = "-" if kind == "max" else ""
         return f'float("{sign}inf")' if like.is_float else "-(2**63)" if sign else "2**63 - 1"
     return ("1" if kind == "prod" else "0") + (".0" if like.is_float else "")

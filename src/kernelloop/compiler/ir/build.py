@@ -171,10 +171,13 @@ def reduce(kind: ops.ReductionKind, x: Tensor, dims: Iterable[int], serial: bool
         args = x, reduce("mean", x, dims).named("mean")
     if kind == "exps":
         args = x, reduce("max", x, dims).named("peak")
+    if kind in ("argmax", "argmin"):
+        args = x, reduce("max" if kind == "argmax" else "min", x, dims)
+    dtype = "int64" if kind in ("argmax", "argmin") else x.dtype
     if not dims:
-        return fill(kind == "exps", x.dtype, x.shape) if len(args) > 1 else x
+        return fill(kind == "exps", dtype, x.shape) if len(args) > 1 else x
     shape = tuple(1 if axis in dims else size for axis, size in enumerate(x.shape))
-    return Tensor(ops.Reduce(kind, dims, serial), args, shape, x.dtype)
+    return Tensor(ops.Reduce(kind, dims, serial), args, shape, dtype)
 
 
 def center(statistic: Tensor, x: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 _serials = itertools.count()
 
@@ -43,32 +42,37 @@ class Mod:
 Atom = Var | Div | Mod
 
 
-@dataclass(frozen=True)
 class Index:
-    """A constant plus whole multiples of atoms."""
+    """A constant plus whole multiples of atoms. It never changes. Planning makes thousands, so it is kept lean."""
 
-    terms: tuple[tuple[Atom, int], ...] = ()
-    constant: int = 0
+    __slots__ = ("_hash", "bounds", "constant", "terms", "vars")
+
+    def __init__(self, terms: tuple[tuple[Atom, int], ...] = (), constant: int = 0) -> None:
+        self.terms, self.constant, self._hash = terms, constant, hash((terms, constant))
+        low = high = constant
+        used: list[Var] = []
+        for atom, factor in terms:
+            if isinstance(atom, Var):
+                first, last = 0, atom.size - 1
+                used.append(atom)
+            else:
+                first, last = _bounds(atom)
+                used += atom.of.vars
+            if factor < 0:
+                first, last = last, first
+            low, high = low + factor * first, high + factor * last
+        self.vars: frozenset[Var] = frozenset(used)
+        self.bounds = low, high
+        """No value is below the first, or above the second."""
 
     def __hash__(self) -> int:
         return self._hash
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.terms, self.constant))
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
 
-    @cached_property
-    def vars(self) -> frozenset[Var]:
-        return frozenset().union(*({atom} if isinstance(atom, Var) else atom.of.vars for atom, _ in self.terms))
-
-    @cached_property
-    def bounds(self) -> tuple[int, int]:
-        """No value is below the first, or above the second."""
-        low = high = self.constant
-        for atom, factor in self.terms:
-            ends = [factor * end for end in _bounds(atom)]
-            low, high = low + min(ends), high + max(ends)
-        return low, high
+    def __repr__(self) -> str:
+        return f"Index({self.terms}, {self.constant})"
 
     @property
     def atom(self) -> Atom | None:
@@ -77,8 +81,8 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
-            return Index(self.terms, self.constant + other)
-        return total((self, other))
+            return Index(self.terms, self.constant + other) if other else self
+        return _combined(((self, 1), (other, 1)))
 
     def __sub__(self, other: Index | int) -> Index:
         return self + other * -1
@@ -97,6 +101,8 @@ class Index:
     def _divide(self, by: int) -> tuple[Index, Index]:
         if by == 1:
             return self, ZERO
+        if 0 <= self.bounds[0] <= self.bounds[1] < by and all(factor % by for _, factor in self.terms):
+            return ZERO, self
         whole, rest = self._separate(by)
         if rest.bounds[1] < by:
             return whole, rest
@@ -121,7 +127,7 @@ class Index:
     def substitute(self, values: Mapping[Var, Index]) -> Index:
         if self.vars.isdisjoint(values):
             return self
-        return total(_substituted(atom, values) * factor for atom, factor in self.terms) + self.constant
+        return _combined((_substituted(atom, values), factor) for atom, factor in self.terms) + self.constant
 
     def atoms(self) -> Iterator[Atom]:
         """Every atom, nested ones too."""
@@ -143,14 +149,17 @@ ZERO = Index()
 Indices = tuple[Index, ...]
 
 
-def total(parts: Iterable[Index]) -> Index:
+def _combined(parts: Iterable[tuple[Index, int]]) -> Index:
     factors: dict[Atom, int] = {}
     constant = 0
-    for part in parts:
-        constant += part.constant
+    for part, times in parts:
+        constant += part.constant * times
         for atom, factor in part.terms:
-            factors[atom] = factors.get(atom, 0) + factor
-    terms = sorted((term for term in factors.items() if term[1]), key=lambda term: (-abs(term[1]), _rank(term[0])))
+            factors[atom] = factors.get(atom, 0) + factor * times
+    terms = [term for term in factors.items() if term[1]]
+    if len(terms) < 2:
+        return Index(tuple(terms), constant)
+    terms.sort(key=lambda term: (-abs(term[1]), _rank(term[0])))
     return _rejoined(Index(tuple(terms), constant))
 
 
@@ -159,11 +168,13 @@ def flatten(index: Sequence[Index], shape: Sequence[int]) -> Index:
 
 
 def offset(index: Sequence[Index], strides: Sequence[int]) -> Index:
-    return total(part * stride for part, stride in zip(index, strides, strict=True))
+    return _combined(zip(index, strides, strict=True))
 
 
 def unflatten(flat: Index, shape: Sequence[int]) -> Indices:
     """The inverse of `flatten`, for a `flat` that is in range."""
+    if len(shape) == 1 and shape[0] > 1:
+        return (flat,)
     index = []
     for axis, (size, stride) in enumerate(zip(shape, dense_strides(shape), strict=True)):
         outermost = math.prod(shape[:axis]) == 1
@@ -222,10 +233,10 @@ def _rejoined(index: Index) -> Index:
     return index
 
 
-def _bounds(atom: Atom) -> tuple[int, int]:
+def _bounds(atom: Div | Mod) -> tuple[int, int]:
     if isinstance(atom, Div):
         return atom.of.bounds[0] // atom.by, atom.of.bounds[1] // atom.by
-    return 0, (atom.size if isinstance(atom, Var) else atom.by) - 1
+    return 0, atom.by - 1
 
 
 def _rank(atom: Atom) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from kernelloop.compiler.schedule import KernelSchedule
 
 Number = bool | int | float
 Ints = tuple[int, ...]
-ReductionKind = Literal["sum", "mean", "prod", "max", "min", "squares", "exps"]
+ReductionKind = Literal["sum", "mean", "prod", "max", "min", "squares", "exps", "argmax", "argmin"]
 
 
 @dataclass(frozen=True)
@@ -136,8 +136,9 @@ class Scatter(TensorOp):
 class Reduce(TensorOp):
     """A reduction that keeps its axes, as axes of 1.
 
-    `squares` is the sum of `(x - mean) ** 2` and `exps` that of `exp(x - max)`. Their second operand is that mean or
-    maximum, so that one pass can find both. A `serial` one is short, as a pool is: each lane loops over it alone.
+    `squares` is the sum of `(x - mean) ** 2` and `exps` that of `exp(x - max)`. Their second operand, and that of
+    `argmax` and `argmin`, is that mean or extreme, so that one pass can find both.
+    A `serial` one is short, as a pool is: each lane loops over it alone.
     With a `chunk`, each run of that many terms has a result of its own, and these lie along the first of `dims`.
     """
 

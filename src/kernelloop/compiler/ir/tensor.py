@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.ops import Ints, TensorOp
@@ -80,6 +81,10 @@ class Computation:
         return [*self.outputs, *(new for _, new in self.updates)]
 
     def tensors(self) -> list[Tensor]:
+        return self._tensors
+
+    @cached_property
+    def _tensors(self) -> list[Tensor]:
         return operands_first(self.results)
 
     def uses(self) -> Counter[Tensor]:

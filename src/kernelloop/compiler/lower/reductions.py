@@ -41,9 +41,8 @@ def _extreme(kind: Literal["max", "min"], logical: str) -> None:
     def place(x: Tensor, dim: int | None, keepdim: bool, out: TensorSpec) -> Tensor:
         if dim is None or not x.rank:
             x, dim = reshape(x, [x.numel]), 0
-        x = convert(as_stored(x), x.dtype)
-        places = where(apply("eq", x, reduce(kind, x, [dim])), build.iota(x.shape, dim), x.shape[dim] - 1)
-        return reshape(reduce("min", places, [dim]), out.shape)
+        found = reduce("argmax" if kind == "max" else "argmin", convert(as_stored(x), x.dtype), [dim])
+        return reshape(found, out.shape)
 
     @rule(logical)
     def truth(x: Tensor, out: TensorSpec, dim: Dims = None, keepdim: bool = False) -> Tensor:

@@ -1,13 +1,13 @@
 """A kernel's frame: which axes its programs divide among them, which lie along its tiles, and which it reduces."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from kernelloop.compiler.ir import access, ops
 from kernelloop.compiler.ir.access import InRange, Read
-from kernelloop.compiler.ir.index import ZERO, Atom, Index, Indices, Var, offset, unflatten, vars_of, volume
+from kernelloop.compiler.ir.index import ZERO, Atom, Index, Indices, Mod, Var, offset, unflatten, vars_of, volume
 from kernelloop.compiler.ir.tensor import Tensor
+from kernelloop.compiler.plan.products import box_of
 from kernelloop.compiler.plan.strides import Strides
 from kernelloop.compiler.plan.survey import CannotFuse, Survey
 from kernelloop.compiler.schedule import cdiv
@@ -42,6 +42,8 @@ class KernelFrame:
     reductions: list[Read]
     taps: int
     """How many steps the serial loops take."""
+    swapped: bool
+    """Where Triton cannot see which axis is dense in memory, it takes the first for that. So the last goes there."""
     names: dict[Atom, str] = field(default_factory=dict)
 
     @property
@@ -82,7 +84,11 @@ def frame_for(stored: Sequence[Tensor], is_loaded: Callable[[Tensor], bool], str
             ("pixel", "channel") if isinstance(survey.products[0].tensor.op, ops.Conv) else ("row", "col")
         )
     else:
-        groups = _around_memory(survey, stores, strides)
+        places = _places(survey, stores, strides)
+        phases += _rereading(survey, places)
+        scalars = [var for var in scalars if var not in phases]
+        groups = _around_memory(survey, places, phases)
+        _refuse_scattered(survey, groups, strides)
         names = ("row", "col") if len(groups) == 2 else ("index",)
     tiles, along = [], dict[Var, Index]()
     for name, group in zip(names, groups, strict=False):
@@ -104,6 +110,7 @@ def frame_for(stored: Sequence[Tensor], is_loaded: Callable[[Tensor], bool], str
         products=[*dict.fromkeys(product.tensor for product in survey.products)],
         reductions=survey.reductions,
         taps=volume(survey.loops),
+        swapped=not survey.products and len(tiles) == 2 and _hides_density(places[0].substitute(values), tiles[1]),
         names={value.atom: var.name for var, value in values.items() if value.atom and var in survey.own},
     )
 
@@ -180,31 +187,37 @@ def _patch(survey: Survey, rows: list[Var], paired: Var | None) -> dict[Var, tup
             return {}
     if not axes or len(found) < len(axes):
         return {}
-    pixels = op.schedule.tiles[0] // (2 if paired else 1)
-    boxes = [(1 << shift, pixels >> shift) for shift in range(pixels.bit_length() - 3)] if axes[1:] else [(pixels,)]
-
-    def padded(box: tuple[int, ...]) -> int:
-        return math.prod(cdiv(var.size, side) * side for var, side in zip(found, box, strict=True))
-
-    box = min(boxes or [(1, pixels)], key=padded)
-    if padded(box) > MAX_PADDING * volume(found):
+    box = box_of([var.size for var in found], op.schedule.tiles[0] // (2 if paired else 1), MAX_PADDING)
+    if box is None:
         return {}
     sides = zip(found, box, strict=True)
     return {var: (Var(f"{var.name[0]}_tile", cdiv(var.size, n)), Var(var.name, n)) for var, n in sides}
 
 
-def _around_memory(survey: Survey, stores: list[Read], strides: Strides) -> list[list[Var]]:
-    """The variables along each axis of a tile, so that neighbouring lanes touch neighbouring memory."""
-    kept = [var for var in survey.own if var not in survey.across and var is not survey.part]
+def _places(survey: Survey, stores: list[Read], strides: Strides) -> list[Index]:
+    """The offsets that the kernel touches. The first decides its order: the root's, or the largest of a reduction."""
     written = [] if isinstance(survey.root.op, ops.Scatter) else stores[::-1]
     places = [offset(read.at, strides(read.tensor)) for read in (*written, *survey.loads)]
     if survey.across:
-        main = max(places, key=lambda place: volume(place.vars & {*kept, *survey.across}), default=Index())
-        kept = _outermost_first(kept, main)
-        nearest = _innermost([*kept, *survey.across], main)
-        return [group for group in ([survey.across, kept] if nearest in kept else [kept, survey.across]) if group]
-    if written:
+        places.sort(key=lambda place: -volume(place.vars & {*survey.own, *survey.across}))
+    return places or [ZERO]
+
+
+def _rereading(survey: Survey, places: list[Index]) -> list[Var]:
+    """Short axes along which a reduction reads the same memory again. Neighbouring programs share it in the cache."""
+    kept = [var for var in survey.own if var not in survey.across and var is not survey.part]
+    found = [var for var in kept if var not in places[0].vars and var.size <= 16]
+    return found if survey.across and volume(kept) >= 4096 * volume(found) else []
+
+
+def _around_memory(survey: Survey, places: list[Index], phases: list[Var]) -> list[list[Var]]:
+    """The variables along each axis of a tile, so that neighbouring lanes touch neighbouring memory."""
+    kept = [var for var in survey.own if var not in (*survey.across, *phases, survey.part)]
+    if not isinstance(survey.root.op, ops.Scatter):
         kept = _outermost_first(kept, places[0])
+    if survey.across:
+        nearest = _innermost([*kept, *survey.across], places[0])
+        return [group for group in ([survey.across, kept] if nearest in kept else [kept, survey.across]) if group]
     while len(kept) > 1 and volume(kept) >= INT32_LIMIT:
         kept = kept[1:]
     large = (place for place in places if 4 * volume(place.vars) >= volume(kept))
@@ -214,6 +227,21 @@ def _around_memory(survey: Survey, stores: list[Read], strides: Strides) -> list
             cut = kept.index(nearest) + 1
             return [kept[:cut], kept[cut:]]
     return [kept] if kept else []
+
+
+def _refuse_scattered(survey: Survey, groups: list[list[Var]], strides: Strides) -> None:
+    """Many results of a reduction are better stored as they come, and put in another order by a kernel of its own."""
+    if isinstance(survey.root.op, ops.Copy) and groups[:1] == [survey.across] and survey.root.numel >= 1 << 20:
+        place = offset(survey.at, strides(survey.root))
+        if len(groups) == 2 and place.vars.isdisjoint(survey.across) and place.step(groups[1][-1]) >= 8:
+            raise CannotFuse(survey.reductions[0].tensor)
+
+
+def _hides_density(place: Index, var: Var) -> bool:
+    steps = [atom for atom, factor in place.terms if factor == 1]
+    return not any(
+        atom is var or (isinstance(atom, Mod) and atom.of == var.index and atom.by % 2 == 0) for atom in steps
+    )
 
 
 def _outermost_first(found: list[Var], place: Index) -> list[Var]:

@@ -26,7 +26,7 @@ class Tiling:
     warps: int
     stages: int = 1
     swapped: bool = False
-    """A product's columns lie along the tile's first axis."""
+    """The frame's columns lie along the tile's first axis."""
     unit: str = ""
 
 
@@ -72,7 +72,7 @@ def tiling_for(kernel: FusedKernel, identity: tuple[object, ...], chooser: Choos
         else (kept, frame.length if frame.across else last.size)
     )
     unit = chooser.choose(kind, (*sizes, frame.taps), identity, options)
-    return Tiling(unit.choice.tiles, unit.choice.warps, unit=unit.name)
+    return Tiling(unit.choice.tiles, unit.choice.warps, swapped=frame.swapped, unit=unit.name)
 
 
 def _around_product(frame: KernelFrame) -> Tiling:
@@ -91,7 +91,7 @@ def _around_product(frame: KernelFrame) -> Tiling:
         )
     warps, stages = chosen.warps, chosen.stages
     if not isinstance(product.op, ops.FlashAttention):
-        warps = 8 if blocks[0] * blocks[1] * (2 if frame.taps > 1 else 1) > 128 * 128 else warps
+        warps = 8 if blocks[0] * blocks[1] * (2 if frame.taps > 1 or frame.part else 1) > 128 * 128 else warps
         depth = sum(each.op.schedule.tiles[2] * ITEM_SIZE[each.args[0].dtype] for each in frame.products)  # type: ignore[attr-defined]
         stages = max(1, min(stages, SHARED_MEMORY // (sum(blocks) * depth)))
     return Tiling(tuple(blocks), warps, stages, "swapped" in chosen.method, product.op.unit)

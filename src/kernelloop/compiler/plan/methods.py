@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from kernelloop.compiler.ir import build, ops
 from kernelloop.compiler.ir.access import is_library
@@ -66,12 +67,16 @@ class Methods:
     def _conv(self, conv: Tensor, op: ops.Conv) -> Tensor:
         (x, weight), last = conv.args, channels_last(conv.rank)
         is_last = self._strides.lies_in(x, last) and x.shape[1] > 1
-        around = Surroundings(self._left.get("convolution", 0) >= 1, is_last, *self._tails[_identity(conv)])
+        around = Surroundings(self._left.get("convolution", 0) >= 1, is_last, **self._tails[_identity(conv)])
         kind = f"{'conv_transpose' if op.transposed else 'conv'}{conv.rank - 2}d"
         unit = self._choose(kind, conv, around, products.conv_options(conv, around))
         choice, name = unit.choice, unit.name
         if choice.method == "direct":
-            return direct.conv(conv, name)
+            if is_last and not op.transposed:  # Neighbouring lanes then differ in their channel.
+                weight = self._arranged(weight, (*range(1, conv.rank), 0), name)
+            return direct.conv(replace(conv, args=(x, weight)), name)
+        if choice.method == "unfolded":
+            return direct.unfolded(conv, self._matmul)
         if choice.method == "library":
             self._left["convolution"] -= 1
             order = last if choice.layout else tuple(range(conv.rank))
@@ -144,22 +149,29 @@ def _identity(product: Tensor) -> tuple[object, ...]:
     return product.op, product.shape, *(arg.shape for arg in product.args)
 
 
-def _tails(program: Computation) -> dict[tuple[object, ...], tuple[bool, bool]]:
-    """For each convolution, the last two fields of its `Surroundings`. Equal ones share them."""
+def _tails(computation: Computation) -> dict[tuple[object, ...], dict[str, Any]]:
+    """For each convolution, what its `Surroundings` say of its tail. Equal ones share that."""
     sources: dict[Tensor, set[tuple[object, ...]]] = defaultdict(set)
-    normalised, shrunk = set(), set()
-    for tensor in program.tensors():
-        op = tensor.op
+    found: dict[tuple[object, ...], dict[str, Any]] = defaultdict(dict)
+    for tensor in computation.tensors():
+        op, is_pool = tensor.op, isinstance(tensor.op, ops.Reduce) and tensor.op.serial
         if isinstance(op, ops.Conv):
             sources[tensor] = {_identity(tensor)}
-        elif isinstance(op, ops.Map | ops.Reindex):
+        elif isinstance(op, ops.Map | ops.Reindex) or is_pool:
             sources[tensor] = set().union(*(sources[arg] for arg in tensor.args if arg.numel >= tensor.numel))
-        elif isinstance(op, ops.Reduce):
-            terms = math.prod(tensor.args[0].shape[dim] for dim in op.dims)
-            if op.kind == "squares" and terms > 256:
-                normalised |= sources[tensor.args[0]]
-            shrunk |= sources[tensor.args[0]]
-    return defaultdict(lambda: (False, False), {key: (key in normalised, key not in normalised) for key in shrunk})
+        if isinstance(op, ops.Reduce):
+            terms = tensor.args[0].numel // tensor.numel
+            for tail in (found[key] for key in sources[tensor.args[0]]):
+                if is_pool:
+                    tail["pool"] = max(tail.get("pool", 1), terms)
+                elif op.dims == (1,):
+                    tail["reduces_channels"] = True
+                elif terms > 256:
+                    tail |= {
+                        "reduces_pixels": True,
+                        "normalised": op.kind == "squares" or tail.get("normalised", False),
+                    }
+    return found
 
 
 def _split_depth(matmul: Tensor, a: Tensor, b: Tensor, op: ops.Matmul) -> Tensor:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelloop.compiler.ir import ops
@@ -10,7 +11,12 @@ from kernelloop.compiler.schedule import KernelSchedule, cdiv, power_of_two
 
 SHARED_MEMORY = 200_000
 MULTIPROCESSORS = 132
+MAX_FUSED_DEPTH = 1200
+"""With more terms for each result, the library's faster arithmetic outweighs a pass over memory for the tail."""
+LONGEST_SUM = 1 << 16
+"""Tensor cores round towards zero as they add, which a longer sum shows."""
 DIRECT = KernelSchedule(method="direct")
+UNFOLDED = KernelSchedule(method="unfolded")
 LIBRARY = KernelSchedule(method="library")
 LIBRARY_CHANNELS_LAST = KernelSchedule(method="library", layout="channels_last")
 
@@ -40,8 +46,10 @@ class Surroundings(NamedTuple):
     """Whether its input already is."""
     normalised: bool = False
     """Whether its result is needed both for statistics over many pixels, and again after them."""
-    shrinks: bool = False
-    """Whether its tail ends in a pool or a reduction."""
+    pool: int = 1
+    """The taps of the pools in its tail."""
+    reduces_channels: bool = False
+    reduces_pixels: bool = False
 
 
 def extents(product: Tensor) -> Extents:
@@ -56,42 +64,79 @@ def extents(product: Tensor) -> Extents:
 
 
 def conv_options(conv: Tensor, around: Surroundings) -> list[KernelSchedule]:
-    assert isinstance(conv.op, ops.Conv)
-    size, channels = extents(conv), conv.args[0].shape[1] // conv.op.groups
-    library = [LIBRARY_CHANNELS_LAST, LIBRARY] if conv.rank > 3 and conv.args[0].shape[1] > 1 else [LIBRARY]
+    op, (x, weight) = conv.op, conv.args
+    assert isinstance(op, ops.Conv)
+    size, channels, taps = extents(conv), x.shape[1] // op.groups, math.prod(weight.shape[2:])
+    library = [LIBRARY_CHANNELS_LAST, LIBRARY] if conv.rank > 3 and x.shape[1] > 1 else [LIBRARY]
     library = library if around.library else []
-    if size.n == 1 or channels * size.n <= 4:
-        return [DIRECT, *library]
-    few = channels < 16
-    step = max(16, channels & -channels) * (4 // ITEM_SIZE[conv.dtype]) if not few else 32
-
-    def own(method: str, layout: str, *tiles: Tile) -> list[KernelSchedule]:
-        wide = 4 // ITEM_SIZE[conv.dtype] if channels % 64 == 0 else 1
-        return [_fitted(method, layout, (m, n, min(k * wide, step), w, s), size, conv.dtype) for m, n, k, w, s in tiles]
-
-    if few:
-        short: list[Tile] = [(128, 64, 16, 4, 1), (256, 64, 16, 4, 1), (128, 64, 32, 4, 1), (128, 64, 16, 4, 3)]
-        short += [(256, 64, 16, 8, 1), (64, 64, 16, 4, 1)]
-        fused = own("fused", "", *short) + own("swapped", "", *short)
-        for method in "fused", "swapped":
-            fused += own(method, "channels_last", *short[:4])
-    else:
-        long: list[Tile] = [(128, 128, 32, 4, 3), (256, 128, 32, 8, 3), (128, 128, 32, 4, 2), (256, 128, 32, 4, 3)]
-        long += [(128, 128, 16, 4, 4), (128, 128, 32, 8, 3), (64, 64, 32, 4, 3)]
-        fused = [
-            each
-            for method in ("tma", "tma_swapped", "fused", "swapped")
-            for each in own(method, "channels_last", *long)
-        ]
-        fused += [
-            each for method in ("fused", "swapped") for each in own(method, "", long[0], long[4], (128, 128, 16, 4, 1))
-        ]
+    if size.n == 1 or (channels * size.n <= 4 and size.k <= MAX_FUSED_DEPTH):
+        wide = (around.channels_last and taps > 9) or size.k > MAX_FUSED_DEPTH
+        return [*library, DIRECT] if wide else [DIRECT, *library]
+    fused = (_few_channels if channels < 16 else _many_channels)(conv, op, around)
     if around.normalised:
         twice = [option.model_copy(update={"method": f"{option.method}_twice"}) for option in fused[:2]]
-        fused = [*fused[:1], *twice, *fused[1:]]
-    if few or around.shrinks:
-        return [*fused[:1], *library, *fused[1:]]
-    return library + fused
+        cheap = size.k * size.n <= 3200 and size.m * size.n >= 1 << 23 and not op.transposed
+        fused = [*twice, *fused] if cheap else [*fused[:2], *twice, *fused[2:]]
+    if size.k >= 8 * max(size.m, size.n, 512) and op.groups == 1 and not op.transposed:
+        return [UNFOLDED, *library, *fused]  # As a weight's gradient is: few results, and each a long sum.
+    idle = _programs(fused[0], size) < MULTIPROCESSORS // 2 and size.k >= 1024
+    if idle or (size.k > MAX_FUSED_DEPTH and not (op.transposed and max(op.stride) > 1)):
+        return library + fused
+    return [*fused[:2], *library, *fused[2:]]
+
+
+def _few_channels(conv: Tensor, op: ops.Conv, around: Surroundings) -> list[KernelSchedule]:
+    """The sum is short and unrolled, and patches are gathered from the input as it lies."""
+    size = extents(conv)
+    # Triton gives a load the layout of a store of the same shape, which would scatter the lanes of a patch.
+    depth = 32 if size.n <= 16 else 16
+    pixels = 64 if around.pool >= 9 and size.n >= 64 else 128
+    tiles: list[Tile] = [(pixels, 64, depth, 4, 1), (256, 64, depth, 4, 1), (192 - pixels, 64, depth, 4, 1)]
+    tiles += [(128, 64, 48 - depth, 4, 1), (128, 64, depth, 4, 3)]
+    kinds = [("fused", ""), ("swapped", ""), ("swapped", "channels_last"), ("fused", "channels_last")]
+    if around.channels_last or (around.normalised and size.n >= 64):
+        kinds = kinds[2:] + kinds[:2]
+    elif size.n <= 16 and size.k <= 16 and around.pool == 1 and not around.reduces_channels:
+        kinds[:2] = kinds[1::-1]
+    return [_fitted(method, layout, tile, size, conv.dtype) for tile in tiles for method, layout in kinds]
+
+
+def _many_channels(conv: Tensor, op: ops.Conv, around: Surroundings) -> list[KernelSchedule]:
+    """Each step of the sum is one tap and a block of channels, which a channels-last input holds side by side."""
+    size, channels = extents(conv), conv.args[0].shape[1] // op.groups
+    depth = min(128 // ITEM_SIZE[conv.dtype], max(16, channels & -channels))
+    strided = op.transposed and max(op.stride) > 1
+    large: Tile = (256, 128, depth, 8 if size.n > 32 else 4, 3)
+    tiles: list[Tile] = [(128, 128, depth, 4, 3), large, (64, 64, depth, 4, 3), (256, 128, depth, 4, 3)]
+    if not (strided or around.normalised) if size.n <= 64 else around.reduces_channels and around.pool == 1:
+        tiles[:2] = large, tiles[0]
+    lengths = [cdiv(length, s) for length, s in zip(conv.shape[2:], op.stride, strict=True)][-2:]
+    boxed = around.pool == 1 and not around.reduces_pixels and (op.transposed or max(op.stride) == 1)
+    boxed = boxed and channels % depth == 0 and box_of(lengths, tiles[0][0] // (2 if strided else 1), 1.1) is not None
+    methods = (
+        ["swapped", "fused", "tma_swapped", "tma"]
+        if around.reduces_pixels
+        else ["fused", "swapped", "tma", "tma_swapped"]
+    )
+    if boxed and size.flops > 1e9 and (size.n <= 64 or (around.reduces_channels and not strided)):
+        methods = ["tma_swapped", "tma", "fused", "swapped"] if strided else ["tma", "tma_swapped", "fused", "swapped"]
+    found = [_fitted(method, "channels_last", tile, size, conv.dtype) for tile in tiles for method in methods]
+    found.sort(key=lambda option: -min(_programs(option, size), 2 * MULTIPROCESSORS))
+    as_it_lies = [_fitted(method, "", (128, 128, depth, 4, 3), size, conv.dtype) for method in ("fused", "swapped")]
+    if math.prod(conv.args[1].shape[2:]) == 1 and not around.channels_last and _programs(as_it_lies[0], size) > 1024:
+        return as_it_lies + found
+    return [*found[:8], *as_it_lies, *found[8:]]
+
+
+def box_of(lengths: Sequence[int], pixels: int, most: float) -> tuple[int, ...] | None:
+    """The box of this many pixels that covers one or two axes best, unless it pads them to over `most` times."""
+    boxes = [(1 << shift, pixels >> shift)[-len(lengths) :] for shift in range(max(pixels.bit_length() - 3, 1))]
+
+    def padded(box: tuple[int, ...]) -> int:
+        return math.prod(cdiv(length, side) * side for length, side in zip(lengths, box, strict=True))
+
+    box = min(boxes[: None if lengths[1:] else 1], key=padded)
+    return box if padded(box) <= most * math.prod(lengths) else None
 
 
 def matmul_options(matmul: Tensor, around: Surroundings) -> list[KernelSchedule]:
@@ -102,34 +147,33 @@ def matmul_options(matmul: Tensor, around: Surroundings) -> list[KernelSchedule]
     depth = 128 // ITEM_SIZE[dtype]
     tiles: list[Tile] = [(128, 256, depth, 8, 3), (128, 128, depth, 4, 3), (256, 128, depth, 8, 4)]
     tiles += [(128, 128, depth, 8, 4), (64, 128, depth, 4, 4), (64, 64, depth, 4, 4), (32, 32, 2 * depth, 4, 3)]
-    if size.k <= 4 * depth:
-        tiles.insert(0, (64, 128, depth, 4, 2))
     layout = "packed" if dtype == "float32" and min(size.m, size.n) >= 512 else ""
-    methods = ["tma", "fused"] if size.k % depth == 0 and size.flops > 1e9 else ["fused"]
-    own = [_fitted(method, layout, tile, size, dtype) for method in methods for tile in tiles]
-    own += [_fitted(method, "", tile, size, dtype) for method in (methods[0], "swapped") for tile in tiles[:2]]
+    methods = ["tma", "fused"] if size.k % depth == 0 and size.flops > 1e9 and size.m > 128 else ["fused"]
+    ordered = [tiles[1], tiles[0], *tiles[2:]] if size.k <= 8 * depth else tiles
+    own = [_fitted(method, layout, tile, size, dtype) for tile in ordered for method in methods]
+    own += [_fitted(method, "", tiles[1], size, dtype) for method in ("fused", "swapped")]
     own.sort(key=lambda option: -min(_programs(option, size), MULTIPROCESSORS - 4))
     split = []
-    for method, tile in itertools.product(dict.fromkeys([*methods, "swapped"]), (tiles[1], tiles[-2])):
+    for tile, method, waves in itertools.product((tiles[1], tiles[-2]), ("fused", "swapped"), (2, 1)):
         option = _fitted(method, "", tile, size, dtype)
-        for waves in 2, 1:
-            wanted = power_of_two(waves * MULTIPROCESSORS // _programs(option, size) + 1) // 2
-            splits = math.gcd(wanted, size.k // depth) if wanted else 1
-            if splits > 1 and size.k % depth == 0 and size.k // splits >= 4 * depth:
-                split.append(option.model_copy(update={"splits": splits}))
-    own = split + own if size.k >= 8 * max(size.m, size.n) else own + split
+        most = min(waves * MULTIPROCESSORS // _programs(option, size), size.k // (4 * depth))
+        divisors = [count for count in range(2, most + 1) if size.k % count == 0]
+        aligned = [count for count in divisors if size.k // count % depth == 0 and 2 * count > most]
+        split += [option.model_copy(update={"splits": max(aligned or divisors)})] if divisors else []
+    if split and size.k >= 8 * max(size.m, size.n):
+        own = split if size.k > LONGEST_SUM else split + own
+    else:
+        own += split
     if size.flops < 1e9 and (matmul.op == ops.Matmul(of_sums=True) or (min(size.m, size.n) <= 4 and not library)):
         return [DIRECT, *library, *own]
-    if min(size.m, size.n) <= 8:
-        own.append(DIRECT)
-    return library + own
+    return [*library, *own, *([DIRECT] if min(size.m, size.n) <= 8 else [])]
 
 
 def attention_options(attention: Tensor, head: int) -> list[KernelSchedule]:
     """The tiles are of queries, of the values' width and of keys."""
     size, item = extents(attention), ITEM_SIZE[attention.args[1].dtype]
     width, options = max(16, power_of_two(size.n)), []
-    tiles = [(128, 64, 8, 3), (64, 64, 4, 3), (128, 128, 8, 2), (128, 32, 4, 3), (64, 32, 4, 2), (32, 32, 4, 1)]
+    tiles = [(64, 64, 4, 3), (128, 64, 8, 3), (128, 128, 8, 2), (128, 32, 4, 3), (64, 32, 4, 2), (32, 32, 4, 1)]
     if item == 4:
         tiles = [(128, 32, 8, 2), (64, 32, 4, 2), (128, 64, 8, 2), (64, 64, 4, 2), (32, 32, 4, 1), (16, 16, 4, 1)]
     for queries, keys, warps, stages in tiles:

@@ -85,7 +85,9 @@ class Splitter:
             return self._staged(tensor, dims, count, "") if dims != op.dims else None
         most = power_of_two(count // least + 1) // 2
         wanted = [power_of_two(BUSY * times // programs) for times in (2, 8, 1)]
-        counts = [1, *wanted] if programs >= BUSY // 2 and dims == op.dims else [*wanted, 1]
+        busy = count <= 1 << 15 if inner else programs >= BUSY // 2
+        busy |= programs >= BUSY // 2 and count < 1 << 18
+        counts = [1, *wanted] if busy and dims == op.dims else [max(wanted[0], 4), *wanted, 1]
         options = [KernelSchedule(method="split", splits=min(splits, most)) for splits in counts]
         unit = self._chooser.choose("inner_reduction" if inner else "outer_reduction", (rows, count), dims, options)
         chunk = cdiv(cdiv(count, unit.choice.splits), least) * least
@@ -103,7 +105,9 @@ class Splitter:
 
         def first(kind: ops.ReductionKind, *center: Tensor) -> Tensor:
             partial = ops.Reduce(kind, dims, chunk=chunk if parts > 1 else 0, unit=unit)
-            return Tensor(partial, (x, *center), shape, x.dtype, f"partial_{kind}")
+            return Tensor(
+                partial, (x, *center), shape, "int64" if kind.startswith("arg") else x.dtype, f"partial_{kind}"
+            )
 
         def second(kind: ops.ReductionKind, terms: Tensor) -> Tensor:
             whole = build.reduce(kind, terms, op.dims)
@@ -122,6 +126,9 @@ class Splitter:
                 means = first("mean")
                 shift = sub(means, tensor.args[1]).named("shift")
                 return second("sum", add(first("squares", means), mul(mul(shift, shift), sizes)))
+            case "argmax" | "argmin":
+                peaks = first("max" if op.kind == "argmax" else "min")
+                return second("min", build.where(apply("eq", peaks, tensor.args[1]), first(op.kind, peaks), count - 1))
             case "exps":
                 peaks = first("max")
                 rescaled = mul(first("exps", peaks), apply("exp", sub(peaks, tensor.args[1])))

@@ -1,10 +1,10 @@
 """The tiles and warps that a kernel with no product may have, the first choice first."""
 
-from kernelloop.compiler.ir.index import volume
+from kernelloop.compiler.ir.index import vars_of, volume
 from kernelloop.compiler.plan.frame import KernelFrame
 from kernelloop.compiler.schedule import KernelSchedule, power_of_two
 
-MAX_RESIDENT = 16384
+MAX_RESIDENT = 32768
 """The longest row that stays in a program's registers."""
 FEW_PROGRAMS = 256
 SMALLEST = 512
@@ -28,13 +28,13 @@ def _pointwise(frame: KernelFrame) -> list[KernelSchedule]:
     )
     blocks = [(1024, 4), (2048, 8), (512, 4), (4096, 8), (256, 4)]
     if frame.taps > 1:
-        blocks = [(512, 4), (1024, 4), (256, 4), (128, 4), (2048, 8)]
+        blocks = [(256, 4), (512, 4), (128, 4), (1024, 4), (2048, 8)]
     return [_option("pointwise", (min(block, most),), warps) for block, warps in blocks]
 
 
 def _transposing(frame: KernelFrame) -> list[KernelSchedule]:
     rows, columns = (power_of_two(var.size) for var in frame.tiles)
-    shapes = [(64, 64, 8), (32, 64, 4), (64, 32, 4), (32, 128, 8), (128, 32, 8), (32, 32, 4), (16, 256, 8)]
+    shapes = [(32, 64, 4), (64, 64, 8), (64, 32, 4), (32, 128, 8), (128, 32, 8), (32, 32, 4), (16, 256, 8)]
     if frame.taps > 1:
         shapes = [(32, 32, 4), (32, 64, 8), (64, 32, 8), (16, 32, 4), (64, 64, 8)]
     options = []
@@ -60,11 +60,12 @@ def _rows(frame: KernelFrame) -> list[KernelSchedule]:
     sizes = [(2048, 512), (1024, 256), (4096, 1024), (4096, 512), (512, 128)]
     if frame.taps > 1:
         sizes = [(1024, 256), (512, 128), (2048, 256), (2048, 512)]
-    whole = [option("resident", length, *size) for size in sizes] if length <= 2 * MAX_RESIDENT else []
+    whole = [option("resident", length, *size) for size in sizes] if length <= MAX_RESIDENT else []
     blocks = [(2048, 256), (4096, 256), (1024, 256), (8192, 512), (4096, 512)]
+    blocks.sort(key=lambda block: length < 1 << 18 or block[0] != 8192)
     looped = [option("looped", block, block, per_warp) for block, per_warp in blocks if block < length]
-    reread = frame.across in frame.stores[-1].at[-1].vars if frame.stores[-1].at else False
-    fits = length <= (MAX_RESIDENT if reread else MAX_RESIDENT // 4) // (4 if frame.taps > 1 else 1)
+    reread = frame.across in vars_of(frame.stores[-1].at)
+    fits = length <= (MAX_RESIDENT if reread else MAX_RESIDENT // 8) // (4 if frame.taps > 1 else 1)
     return whole + looped if fits or not looped else looped + whole
 
 

@@ -1,6 +1,7 @@
-"""Products as sums of elementwise products, for those too thin to fill a tensor core's tile."""
+"""Products in other forms: as sums of elementwise products where they are too thin for a tile, or as a matmul."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from kernelloop.compiler.ir import build, ops
@@ -33,6 +34,20 @@ def conv(product: Tensor, unit: str) -> Tensor:
     terms = build.mul(windows, reshape(weight, (1, *weight.shape[:3], *[1] * len(taps), *taps)))
     serial = weight.shape[2] * math.prod(taps) <= MAX_SERIAL or product.numel >= 1 << 16
     return _summed(product, terms, [3, *range(-len(taps), 0)], serial, unit)
+
+
+def unfolded(product: Tensor, decided: Callable[[Tensor], Tensor]) -> Tensor:
+    """A convolution as the matmul of its patches, whose sum can be split. `decided` gives that matmul its method."""
+    op, (x, weight) = product.op, product.args
+    assert isinstance(op, ops.Conv)
+    rank, depth = product.rank, weight.numel // weight.shape[0]
+    windows = build.windows(x, product.shape[2:], weight.shape[2:], op.stride, op.padding, op.dilation, 0)
+    patches = build.permute(windows, [0, *range(2, rank), 1, *range(rank, windows.rank)])
+    filters = build.transpose(reshape(weight, (weight.shape[0], depth)))
+    rows = decided(build.matmul(reshape(patches, (patches.numel // depth, depth)), filters).named(product.label))
+    return build.permute(
+        reshape(rows, (*patches.shape[: rank - 1], weight.shape[0])), [0, rank - 1, *range(1, rank - 1)]
+    )
 
 
 def _spread(x: Tensor, axis: int, step: int) -> Tensor:
