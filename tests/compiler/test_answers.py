@@ -143,6 +143,15 @@ def test_the_constructor_keeps_helpers_and_drops_what_makes_no_weight(judge):
     assert "Dropout" not in answer
 
 
+def test_layers_may_be_defined_in_any_order_and_parameters_have_any_name(judge):
+    source = task("self.f.inner.weight * input - input2 * step", (3,), (3,), (3,), f="Outer()")
+    source = source.replace("x, y, z", "input, input2, step") + (
+        "class Outer(nn.Module):\n    def __init__(self):\n        super().__init__()\n        self.inner = Inner(3)\n"
+        "class Inner(nn.LayerNorm):\n    pass\n"
+    )
+    assert_correct(judge, source, compiled(judge, source).answer())
+
+
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [

@@ -73,6 +73,7 @@ def names_in(*trees: ast.AST) -> set[str]:
 
 
 def definitions_for(tree: ast.Module, wanted: set[str]) -> tuple[str, ...]:
+    """The top-level statements that bind these names. It adds the names that those use to `wanted`."""
     found: list[str] = []
     for statement in reversed(tree.body):
         if isinstance(statement, ast.Import | ast.ImportFrom):

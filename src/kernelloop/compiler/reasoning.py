@@ -63,7 +63,7 @@ def _kernel(shared: SharedKernel) -> str:
             return f"{shape}: each fits one tile, so {read} are read once. {launch}"
         return f"{shape}: loop over each, with running results in the lanes. {launch}"
     if isinstance(kernel.writes[-1].op, ops.Copy) and all(
-        isinstance(each.op, ops.Copy | ops.Reindex) for each in kernel.inside
+        isinstance(each.op, ops.Copy | ops.Reindex | ops.Pad) for each in kernel.inside
     ):
         return f"Copy {written} into the order in which they are read next. {launch}"
     if frame.taps > 1:

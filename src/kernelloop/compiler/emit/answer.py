@@ -20,8 +20,12 @@ OWN_NAMES = ("device", "previous", "step", "pieces")
 
 def input_names(graph: Graph, model: ModelClass) -> dict[str, str]:
     """What `forward` calls each input."""
-    names = Names(OWN_NAMES)
-    return {name: names.new(wanted) for name, wanted, _ in _inputs(_arguments(graph, model))}
+    arguments = _arguments(graph, model)
+    names = Names([*OWN_NAMES, *arguments])
+    return {
+        name: wanted if wanted == path and wanted not in OWN_NAMES else names.new(wanted)
+        for name, wanted, path in _inputs(arguments)
+    }
 
 
 def write_answer(graph: Graph, model: ModelClass, steps: AnswerPlan) -> str:

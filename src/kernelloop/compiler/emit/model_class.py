@@ -25,8 +25,6 @@ class ModelClass:
     members: tuple[str, ...]
     parameters: tuple[str, ...]
     """The names of the parameters of the task's `forward`."""
-    taken: frozenset[str]
-    """The names that all this uses."""
 
 
 def model_class(source: str, weights: Iterable[str]) -> ModelClass:
@@ -40,7 +38,7 @@ def model_class(source: str, weights: Iterable[str]) -> ModelClass:
     parameters = [arg.arg for arg in forward.args.args[1:]] if isinstance(forward, ast.FunctionDef) else []
     if not needed:
         empty = "def __init__(self, *args, **kwargs):\n    super().__init__()"
-        return ModelClass((), "nn.Module", (empty,), tuple(parameters), frozenset())
+        return ModelClass((), "nn.Module", (empty,), tuple(parameters))
     runs_layers = len(classes) == 1 or _may_run_layers(classes)
     plain = {ast.unparse(base) for base in bases} <= MODULE
     kept = _needed_members(members, needed) if plain else list(members.values())
@@ -53,10 +51,11 @@ def model_class(source: str, weights: Iterable[str]) -> ModelClass:
     if not runs_layers:
         tree = ast.Module([_without_forward(node) for node in tree.body], [])
     tree.body = [part for node in tree.body for part in _one_import_each(node)]
-    definitions = definitions_for(tree, wanted)
+    definitions: tuple[str, ...] = ()
+    while (found := definitions_for(tree, wanted)) != definitions:  # A class may use one that is defined after it.
+        definitions = found
     text = "nn.Module" if plain else ", ".join(map(ast.unparse, bases))
-    taken = frozenset(wanted | {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)})
-    return ModelClass(definitions, text, tuple(map(ast.unparse, kept)), tuple(parameters), taken)
+    return ModelClass(definitions, text, tuple(map(ast.unparse, kept)), tuple(parameters))
 
 
 def _flattened(classes: dict[str, ast.ClassDef]) -> tuple[dict[str, ast.stmt], list[ast.expr]]:

@@ -12,6 +12,8 @@ from kernelloop.compiler.plan.products import SHARED_MEMORY
 from kernelloop.compiler.plan.strides import Strides
 from kernelloop.compiler.schedule import Chooser, power_of_two
 
+REGISTERS = 128 * 128
+"""The elements that four warps hold without spilling."""
 MAX_WORDS = 3
 MINOR = {"biased", "add", "sub", "mul", "div", "neg", "rsub", "scale", "shift", "mean", "peak", "total", "variance"}
 MINOR |= {"scores", "mean_square", "counts", "picked", "error", "table", "inverse_std", "size"}
@@ -91,7 +93,10 @@ def _around_product(frame: KernelFrame) -> Tiling:
         )
     warps, stages = chosen.warps, chosen.stages
     if not isinstance(product.op, ops.FlashAttention):
-        warps = 8 if blocks[0] * blocks[1] * (2 if frame.taps > 1 or frame.part else 1) > 128 * 128 else warps
+        held = len(frame.products) + bool(frame.taps > 1 or frame.part)  # Tiles that are in registers at once.
+        if blocks[0] * blocks[1] * held > 2 * REGISTERS and not frame.across:
+            blocks[0] = max(blocks[0] // 2, 32)
+        warps = 8 if blocks[0] * blocks[1] * held > REGISTERS else warps
         depth = sum(each.op.schedule.tiles[2] * ITEM_SIZE[each.args[0].dtype] for each in frame.products)  # type: ignore[attr-defined]
         stages = max(1, min(stages, SHARED_MEMORY // (sum(blocks) * depth)))
     return Tiling(tuple(blocks), warps, stages, "swapped" in chosen.method, product.op.unit)
