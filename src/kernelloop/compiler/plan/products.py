@@ -78,7 +78,8 @@ def conv_options(conv: Tensor, around: Surroundings) -> list[KernelSchedule]:
         cheap = size.k * size.n <= 3200 and size.m * size.n >= 1 << 23 and not op.transposed
         fused = [*twice, *fused] if cheap else [*fused[:2], *twice, *fused[2:]]
     if size.k >= 8 * max(size.m, size.n, 512) and op.groups == 1 and not op.transposed:
-        return [UNFOLDED, *library, *fused]  # As a weight's gradient is: few results, and each a long sum.
+        # A weight's gradient has few results, and a filter as large as an image.
+        return [UNFOLDED, *library, *fused] if taps >= 128 else [*library, *fused[:2], UNFOLDED, *fused[2:]]
     idle = _programs(fused[0], size) < MULTIPROCESSORS // 2 and size.k >= 1024
     if idle or (size.k > MAX_FUSED_DEPTH and not (op.transposed and max(op.stride) > 1)):
         return library + fused
