@@ -17,6 +17,8 @@ from kernelloop.sandbox.protocol.jobs import BaselineTime, Variant
 from kernelloop.sandbox.types import Baseline, Baselines, Refusal
 
 COPIED_BYTES = 1 << 30
+INDUCTOR_OPTIONS: dict[str, Any] = {"autotune_local_cache": False}
+"""Saved code would keep that cache's path, in one worker's folder, and write to it from another worker's jail."""
 
 
 def time_one(reference: Reference, baseline: Baseline, gpu_lock: GpuLock, graph: bool) -> BaselineTime:
@@ -46,8 +48,8 @@ def compiled(model: Any) -> Any:
     torch.compiler.reset()
     name = getattr(model, "repeated_method", None)
     if name is None:
-        return torch.compile(model, dynamic=False)
-    setattr(model, name, torch.compile(getattr(model, name), dynamic=False))
+        return torch.compile(model, dynamic=False, options=INDUCTOR_OPTIONS)
+    setattr(model, name, torch.compile(getattr(model, name), dynamic=False, options=INDUCTOR_OPTIONS))
     return model
 
 

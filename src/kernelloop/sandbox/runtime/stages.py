@@ -142,9 +142,10 @@ class StageRunner:
                     continue
                 assert isinstance(reply.result, Failure)
                 refusal = reply.result.refusal()
-                if refusal.status is Status.BAD_TASK:
+                if refusal.status is Status.BAD_TASK and not blob:
                     break
                 self.pool.retire(slot)
+                blob = b""  # Code from the cache may be what failed, so the next worker compiles anew.
         raise refusal
 
     @excuse_disk_faults
