@@ -10,6 +10,8 @@ from kernelloop.training.config import Lora
 
 LOGIT_ROWS = 1024
 """About how many tokens' logits exist at once: TRL works out its losses in chunks."""
+PREFILL_SHARE = 0.75
+"""Of what a layer keeps in training, the share that it holds at once without gradients. Fitted to one measurement."""
 
 
 class Workload(NamedTuple):
@@ -61,5 +63,7 @@ def estimate(work: Workload, args: Any, shards: int = 1) -> MemoryEstimate:
     length = work.prompt + work.reply
     logits = 8 * shape.vocab_size * min(LOGIT_ROWS, work.rows * length)
     keys = (getattr(shape, "num_key_value_heads", None) or heads) * (getattr(shape, "head_dim", None) or width // heads)
-    cache = 2 * layers * keys * size * length * work.generated_rows
+    cached = 2 * layers * keys * size
+    # Generation peaks at the end of the replies, or when all of the prompts go through a layer at once.
+    cache = work.generated_rows * max(length * cached, work.prompt * (cached + PREFILL_SHARE * layer))
     return MemoryEstimate(parameters, state / shards, work.rows * length * kept + logits, cache)
