@@ -129,7 +129,7 @@ class GenerateBench:
         self.looped.schedule, prompts = load.scheduled(self.looped.config), load.prompts(self.looped.config)
         step = self.looped.prefill(prompts, Decoding(**load.options), set(), overlapped=load.overlapped)
         given = torch.tensor(prompts, device="cuda")
-        step(given[:, -1].contiguous(), torch.empty_like(given[:, -1]))
+        step(given[:, -1].clone(), given.new_empty(load.batch))  # Aligned, as in a run, or Triton would compile anew.
         expected = self.looped.model(given, logits_to_keep=1).logits[:, 0].float()
         return round(float((step.logits - expected).norm() / expected.norm()), 4)
 

@@ -1,6 +1,7 @@
 """The looped kernel against transformers, on small random models of each type."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from kernelloop.compiler.decoder import LoopSchedule
 from kernelloop.inference.generation import Decoding, LoopedModel
 from kernelloop.inference.generation.quantise import Dequantised, quantise
 from kernelloop.inference.generation.tuning import SavedSchedule, climb
+from kernelloop.tasks.decoder.reading import describe
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PROMPT = [7, 140, 3, 99, 25, 61, 18, 120, 42]
@@ -52,6 +54,15 @@ def test_each_type_gives_the_logits_and_the_tokens_of_transformers(small_model, 
 def test_heads_of_any_even_size(small_model, device):
     reference = small_model("qwen3", num_hidden_layers=1, hidden_size=20, head_dim=6, num_key_value_heads=1)
     assert_follows(LoopedModel(copy.deepcopy(reference), device=device), reference, UNEVEN[:2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma2", "qwen3_moe"])
+def test_the_schedule_of_a_gpu_at_batch_1(small_model, kind):
+    model = small_model(kind, hidden_size=272, head_dim=64)
+    schedule = replace(describe(model).first_schedule(1, "bfloat16"), programs_per_sm=1)
+    assert schedule.late_merge and schedule.parts > 1
+    assert_follows(LoopedModel(copy.deepcopy(model), schedule=schedule), model, UNEVEN[2:])
 
 
 @pytest.mark.gpu
