@@ -91,6 +91,27 @@ def test_drawn_schedules_are_correct_on_a_gpu():
                 assert_correct(judge, source, compiler.answer(schedule))
 
 
+NAN = "h = (x + 2.5).sqrt(); "
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        NAN + "h.relu().isnan(), F.max_pool1d(h, 2).isnan(), h.amin(0).isnan(), h.amax(1).isnan(), h.argmax(1)",
+        NAN + "h.t().argmin(1), h.view(-1, 40).argmax(0)",
+    ],
+)
+def test_a_nan_spreads_as_in_pytorch(judge, forward):
+    source = task(forward, (40, 300))
+    assert_correct(judge, source, compiled(judge, source).answer())
+
+
+def test_an_index_out_of_range_touches_no_memory(judge):
+    reference = task("torch.where((y < 5)[:, None], x[y.clamp(max=4)], -7.0)", (5, 3), "torch.randint(0, 9, (30,))")
+    unguarded = task("h = x[y]; torch.where(h.isnan(), -7.0, h)", (5, 3), "torch.randint(0, 5, (30,))")
+    assert_correct(judge, reference, compiled(judge, unguarded).answer())
+
+
 def test_every_answer_uses_what_it_imports_and_defines(judge):
     graphs = judge.graph_many([Task(name, source) for name, source in PROGRAMS.items()])
     for (name, source), graph in zip(PROGRAMS.items(), graphs, strict=True):

@@ -4,10 +4,10 @@ import keyword
 from collections.abc import Iterator
 
 from kernelloop.compiler.emit.forward import ForwardWriter
+from kernelloop.compiler.emit.helpers import helpers_for
 from kernelloop.compiler.emit.kernel import KernelSource, write_kernel
 from kernelloop.compiler.emit.model_class import ModelClass
 from kernelloop.compiler.emit.recurrent import step_kernel
-from kernelloop.compiler.emit.reductions import MULTIPLY
 from kernelloop.compiler.emit.text import Names, called, indented
 from kernelloop.compiler.ir import ops
 from kernelloop.compiler.plan.steps import AnswerPlan
@@ -34,8 +34,7 @@ def write_answer(graph: Graph, model: ModelClass, steps: AnswerPlan) -> str:
     definitions = [kernel.text for kernel in kernels.values()]
     for name in dict.fromkeys(name for name, _ in steps.recurrences.values()):
         definitions.append(step_kernel(name, name.removesuffix("_step")))
-    if any(", multiply" in text for text in definitions):
-        definitions.insert(0, MULTIPLY)
+    definitions = [*helpers_for(definitions), *definitions]
     imports = ["import torch", "import torch.nn as nn", "import triton", "import triton.language as tl"]
     if any("libdevice." in text for text in definitions):
         imports.append("from triton.language.extra import libdevice")

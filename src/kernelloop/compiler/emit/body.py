@@ -46,6 +46,8 @@ class Binding(NamedTuple):
     start: str = "0"
     block: int = 1
     """For a variable along a tile: its first lane's value, and how many lanes there are."""
+    checked: bool = False
+    """It comes from data, which may be out of range. No memory is then touched, and a float reads as NaN."""
     parents: frozenset[Var] = frozenset()
     """For an index that was loaded or computed: the variables that it came from."""
 
@@ -169,7 +171,7 @@ class Body:
     def mask(self, used: frozenset[Var], guards: Sequence[InRange] = ()) -> Expression | None:
         """True in the lanes where these variables are in range and the guards hold."""
         used = self.ancestry(used.union(*(guard.at.vars for guard in guards)))
-        ragged = [var for var in in_order(used) if self.bindings[var].ragged]
+        ragged = [var for var in in_order(used) if self.bindings[var].ragged or self.bindings[var].checked]
         parts = [self.once((var, "mask"), [var], lambda var=var: self._in_range(var)) for var in ragged]  # type: ignore[misc]
         parts += [self.holds(guard) for guard in guards]
         if not parts:
@@ -205,7 +207,9 @@ class Body:
 
     def _in_range(self, var: Var) -> Expression:
         binding = self.bindings[var]
-        return self.assign(f"{var.name}_mask", Expression(f"{binding.text} < {var.size}", binding.axes))
+        test = f"{binding.text} < {var.size}"
+        test = f"({binding.text} >= 0) & ({test})" if binding.checked else test
+        return self.assign(f"{var.name}_mask", Expression(test, binding.axes))
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Var):

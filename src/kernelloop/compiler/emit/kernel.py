@@ -49,7 +49,7 @@ class KernelWriter:
         self._blocks = dict(zip(frame.tiles, tiling.blocks, strict=True))
         self._order = frame.tiles[::-1] if tiling.swapped else frame.tiles
         self._lengths = {axis: LENGTHS[var.name] for axis, var in enumerate(self._order)}
-        names = Names([*(var.name for var in frame.tiles), *LENGTHS.values(), "program", "pair", "multiply"])
+        names = Names([*(var.name for var in frame.tiles), *LENGTHS.values(), "program", "pair"])
         stems = Names()
         self._reads = {tensor: f"{stems.new(noun(tensor))}_ptr" for tensor in kernel.reads}
         self._writes = {each: f"{stems.new(noun(each))}_ptr" for each in kernel.writes[:-1]}
@@ -170,7 +170,7 @@ class KernelWriter:
         places = zip(indices, tensor.shape, strict=True)
         target = tuple(self._values.indirect(index, broadcast(index, store.at), (), size) for index, size in places)
         value, used = self._values(terms, store.at), vars_of(store.at)
-        mask, axes = body.mask(used), body.axes(used)
+        mask, axes = body.mask(used | vars_of(target)), body.axes(used)
         arguments = [body.pointer(self._writes[tensor], offset(target, self._strides(tensor)), axes), value.text]
         arguments += [f"mask={mask.text}"] if mask else []
         if op.accumulate:

@@ -22,7 +22,7 @@ CELLS = {
         "hidden = new + tl.sigmoid(update + given_update) * (old - new)",
     ],
     "rnn_tanh": ["hidden = libdevice.tanh(total + given_total)"],
-    "rnn_relu": ["hidden = tl.maximum(total + given_total, 0.0)"],
+    "rnn_relu": ["hidden = max_or_nan(total + given_total, 0.0)"],
 }
 
 

@@ -14,10 +14,6 @@ from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.plan.fusion import FusedKernel
 
 MAX_UNROLLED = 32
-MULTIPLY = """@triton.jit
-def multiply(a, b):
-    return a * b
-"""
 
 
 class Reductions:
@@ -93,12 +89,12 @@ class Reductions:
                 body.bind(taps[-1], taps[-1].name)
                 count *= size
             inner = access.replaced(at, op.dims, [tap.index for tap in taps])
-            self._accumulate(op.kind, total, self._values(tensor.args[0], inner, guards))
+            self._accumulate(tensor, total, self._values(tensor.args[0], inner, guards))
         return Expression(f"{total.text} / {count}", axes, PRODUCT) if op.kind == "mean" else total
 
     def _in_tile(self, tensor: Tensor, op: ops.Reduce, at: Indices, guards: Guards) -> Expression:
         terms = self._terms(tensor, at, guards)
-        total = self._folded(op.kind, terms)
+        total = self._folded(op.kind, terms, tensor.is_float)
         if op.kind == "mean":
             return Expression(f"{total.text} / {self._count().text}", total.axes, PRODUCT)
         return total
@@ -120,14 +116,14 @@ class Reductions:
                     terms = self._values.named(each.args[0], self._inner(each, at), guards)
                     self._online(_kind(partners[each]), terms, lanes[each].text, lanes[partners[each]].text)
                 elif each not in partners.values():
-                    self._accumulate(_kind(each), lanes[each], self._terms(each, at, guards))
+                    self._accumulate(each, lanes[each], self._terms(each, at, guards))
             self.in_pass(self.levels[tensors[0]])
         found = {}
         for each in tensors:
             if each in partners:
                 found[each], found[partners[each]] = self._joined(each, partners[each], lanes)
             elif each not in partners.values():
-                total = self._folded(_kind(each), lanes[each])
+                total = self._folded(_kind(each), lanes[each], each.is_float)
                 text = f"{total.text} / {self._count().text}" if _kind(each) == "mean" else total.text
                 found[each] = body.assign(noun(each), Expression(text, total.axes))
         return found
@@ -137,8 +133,8 @@ class Reductions:
         body = self._body
         if kind.startswith("arg"):
             mask = body.mask(frozenset({self._across}))
-            test = f"{terms.text} {'>' if kind == 'argmax' else '<'} {center}"
-            better = body.assign("better", Expression(f"({test}) & {mask.text}" if mask else test)).text
+            test = f"~({terms.text} {'<=' if kind == 'argmax' else '>='} {center}) & ({center} == {center})"
+            better = body.assign("better", Expression(f"{test} & {mask.text}" if mask else test)).text
             body.add(f"{center} = tl.where({better}, {terms.text}, {center})")
             body.add(f"{total} = tl.where({better}, {self._across.name}, {total})")
             return
@@ -158,8 +154,8 @@ class Reductions:
     def _joined(self, center: Tensor, total: Tensor, lanes: dict[Tensor, Expression]) -> tuple[Expression, Expression]:
         body, centers, totals = self._body, lanes[center], lanes[total]
         if _kind(total).startswith("arg"):
-            middle = body.assign(noun(center), self._folded(_kind(center), centers))
-            terms = f"tl.where({centers.text} == {middle.text}, {totals.text}, {self._across.size - 1})"
+            middle = body.assign(noun(center), self._folded(_kind(center), centers, center.is_float))
+            terms = f"tl.where({_is_extreme(centers.text, middle.text)}, {totals.text}, {self._across.size - 1})"
             return middle, body.assign(noun(total), self._folded("min", Expression(terms, centers.axes)))
         if _kind(total) == "exps":
             middle = body.assign(noun(center), self._folded("max", centers))
@@ -193,7 +189,9 @@ class Reductions:
             axes = {**center.axes, **value.axes}
             if kind.startswith("arg"):
                 place = self._body.index(self._across.index)
-                found = f"{value.within(SUM)} == {center.text}"
+                found = _is_extreme(
+                    self._values.named(tensor.args[0], self._inner(tensor, at), guards).text, center.text
+                )
                 value = Expression(f"tl.where({found}, {place.text}, {self._across.size - 1})", {**axes, **place.axes})
             elif kind == "exps":
                 peak = finite(center.text) if self._frame.part else center.text
@@ -214,18 +212,19 @@ class Reductions:
             else value
         )
 
-    def _folded(self, kind: str, terms: Expression) -> Expression:
-        axes = self._without_axis(terms.axes)
-        arguments = f"{terms.text}, {self._axis if axes or self._body.rank == 1 else None}" + (
-            ", multiply" if kind == "prod" else ""
-        )
-        function = {"prod": "reduce", "max": "max", "min": "min", "argmax": "min", "argmin": "min"}.get(kind, "sum")
-        kept = ", keep_dims=True" if axes else ""
-        return Expression(f"tl.{function}({arguments}{kept})", axes)
+    def _folded(self, kind: str, terms: Expression, keeps_nan: bool = False) -> Expression:
+        axes, function = self._without_axis(terms.axes), "max" if kind == "max" else "sum"
+        function = "min" if kind in ("min", "argmax", "argmin") else function
+        arguments = [terms.text, str(self._axis if axes or self._body.rank == 1 else None)]
+        if kind == "prod" or (keeps_nan and kind in ("max", "min")):
+            function, arguments = "reduce", [*arguments, "product_of" if kind == "prod" else f"{kind}_or_nan"]
+        return Expression(f"tl.{function}({', '.join(arguments)}{', keep_dims=True' if axes else ''})", axes)
 
-    def _accumulate(self, kind: str, total: Expression, value: Expression) -> None:
+    def _accumulate(self, tensor: Tensor, total: Expression, value: Expression) -> None:
+        kind = _kind(tensor)
         if kind in ("max", "min", "argmax", "argmin"):
-            self._body.add(f"{total.text} = tl.{'max' if kind == 'max' else 'min'}imum({total.text}, {value.text})")
+            function = f"{kind}_or_nan" if tensor.is_float else "tl.maximum" if kind == "max" else "tl.minimum"
+            self._body.add(f"{total.text} = {function}({total.text}, {value.text})")
         else:
             self._body.add(f"{total.text} {'*' if kind == 'prod' else '+'}= {value.text}")
 
@@ -253,6 +252,11 @@ class Reductions:
 def finite(peak: str) -> str:
     """Zero in the place of minus infinity, which would make every `exp(x - peak)` a NaN."""
     return f'tl.where({peak} == float("-inf"), 0.0, {peak})'
+
+
+def _is_extreme(value: str, extreme: str) -> str:
+    """A NaN counts as the extreme, as in PyTorch."""
+    return f"({value} == {extreme}) | ({value} != {value})"
 
 
 def _kind(reduction: Tensor) -> str:

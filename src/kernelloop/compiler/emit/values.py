@@ -79,6 +79,8 @@ class Values:
         axes = {**self.body.axes(place.vars), **(mask.axes if mask else {})}
         arguments = [self.body.pointer(self.pointers[tensor], place, axes)]
         if mask:
+            if any(self.body.bindings[var].checked for var in place.vars):
+                other = other or ('float("nan")' if tensor.is_float else "0")
             other = other or (None if tensor.is_float else "0")
             arguments += [f"mask={mask.text}", *([f"other={other}"] if other else [])]
         name = self.body.names.new(self.pointers[tensor].removesuffix("_ptr"))
@@ -99,7 +101,9 @@ class Values:
         if not value.text.isidentifier():
             value = self.body.once((index, at, "index"), used, lambda: self.body.assign("source", value))
         var, depth = Var("index", size), max((self.body.bindings[each].depth for each in used), default=0)
-        self.body.bindings[var] = Binding(value.text, depth, value.axes, parents=self.body.ancestry(used))
+        self.body.bindings[var] = Binding(
+            value.text, depth, value.axes, checked=index.reads_memory, parents=self.body.ancestry(used)
+        )
         return var.index
 
     def _kept(
@@ -179,6 +183,8 @@ def _applied(tensor: Tensor, operands: list[Expression]) -> Expression:
         return Expression(f"tl.cast({first.text}, {working_type(tensor)})", axes)
     if name == "shift_left" or (name == "mul" and not tensor.is_float and not _is_small(tensor)):
         operands[0] = Expression(f"tl.cast({first.text}, tl.int64)", first.axes)
+    if name in ("maximum", "minimum") and tensor.is_float:
+        return Expression(f"{name[:3]}_or_nan({first.text}, {operands[1].text})", axes)
     function = FUNCTIONS[name]
     if function.binding == ATOM:
         texts = [operand.text for operand in operands]

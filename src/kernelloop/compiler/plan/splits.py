@@ -128,7 +128,14 @@ class Splitter:
                 return second("sum", add(first("squares", means), mul(mul(shift, shift), sizes)))
             case "argmax" | "argmin":
                 peaks = first("max" if op.kind == "argmax" else "min")
-                return second("min", build.where(apply("eq", peaks, tensor.args[1]), first(op.kind, peaks), count - 1))
+                return second(
+                    "min",
+                    build.where(
+                        apply("or", apply("eq", peaks, tensor.args[1]), apply("ne", peaks, peaks)),
+                        first(op.kind, peaks),
+                        count - 1,
+                    ),
+                )
             case "exps":
                 peaks = first("max")
                 rescaled = mul(first("exps", peaks), apply("exp", sub(peaks, tensor.args[1])))
