@@ -175,6 +175,8 @@ def test_a_synthesised_task_gets_the_answer_for_its_own_features():
     for spec in *decoder.training(17), *decoder.training(18, "tiny", features=True):
         assert decoding.reply(decoding.program_of(spec))[1] == spec.answer
     assert decoding.reply("decoder:stack_head")[1] == decoder.Spec("stack_head", DENSE[0]).answer
+    assert "qk_gains" in decoding.reply("decoder:qkv", qk_norm=True)[1]
+    assert "qk_gains" not in decoding.reply("decoder:qkv")[1]
 
 
 def test_the_card_decides_what_fits(tmp_path):

@@ -148,7 +148,7 @@ def test_saved_verdicts_outlast_the_size_of_the_cache_but_not_the_judges_code_or
         return len(rows(tmp_path / "verdicts.jsonl"))
 
     assert (saved(), saved(cache_mb=1), saved(sanitize=True)) == (1, 1, 2)
-    monkeypatch.setattr("kernelloop.eval.saved.code_digest", lambda: "edited")
+    monkeypatch.setattr("kernelloop.search.disk.code_digest", lambda: "edited")
     assert saved() == 3
 
 

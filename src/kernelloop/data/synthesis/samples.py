@@ -41,7 +41,8 @@ def synthesise(config: SynthesisConfig) -> Iterator[TaskRow]:
 
 def write_samples(config: SynthesisConfig, task: TaskRow) -> list[SampleRow]:
     """One sample for each schedule drawn; the same every time. Raises `NoRule` if the writer cannot answer."""
-    if reply := decoding.reply(task.program):
+    qk_norm = task.trace is not None and any("qk_gains" in name for name in task.trace.weights)
+    if reply := decoding.reply(task.program, qk_norm):
         reasoning, answer = reply
         author = "the decoder's reference answers"
         return [

@@ -2,6 +2,7 @@
 
 import functools
 import random
+from dataclasses import replace
 
 from pydantic import TypeAdapter
 
@@ -35,12 +36,19 @@ def program_of(spec: decoder.Spec) -> str:
     return f"{PREFIX}{spec.kind} {VARIANT.dump_json(spec.variant, exclude_defaults=True).decode()}"
 
 
+def is_decoders(program: str) -> bool:
+    return program.startswith(PREFIX) and program.removeprefix(PREFIX).partition(" ")[0] in (*KINDS, WHOLE_STEP)
+
+
 @functools.lru_cache(maxsize=1024)
-def reply(program: str) -> tuple[str, str] | None:
-    """Reasoning and the answer. None if `program` is not a decoder's."""
-    kind, _, fields = program.removeprefix(PREFIX).partition(" ")
-    if not program.startswith(PREFIX) or kind not in (*KINDS, WHOLE_STEP):
+def reply(program: str, qk_norm: bool = False) -> tuple[str, str] | None:
+    """Reasoning and the answer. None if `program` is not a decoder's.
+
+    A folder of format 1 names only the kind. Its tasks differ in one feature, which `qk_norm` then gives.
+    """
+    if not is_decoders(program):
         return None
-    spec = decoder.Spec(kind, DENSE[0])
-    variant = VARIANT.validate_json(fields) if fields else spec.variant  # Older folders name only the kind.
+    kind, _, fields = program.removeprefix(PREFIX).partition(" ")
+    spec = decoder.Spec(kind, replace(DENSE[0], qk_norm=qk_norm))
+    variant = VARIANT.validate_json(fields) if fields else spec.variant
     return PLANS[spec.rung], variant.kernel(spec.class_name)
