@@ -65,7 +65,7 @@ class StackBench:
         print(json.dumps({"what": what, **knobs, **rounded, **self.common}), flush=True)
 
     def kernel(self, what: str, launch_per: str = "step", **changes: Any) -> None:
-        """The reference answer, with these changes to its `Variant`."""
+        """The reference answer, with these changes to its `DecoderVariant`."""
         variant = replace(self.spec.variant, **changes)
         with torch.device("meta"):
             model = load_source(variant.kernel("Stack")).ModelNew(*self.task.get_init_inputs())

@@ -2,6 +2,6 @@
 
 from kernelloop.compiler.decoder.features import Features, Weights
 from kernelloop.compiler.decoder.schedule import LoopSchedule
-from kernelloop.compiler.decoder.variant import Variant
+from kernelloop.compiler.decoder.variant import DecoderVariant
 
-__all__ = ["Features", "LoopSchedule", "Variant", "Weights"]
+__all__ = ["DecoderVariant", "Features", "LoopSchedule", "Weights"]

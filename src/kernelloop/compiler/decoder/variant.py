@@ -15,7 +15,7 @@ MATRICES = ("qkv", "out", "gate_up", "down")
 
 
 @dataclass(frozen=True)
-class Variant(Features):
+class DecoderVariant(Features):
     """All that the text of the tasks and the kernels may ask of `ARCH`."""
 
     qk_norm: bool = False

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from kernelloop.compiler.decoder import Variant
+from kernelloop.compiler.decoder import DecoderVariant
 from kernelloop.sandbox.interpreter.arithmetic import Array, cast
 from kernelloop.sandbox.interpreter.machine import Machine
 from kernelloop.sandbox.interpreter.memory import Memory, address_of
@@ -27,7 +27,9 @@ TARGET = GPUTarget("cuda", 90, 32)
 StandIn = Callable[[Any], Any]
 
 
-def empty_step(config: Config, variant: Variant, context: int, dtype: torch.dtype, stand_in: StandIn | None) -> Any:
+def empty_step(
+    config: Config, variant: DecoderVariant, context: int, dtype: torch.dtype, stand_in: StandIn | None
+) -> Any:
     """The module of a variant that generates, without its weights."""
     sizes = config.layers, config.hidden, config.intermediate, config.heads, config.kv_heads, config.head_dim
     module = load_source(variant.kernel("Stack"), stand_in)

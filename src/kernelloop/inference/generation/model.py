@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.errors import TritonError
 
-from kernelloop.compiler.decoder import LoopSchedule, Variant, Weights
+from kernelloop.compiler.decoder import DecoderVariant, LoopSchedule, Weights
 from kernelloop.core.config import validate
 from kernelloop.core.errors import UserError
 from kernelloop.inference.generation.kernel import InterpretedKernel, empty_step
@@ -152,7 +152,7 @@ class LoopedModel:
     ) -> Any:
         """The kernel's module, with all but the last token of each prompt in its cache.
 
-        A call of it is one step, and leaves the logits in its `logits`. `options` are further fields of `Variant`.
+        A call of it is one step, and leaves the logits in its `logits`. `options` go to `DecoderVariant`.
         """
         config, dtype, batch, context = self.config, self.model.dtype, len(prompts), context_for(prompts, decoding)
         check_fit({"cache": config.cache_bytes(batch, context, dtype.itemsize)}, self.device)
@@ -215,7 +215,7 @@ class LoopedModel:
         return None if self.tokenizer is None else self.tokenizer.decode(list(tokens), skip_special_tokens=True)
 
 
-def generating_variant(config: Config, decoding: Decoding, schedule: LoopSchedule, **options: Any) -> Variant:
+def generating_variant(config: Config, decoding: Decoding, schedule: LoopSchedule, **options: Any) -> DecoderVariant:
     sampled = decoding.temperature > 0
     options |= {"sampled": sampled, "nucleus": sampled and decoding.top_p < 1, "schedule": schedule}
     return config.variant(head=True, whole=True, generating=True, **options)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from kernelloop.compiler.decoder import Variant
+from kernelloop.compiler.decoder import DecoderVariant
 from kernelloop.compiler.decoder.variant import MATRICES
 from kernelloop.inference.generation.quantise import Dequantised, quantise
 from kernelloop.inference.generation.request import free_memory
@@ -16,7 +16,7 @@ from kernelloop.tasks.decoder.reading import Inexpressible
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def sources(layer: nn.Module, variant: Variant) -> dict[str, list[str]]:
+def sources(layer: nn.Module, variant: DecoderVariant) -> dict[str, list[str]]:
     """For each stack, the names of a layer's parameters whose rows it holds, in order."""
     after_attention = "attention_post_norm" if variant.post_norm else "mlp_norm"
     spellings = {

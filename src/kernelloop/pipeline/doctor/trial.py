@@ -58,7 +58,7 @@ def measure(
     values |= {"save_strategy": "no", "logging_steps": 1}
     with tempfile.TemporaryDirectory() as folder, _freed_afterwards():
         if isinstance(config, GrpoConfig):
-            config = GrpoConfig(**values | {"num_generations": 2, "max_completion_length": work.reply})
+            config = GrpoConfig.model_validate(values | {"num_generations": 2, "max_completion_length": work.reply})
             trainer = _grpo_trainer(grpo.arguments(config, Path(folder), device), work, tokenizer)
         else:
             config = SftConfig(**values)

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from kernelloop.graph.trace import Trace
 from kernelloop.sandbox.engines.arena import POISONS
 from kernelloop.sandbox.engines.base import Outcome, Tensors, TimedCall
-from kernelloop.sandbox.engines.live_protocol import Exchange, Order, Report
+from kernelloop.sandbox.engines.live_protocol import Exchange, LiveReport, Order
 from kernelloop.sandbox.process.wire import Broken, Channel
 from kernelloop.sandbox.protocol import policy
 from kernelloop.sandbox.protocol.jobs import NOT_STARTED, SILENT
@@ -49,7 +49,7 @@ class Live:
                 self._ask("load")
         return self._exchange
 
-    def _ask(self, order: Order) -> tuple[Report, float]:
+    def _ask(self, order: Order) -> tuple[LiveReport, float]:
         if self._device.type == "cuda":
             torch.cuda.synchronize()
         start = time.perf_counter()
@@ -57,7 +57,7 @@ class Live:
             self._channel.send(order)
             message = self._channel.receive()
             elapsed = 1000 * (time.perf_counter() - start)
-            report = Report.model_validate_json(message.text)
+            report = LiveReport.model_validate_json(message.text)
         except (Broken, ValidationError):
             raise Refusal(Status.RUNTIME_ERROR, SILENT) from None
         if report.failure:
@@ -71,7 +71,7 @@ class Live:
         self._note = self._ask("load")[0].note
         self._calls = 0
 
-    def _call(self, order: Order, inputs: Tensors) -> tuple[Report, float, Outcome]:
+    def _call(self, order: Order, inputs: Tensors) -> tuple[LiveReport, float, Outcome]:
         exchange = self._connect()
         for name, slot in exchange.inputs.items():
             copy_strided(slot, inputs[name])

@@ -19,7 +19,7 @@ from kernelloop.sandbox.check.reference import KERNELBENCH_SEED
 from kernelloop.sandbox.engines import clock
 from kernelloop.sandbox.engines.arena import POISONS
 from kernelloop.sandbox.engines.live_observer import Observer, living_storages, weak_storage
-from kernelloop.sandbox.engines.live_protocol import Exchange, Report
+from kernelloop.sandbox.engines.live_protocol import Exchange, LiveReport
 from kernelloop.sandbox.process.wire import Channel
 from kernelloop.sandbox.protocol import messages
 from kernelloop.sandbox.protocol.jobs import Assignment, Failure
@@ -66,7 +66,7 @@ class Session:
     def attach(self, fd: int) -> None:
         self.exchange = Exchange(self.job.info.trace, self.device, POISONS[2], fd)
 
-    def load(self) -> Report:
+    def load(self) -> LiveReport:
         self.cls = self.cls or source.load_answer(self.job.answer)
         source.seed_all(KERNELBENCH_SEED)
         constructor = loading.Constructor(self.cls)
@@ -74,7 +74,7 @@ class Session:
             self.model = construct(constructor, self.arguments)
         self.model.to(self.device).train(self.as_kernelbench)
         if self.as_kernelbench:  # It loads no weights, and counts on both constructors drawing the same numbers.
-            return Report()
+            return LiveReport()
         own = weights_of(self.model, order)
         pairs, matching = match(self.job.info, own, self.job.by_order)
         for ours, theirs in pairs.items():
@@ -83,7 +83,7 @@ class Session:
             self.model, self.job.info, lambda name: self.exchange.weights[name].clone(), pairs, constructor.copies
         )
         self.loaded, self.returned = {weak_storage(own[name].tensor) for name in pairs}, set()
-        return Report(note=f"{stale} {matching.note}".strip())
+        return LiveReport(note=f"{stale} {matching.note}".strip())
 
     def _forward(self) -> Any:
         given = iter(self.exchange.inputs.values())
@@ -103,7 +103,7 @@ class Session:
             if slot.shape == output.shape:
                 slot.copy_(output)
 
-    def run(self) -> Report:
+    def run(self) -> LiveReport:
         lasting = self.returned | living_storages() if self.returned else set()
         with torch.inference_mode(), Observer(next(self.poisons), self.device) as Observer.active:
             returned, seen = self._forward(), Observer.active
@@ -113,7 +113,7 @@ class Session:
         if not self.as_kernelbench:
             self._check_survival(outputs, lasting)
         self._hand_back(outputs)
-        return Report(
+        return LiveReport(
             outputs=tuple((torch_name(output.dtype), tuple(output.shape)) for output in outputs),
             calls=tuple(seen.calls[:MAX_STEPS]),
             products=tuple(seen.products)[:MAX_STEPS],
@@ -121,29 +121,29 @@ class Session:
             fed=not seen.touched.isdisjoint(map(storage_key, outputs)),
         )
 
-    def time(self, rehearsal: bool = False) -> Report:
+    def time(self, rehearsal: bool = False) -> LiveReport:
         if not self.gpu:
-            return Report()
+            return LiveReport()
         outputs: list[Any] = [torch.empty_like(slot) for slot in self.exchange.outputs] if rehearsal else []
         with torch.inference_mode():
             milliseconds = clock.wall(lambda: outputs.extend([] if rehearsal else [self._forward()]))
         self._settle()
         self._hand_back(output_leaves(outputs))
-        return Report(milliseconds=milliseconds)
+        return LiveReport(milliseconds=milliseconds)
 
     def _settle(self) -> None:
         if self.gpu:
             torch.cuda.synchronize()
 
-    def obey(self, order: str) -> Report:
-        actions: dict[str, Callable[[], Report]] = {"load": self.load, "run": self.run, "time": self.time}
+    def obey(self, order: str) -> LiveReport:
+        actions: dict[str, Callable[[], LiveReport]] = {"load": self.load, "run": self.run, "time": self.time}
         try:
             with _blamed(), contextlib.nullcontext() if self.gpu else Redirect("cpu"):
                 report = self.time(rehearsal=True) if order == "rehearse" else actions[order]()
                 self._settle()
                 return report
         except Refusal as refusal:
-            return Report(failure=Failure.of(refusal))
+            return LiveReport(failure=Failure.of(refusal))
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ Order = Literal["rehearse", "load", "run", "time"]
 """`rehearse` is a timed call without the answer, made before it is loaded: it shows what a round trip costs."""
 
 
-class Report(Record):
+class LiveReport(Record):
     """A live process's reply. It ran the answer's Python, so all of this is only its word."""
 
     failure: Failure | None = None

@@ -14,7 +14,7 @@ ROOM, ROOM_TO_BUILD = 16 << 20, 128 << 20
 NO_SPACE = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
 
 
-class Runner(Protocol):
+class HasForkServer(Protocol):
     """What runs the stages of a verdict."""
 
     fork_server: ForkServer
@@ -23,7 +23,7 @@ class Runner(Protocol):
 
 P = ParamSpec("P")
 R = TypeVar("R")
-S = TypeVar("S", bound=Runner)
+S = TypeVar("S", bound=HasForkServer)
 
 
 def excuse_disk_faults(stage: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:

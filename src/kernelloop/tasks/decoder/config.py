@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kernelloop.compiler.decoder import Features, LoopSchedule, Variant, Weights
+from kernelloop.compiler.decoder import DecoderVariant, Features, LoopSchedule, Weights
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,11 @@ class Config:
     top_k: int = 0
     features: Features = field(default_factory=Features)
 
-    def variant(self, **options: Any) -> Variant:
-        """What to print, for the given fields of `Variant`."""
-        return Variant(**vars(self.features) | options, qk_norm=self.qk_norm, experts=self.experts, top_k=self.top_k)
+    def variant(self, **options: Any) -> DecoderVariant:
+        """What to print, for the given fields of `DecoderVariant`."""
+        return DecoderVariant(
+            **vars(self.features) | options, qk_norm=self.qk_norm, experts=self.experts, top_k=self.top_k
+        )
 
     def first_schedule(self, batch: int, dtype: str) -> LoopSchedule:
         return LoopSchedule.first_choice(self.hidden, self.head_dim, batch, dtype, self.variant().bits)

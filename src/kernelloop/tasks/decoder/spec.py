@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from typing import Literal
 
 from kernelloop.compiler.assemble import assemble, piece
-from kernelloop.compiler.decoder import Features, Variant
+from kernelloop.compiler.decoder import DecoderVariant, Features
 from kernelloop.tasks.decoder.config import Config
 from kernelloop.tasks.task import Task
 
@@ -74,7 +74,7 @@ class Spec:
         return self.variant.kernel(self.class_name)
 
     @cached_property
-    def variant(self) -> Variant:
+    def variant(self) -> DecoderVariant:
         """What the task and its answer are printed from. Linear attention has none of a model's features."""
         config = self.config
         if self.kind == "recurrent":

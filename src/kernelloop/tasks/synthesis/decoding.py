@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pydantic import TypeAdapter
 
-from kernelloop.compiler.decoder import Variant
+from kernelloop.compiler.decoder import DecoderVariant
 from kernelloop.tasks import decoder
 from kernelloop.tasks.decoder.config import DENSE
 from kernelloop.tasks.decoder.invented import one_task
@@ -14,7 +14,7 @@ from kernelloop.tasks.decoder.spec import KINDS, WHOLE_STEP
 from kernelloop.tasks.synthesis.config import SynthesisConfig
 
 PREFIX = "decoder:"
-VARIANT = TypeAdapter(Variant)
+VARIANT = TypeAdapter(DecoderVariant)
 PLANS = {
     "operator": "It is one operator of a decode step, and memory bounds it: read each tensor once.",
     "block": "It is one block of a decode step: read each weight once, and fuse the small ops into the products.",

@@ -25,7 +25,7 @@ class Tiles(NamedTuple):
     head: Tile
 
 
-class Memory(NamedTuple):
+class Workspace(NamedTuple):
     """The float32 sums of a step, and its int32 counters. All start at 0."""
 
     stream: torch.Tensor
@@ -101,7 +101,7 @@ def zeroed_memory(S, device):
         sizes[-1] += -sum(sizes) % CLEARED.value
     block = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
     parts = dict(zip(sums | counters, block.split(sizes), strict=True))
-    return block, Memory(**parts | {name: parts[name].view(torch.float32) for name in sums})
+    return block, Workspace(**parts | {name: parts[name].view(torch.float32) for name in sums})
 
 
 def layer_stages(mix_items, S, T):
