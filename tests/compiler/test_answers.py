@@ -112,6 +112,13 @@ def test_an_index_out_of_range_touches_no_memory(judge):
     assert_correct(judge, reference, compiled(judge, unguarded).answer())
 
 
+def test_arguments_may_be_nested_and_a_number_is_asserted(judge):
+    source = task("x['a'] * y + x['b'][1]", "{'a': torch.randn(5), 'b': [None, torch.randn(5)]}", "0.25")
+    answer = compiled(judge, source).answer()
+    assert_correct(judge, source, answer)
+    assert judge.judge(Task("other", source.replace("0.25", "0.5")), answer).status == "runtime_error"
+
+
 def test_every_answer_uses_what_it_imports_and_defines(judge):
     graphs = judge.graph_many([Task(name, source) for name, source in PROGRAMS.items()])
     for (name, source), graph in zip(PROGRAMS.items(), graphs, strict=True):

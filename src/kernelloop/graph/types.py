@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, FiniteFloat, model_validator
 
 from kernelloop.core.record import Record
 from kernelloop.graph.arguments import MAX_LIST, MAX_TEXT, Number, Ref, StoredArgument, refs
@@ -80,6 +80,8 @@ class Signature(Record):
     """By the names of its parameters, in order: a `Ref`, a tuple of those nested in it, or None if it holds none."""
     returns: Returns
     """`sequence` is a list or a tuple of nothing but tensors."""
+    numbers: dict[Name, bool | int | FiniteFloat] = Field(default_factory=dict, max_length=MAX_LIST)
+    """The arguments that are plain numbers, which the graph's nodes have built in."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

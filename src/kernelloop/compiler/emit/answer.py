@@ -51,7 +51,10 @@ def write_answer(graph: Graph, model: ModelClass, steps: AnswerPlan) -> str:
 def _forward(graph: Graph, model: ModelClass, steps: AnswerPlan, kernels: dict[str, KernelSource]) -> str:
     arguments, inputs = _arguments(graph, model), input_names(graph, model)
     read = {each.op.name for each in steps.program.tensors() if isinstance(each.op, ops.Source)} | set(graph.updates)
-    lines = []
+    numbers = graph.signature.numbers if graph.signature else {}
+    lines = [f"assert {name} == {numbers[name]!r}" for name in arguments if name in numbers]
+    for name in (name for name, value in arguments.items() if isinstance(value, tuple)):
+        lines.append(f"{name} = [leaf for leaf in torch.utils._pytree.tree_leaves({name}) if torch.is_tensor(leaf)]")
     for name, _, path in _inputs(arguments):
         if name in read:
             lines += _checked(inputs[name], path, graph.inputs[name], name in graph.updates)

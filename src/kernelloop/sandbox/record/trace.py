@@ -119,7 +119,7 @@ def _signature(model: nn.Module, inputs: list[Any], returned: Any) -> Signature:
     except (TypeError, ValueError):
         parameters = []
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    arguments, count = dict[str, Argument](), 0
+    arguments, numbers, count = dict[str, Argument](), {}, 0
     for place, value in enumerate(inputs):
         held = tuple(Ref(f"x{count + offset}") for offset in range(len(leaves(value))))
         count += len(held)
@@ -127,6 +127,8 @@ def _signature(model: nn.Module, inputs: list[Any], returned: Any) -> Signature:
         while name in arguments:
             name += "_"
         arguments[name] = held[0] if isinstance(value, Tensor) else held or None
+        if type(value) in (bool, int, float) and abs(value) < 2**63:
+            numbers[name] = value
     flat = isinstance(returned, list | tuple) and all(isinstance(part, Tensor) for part in returned)
     returns: Returns = "tensor" if isinstance(returned, Tensor) else "sequence" if flat else "nested"
-    return Signature.model_construct(arguments=arguments, returns=returns)
+    return Signature.model_construct(arguments=arguments, returns=returns, numbers=numbers)
