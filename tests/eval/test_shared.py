@@ -1,5 +1,7 @@
 """The journal, the progress lines and YAML configuration, which all stages use."""
 
+import fcntl
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +10,7 @@ from pydantic import BaseModel
 from kernelloop.core import progress
 from kernelloop.core.config import load_config, override
 from kernelloop.core.errors import UserError
-from kernelloop.core.journal import Journal, read_journal
+from kernelloop.core.journal import Journal, in_use, read_journal
 
 
 def test_a_journal_cut_at_any_byte_keeps_its_whole_rows(tmp_path):
@@ -47,6 +49,28 @@ def test_a_journal_has_one_writer_with_any_number_of_threads(tmp_path):
             Journal(journal.path)
     with Journal(journal.path) as again:
         assert sorted(row["n"] for row in again) == list(range(100))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_does_not_keep_its_runs_lock(tmp_path):
+    forking = multiprocessing.get_context("fork")
+    meeting = forking.Barrier(2, timeout=60)
+    with Journal(path := tmp_path / "log.jsonl"):
+        (worker := forking.Process(target=lambda: (meeting.wait(), meeting.wait()))).start()
+        meeting.wait()
+        held = [in_use(path)]
+    held.append(in_use(path))
+    meeting.wait()
+    worker.join()
+    assert held == [True, False]
+
+
+def test_a_look_at_the_lock_does_not_turn_a_run_away(tmp_path, monkeypatch):
+    with (path := tmp_path / "log.jsonl").open("w") as looking:
+        fcntl.flock(looking, fcntl.LOCK_SH)
+        monkeypatch.setattr("time.sleep", lambda _: looking.close())
+        with Journal(path):
+            assert in_use(path)
 
 
 def test_progress_in_a_log_is_plain_lines(capsys, monkeypatch):

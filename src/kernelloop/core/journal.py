@@ -4,6 +4,8 @@ import fcntl
 import json
 import os
 import threading
+import time
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +13,8 @@ from typing import Any, Self
 
 from kernelloop.core.errors import UserError, cannot
 from kernelloop.core.files import parse_row
+
+LOCK_TRIES, LOCK_PAUSE = 6, 0.05
 
 
 def read_journal(path: str | Path) -> Iterator[dict[str, Any]]:
@@ -33,6 +37,20 @@ def in_use(path: str | Path) -> bool:
     return False
 
 
+def _take_lock(fd: int) -> bool:
+    """False if a run holds it. `in_use` holds it too, but only for a moment."""
+    for _ in range(LOCK_TRIES):
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(LOCK_PAUSE)
+            continue
+        except OSError:
+            pass  # Some network file systems have no locks.
+        return True
+    return False
+
+
 class Journal:
     """Open for appending, by one run at a time. A row outlives the process once `append` has returned.
 
@@ -47,13 +65,10 @@ class Journal:
         with cannot(f"write {path}"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-        try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not _take_lock(self._fd):
             os.close(self._fd)
-            raise UserError(f"another run is writing {path}: wait for it, or choose another output") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
+            raise UserError(f"another run is writing {path}: wait for it, or choose another output")
+        _journals.add(self)
         self._mend()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -94,3 +109,14 @@ class Journal:
             os.write(self._fd, b"\n")
         elif tail[kept:]:
             os.ftruncate(self._fd, start + kept)
+
+
+def _close_inherited() -> None:
+    """A forked child, such as a data loader's worker, would keep the locks after its run was killed."""
+    for journal in _journals:
+        journal._lock = threading.Lock()  # The thread that may have held it was not forked.
+        journal.close()
+
+
+_journals = weakref.WeakSet[Journal]()
+os.register_at_fork(after_in_child=_close_inherited)
