@@ -19,7 +19,7 @@ from kernelloop.sft.validation import split
 from kernelloop.training import output
 from kernelloop.training.callbacks import STOP_FILE
 from kernelloop.training.models import load_tokenizer
-from kernelloop.training.ownership import starts
+from kernelloop.training.ownership import claim, starts
 
 SFT = {"per_device_train_batch_size": 1, "learning_rate": 1e-3, "lr_scheduler_type": "constant", "logging_steps": 1}
 GRPO = {"per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 100, "temperature": 0.6}
@@ -71,6 +71,29 @@ def test_sft_validates_keeps_its_best_and_learns_what_it_would_have(sft, samples
     torch.testing.assert_close(weights(tmp_path / "run"), weights(best), rtol=0, atol=0)
     torch.testing.assert_close(weights(tmp_path / "run/resume"), weights(tmp_path / "plain"), rtol=0, atol=0)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "run/kept/step-4").config.use_cache
+
+
+def test_a_best_model_is_never_lost_to_a_change_of_validation(sft, samples, tmp_path, capsys):
+    values = VALIDATED | {"eval_data": str(samples), "eval_steps": 1, "greater_is_better": True}  # So step 1 is best.
+    sft("run", max_steps=1, **values)
+    first = weights(tmp_path / "run/best")
+
+    sft("run", max_steps=2, eval_judge=False, **values)
+    assert output.read_best(tmp_path / "run").step == 1
+    sft("run", max_steps=3, eval_judge=False, metric_for_best_model="judge/correct", **values)
+    assert "no value for eval_judge/correct" in capsys.readouterr().err
+    sft("run", max_steps=4, eval_judge=False, metric_for_best_model="mean_token_accuracy", **values)
+
+    assert output.read_best(tmp_path / "run").step == 4 and "kept/step-1" in capsys.readouterr().err
+    torch.testing.assert_close(weights(tmp_path / "run/kept/step-1"), first, rtol=0, atol=0)
+
+
+def test_a_run_that_never_saved_starts_without_its_old_rollouts(tmp_path):
+    for model in ("one", "another"):
+        with claim(tmp_path, GrpoConfig(), model, "data"):
+            (tmp_path / "rollouts").mkdir(exist_ok=True)
+            (tmp_path / "rollouts" / model).touch()
+    assert [path.name for path in (tmp_path / "rollouts").iterdir()] == ["another"]
 
 
 def test_a_held_out_task_takes_all_of_its_pairs_along(double, judge, tmp_path):

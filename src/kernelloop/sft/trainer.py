@@ -37,6 +37,8 @@ from kernelloop.training.validation import JudgedValidation, identify, patient
 IGNORED = -100
 REPLY_ROOM = 1.5
 """A reply in validation may be this many times as long as the longest in the data."""
+UNJUDGED_METRICS = ("eval_loss", "eval_mean_token_accuracy")
+"""These depend on the held-out pairs alone, and not on the judge."""
 SHOWN = {"loss": "loss {:.4f}", "mean_token_accuracy": "{:.1%} of tokens right"}
 
 
@@ -105,6 +107,8 @@ def run(
         longest = max(int((row["labels"] != IGNORED).sum()) for row in kept + checked)
         scorer = patient(Scorer(judge)) if judge else None
         _validate_on(trainer, held, scorer, math.ceil(REPLY_ROOM * longest), context)
+        if config.best_metric in UNJUDGED_METRICS:
+            trainer.measured_on = identify(held.pairs, None)
     return loop.fit(trainer, config, "SFT", SHOWN, too_long=len(rows) - len(kept))
 
 

@@ -92,6 +92,8 @@ def fit(
     trainer.accelerator.wait_for_everyone()
     if checkpoint := output.last_checkpoint(folder):
         _prepare_to_continue(trainer, checkpoint)
+    if config.options.get("eval_steps") and not config.validates and trainer.is_world_process_zero():
+        say("warning: eval_steps has no effect without eval_strategy: steps, so this run has no validation")
     clock = ClockCallback(config, output.seconds_spent(checkpoint), stride)
     prepare(trainer, config)
     for callback in (clock, NewLimits(), KeptModels(trainer, config, getattr(trainer, "measured_on", ""))):

@@ -111,7 +111,7 @@ def claim(
         if earlier and output.has_progress(folder):
             _guard(folder, earlier, start, settings, {**(unrecorded or {}), **may_change(folder, config)})
         elif earlier:  # It never saved, so it starts anew.
-            for name in (output.BEST, output.KEPT, output.VALIDATED):
+            for name in (output.BEST, output.KEPT, output.VALIDATED, output.ROLLOUTS):
                 shutil.rmtree(folder / name, ignore_errors=True)
         if not finished(folder, config):
             if summary := output.read_summary(folder):

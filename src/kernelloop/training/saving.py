@@ -12,7 +12,7 @@ from accelerate.utils import is_peft_model, save_fsdp_model, save_fsdp_optimizer
 from transformers import AutoModelForCausalLM, TrainerCallback
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from kernelloop.core.errors import UserError, first_line
+from kernelloop.core.errors import UserError, cannot, first_line
 from kernelloop.core.files import write_atomic
 from kernelloop.core.progress import say
 from kernelloop.training import output
@@ -99,9 +99,9 @@ class KeptModels(TrainerCallback):
         self.trainer, self.config, self.measured_on = trainer, config, measured_on
         self.folder = Path(trainer.args.output_dir)
         best = output.read_best(self.folder)
-        self._best = (
-            best.value if best and (best.metric, best.measured_on) == (config.best_metric, measured_on) else None
-        )
+        comparable = best is not None and (best.metric, best.measured_on) == (config.best_metric, measured_on)
+        self._best = best.value if best and comparable else None
+        self._outdated, self._warned = None if comparable else best, False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.config.keep_steps and state.global_step % self.config.keep_steps == 0:
@@ -110,10 +110,25 @@ class KeptModels(TrainerCallback):
     def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         metric, sign = self.config.best_metric, 1 if self.config.more_is_better else -1
         value = parts["metrics"].get(metric)
-        if value is not None and math.isfinite(value) and (self._best is None or sign * value > sign * self._best):
-            self._best = value
+        if value is None or not math.isfinite(value):
+            if args.should_save and not self._warned:
+                say(f"warning: this validation has no value for {metric}, so it cannot choose the best model")
+            self._warned = True
+        elif self._best is None or sign * value > sign * self._best:
+            if self._outdated and args.should_save:
+                self._set_aside(self._outdated)
+            self._best, self._outdated = value, None
             score = output.BestScore(step=state.global_step, metric=metric, value=value, measured_on=self.measured_on)
             self._save(self.folder / output.BEST, score)
+
+    def _set_aside(self, best: output.BestScore) -> None:
+        """A best model that was scored in another way may still be the better one, so it is kept."""
+        target = self.folder / output.KEPT / f"step-{best.step}"
+        if not target.exists():
+            with cannot(f"write {target}"):
+                target.parent.mkdir(exist_ok=True)
+                (self.folder / output.BEST).rename(target)
+        say(f"Validation has changed, so the earlier best model ({best.metric} {best.value:.4g}) is now in {target}")
 
     def _save(self, target: Path, score: output.BestScore | None = None) -> None:
         """`target` is whole, old or new, at every moment but that between two renames."""
