@@ -13,6 +13,7 @@ from kernelloop.data.folder import curated_rows
 from kernelloop.data.stream import PairStream
 from kernelloop.graph.hashing import keys_of
 from kernelloop.pipeline import load_recipe, run
+from kernelloop.pipeline.inspection import inspect_run
 from kernelloop.pipeline.pretraining import judge_sample
 from kernelloop.policy import LocalModel
 from kernelloop.policy.prompt import style_of_prompt
@@ -147,6 +148,13 @@ def test_every_stage_stops_and_continues_in_the_models_style(judge, tmp_path, mo
         assert len({row["task_id"] for row in mix}) == len(mix) == 4
         tasks.append({row["task_id"] for row in judged})
     assert not tasks[0] & tasks[1]
+
+    stages = {stage.name: stage for stage in inspect_run(folder).stages}
+    rounds = [f"rounds/{number}/{part}" for number in (1, 2) for part in ("data", "sft")]
+    assert list(stages) == ["data", "pretrain", "sft", *rounds, "grpo", "eval"]
+    assert stages["pretrain"].counts == {"unjudged_pairs": 12, "in_the_judged_sample": 2, "of_those_correct": 2}
+    sampled = stages["rounds/2/data"].answers["model-written"]
+    assert (sampled.answers, sampled.cut_off, list(sampled.families)) == (4, 4, ["pointwise"])
 
     card = card_files(str(folder / "rounds/1/sft"), None, None, [])["README.md"]
     assert "style is `graph`" in card and "unjudged. Of a sample of 2, the judge accepted 2" in card

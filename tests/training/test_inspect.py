@@ -77,6 +77,13 @@ def test_errors_are_grouped_and_doubtful_speedups_are_named(written):
     assert "loss was not finite" in stage.warnings[0]
 
 
+def test_a_damaged_log_is_named_and_the_rest_is_shown_with_the_clocks_limit(written):
+    (written / "settings.jsonl").write_text('{"version": 1, "settings": {"max_steps": 900, "max_seconds": 10}}\n')
+    (written / "log.jsonl").write_text('oops\n{"step": "a"}\n{"step": 1, "loss": 2.0, "seconds": 4}\n')
+    shown = CliRunner().invoke(app, ["inspect", str(written)], catch_exceptions=False).stdout
+    assert "2 lines of the log could not be read, first log.jsonl:1" in shown and "about 6 s to go" in shown
+
+
 def test_what_a_model_wrote_stays_text_and_torch_is_not_imported(written):
     command = [sys.executable, "-X", "importtime", "-m", "kernelloop", "inspect", written, "--html", written / "a.html"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

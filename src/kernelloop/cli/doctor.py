@@ -45,9 +45,9 @@ def doctor(
 
     def show(finding: Finding) -> None:
         statuses.add(finding.status)
-        text = f"{finding.status:<8}{finding.check:<20}{printable(finding.detail)}"
+        text = f"{finding.status:<8}{finding.check:<23} {printable(finding.detail)}"
         if finding.mend:
-            text += f"\n{'':28}to mend: {printable(finding.mend)}"
+            text += f"\n{'':32}to mend: {printable(finding.mend)}"
         print(finding.model_dump_json() if as_json else text, file=output, flush=True)
 
     with redirect_stdout(sys.stderr):  # Whatever a library prints.

@@ -66,7 +66,7 @@ class Folder:
 @contextmanager
 def opened(path: Path, parquet: bool) -> Iterator[Folder]:
     """For one run at a time. If both forms of a file exist, the JSON Lines one is the newer."""
-    with Journal(path / ".running"):
+    with Journal(path / records.LOCK):
         folder = Folder(path)
         pairs = [(path / name, (path / name).with_suffix(".parquet")) for name in TABLES]
         for lines, packed in pairs:

@@ -24,7 +24,7 @@ TASKS, DROPPED, ADMISSIONS = "tasks.jsonl", "dropped.jsonl", "admissions.jsonl"
 SAMPLES, JUDGED, SELECTED = "samples.jsonl", "judged.jsonl", "selected.jsonl"
 EVALUATION, SINGLE_OPERATORS = "evaluation.jsonl", "single_operators.jsonl"
 SFT_SAMPLES, VALIDATION, RL_TASKS, TEST_TASKS = "sft.jsonl", "validation.jsonl", "rl_tasks.jsonl", "test_tasks.jsonl"
-RUN_TASKS = "run_tasks.jsonl"
+RUN_TASKS, LOCK = "run_tasks.jsonl", ".running"
 
 Origin = Literal["rule-generated", "model-written", "imported"]
 Why = Literal["not a task", "refused", "judge failed", "matches evaluation", "duplicate"]

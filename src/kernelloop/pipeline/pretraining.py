@@ -16,8 +16,8 @@ from kernelloop.pipeline.recipe import Recipe
 from kernelloop.sandbox import Judge, Status
 from kernelloop.sft.pretrain import pretrain
 from kernelloop.sft.samples import TrainingPair, read_samples
+from kernelloop.training.output import STREAM
 
-STREAM = "stream.json"
 PASS_RATE = 0.99
 LISTED_FAILURES = 20
 

@@ -14,7 +14,7 @@ from kernelloop.core.record import Record
 SETTINGS, SUMMARY, LOG = "settings.jsonl", "training.json", "log.jsonl"
 SEAL, TRAINER_STATE = "whole.json", "trainer_state.json"
 BEST, BEST_SCORE, KEPT, RESUME = "best", "best.json", "kept", "resume"
-ROLLOUTS, VALIDATED = "rollouts", "validation"
+ROLLOUTS, VALIDATED, STREAM = "rollouts", "validation", "stream.json"
 WAITING, GENERATING = "waiting for the judge", "generating"
 """Parts of a run's time, as its log names them."""
 _MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "*config.json", "tokenizer.*", "chat_template.*")

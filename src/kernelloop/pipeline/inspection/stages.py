@@ -10,20 +10,24 @@ from typing import Any
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_text
-from kernelloop.core.journal import in_use, read_journal
-from kernelloop.data.records import RL_TASKS, RUN_TASKS, SAMPLES, SFT_SAMPLES
+from kernelloop.core.journal import in_use
+from kernelloop.data.records import JUDGED, LOCK, RL_TASKS, RUN_TASKS, SAMPLES, SFT_SAMPLES, TASKS
 from kernelloop.pipeline.inspection.answers import AnswerTally, rows_of
 from kernelloop.pipeline.inspection.symptoms import symptoms
 from kernelloop.pipeline.inspection.types import AnswerStats, RunHealth, RunState, StageHealth
+from kernelloop.sandbox import Verdict
 from kernelloop.tasks.suite import natural
 from kernelloop.training import output
 from kernelloop.training.ownership import starts
 
-RECIPE, CURATION, REPORT = "recipe.jsonl", "curate.yaml", "report.json"
+RECIPE, REPORT = "recipe.jsonl", "report.json"
+CURATION = ("curate.yaml", LOCK)
+"""A round's curation has only the second."""
 EVALUATION = ("replies.jsonl", "verdicts.jsonl")
 DEPTH = 3
 ORDER = ("data", "pretrain", ".", "sft", "rounds", "grpo", "eval")
-FUNNEL = ("gathered", "admitted", "samples", "judged", "pairs", "validation_pairs", "rl_tasks", "test_tasks")
+FUNNEL = ("gathered", "admitted", "samples", "judged", "pairs", "repair_pairs", "validation_pairs")
+SPLITS = ("rl_tasks", "test_tasks")
 
 
 def inspect_run(run: str | Path, last: int | None = None) -> RunHealth:
@@ -51,10 +55,10 @@ def _state(running: bool, finished: bool) -> RunState:
 
 def _stages(folder: Path, root: Path, last: int | None) -> Iterator[StageHealth]:
     name = str(folder.relative_to(root))
-    if (folder / output.SETTINGS).exists() or (folder / output.SUMMARY).exists():
+    if any((folder / file).exists() for file in (output.SETTINGS, output.SUMMARY, output.STREAM)):
         yield _training(name, folder, root, last)
-    elif (folder / CURATION).exists():
-        yield _curation(name, folder)
+    elif any((folder / file).exists() for file in CURATION):
+        yield _curation(name, folder, root)
     elif any((folder / file).exists() for file in EVALUATION):
         yield _evaluation(name, folder, root)
     if len(folder.relative_to(root).parts) < DEPTH:
@@ -65,13 +69,30 @@ def _stages(folder: Path, root: Path, last: int | None) -> Iterator[StageHealth]
                     yield from _stages(path, root, last)
 
 
-def _curation(name: str, folder: Path) -> StageHealth:
+def _curation(name: str, folder: Path, root: Path) -> StageHealth:
+    """With the answers of a teacher, or of the model in a round. The writer's say nothing of a run's health."""
     counts = {}
     with suppress(UserError, ValueError, AttributeError):
         funnel = json.loads(read_text(folder / "funnel.json"))
-        counts = {key: funnel[key] for key in FUNNEL if isinstance(funnel.get(key), int)}
-    state = _state(in_use(folder / ".running"), (folder / SFT_SAMPLES).exists())
-    return StageHealth(name=name, kind="curate", state=state, counts=counts)
+        counts = {key: funnel[key] for key in FUNNEL + SPLITS if isinstance(funnel.get(key), int)}
+    tally = None
+    for row, file, line in rows_of(folder.glob(JUDGED), root):
+        if row.get("origin") == "model-written":
+            tally = tally or AnswerTally(_families([folder / TASKS]))
+            tally.add(_as_rollout(row), file, line)
+    state = _state(in_use(folder / LOCK), (folder / SFT_SAMPLES).exists())
+    answers = {"model-written": tally.stats()} if tally else {}
+    stage = StageHealth(name=name, kind="curate", state=state, counts=counts, answers=answers)
+    return stage.model_copy(update={"warnings": symptoms(stage, [])})
+
+
+def _as_rollout(judged: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "task": judged.get("task_id"),
+        "answer": judged.get("answer") or judged.get("unfinished"),
+        "cut_off": judged.get("finish") == "length",
+        "verdict": {key: value for key, value in judged.items() if key in Verdict.model_fields},
+    }
 
 
 def _evaluation(name: str, folder: Path, root: Path) -> StageHealth:
@@ -87,7 +108,7 @@ def _evaluation(name: str, folder: Path, root: Path) -> StageHealth:
 def _training(name: str, folder: Path, root: Path, last: int | None) -> StageHealth:
     summary, begun, checkpoint = output.read_summary(folder), starts(folder), output.last_checkpoint(folder)
     settings = begun[-1].settings if begun else {}
-    log = list(read_journal(folder / output.LOG))
+    log, damage = _log(folder / output.LOG, root)
     history = summary.history if summary else log or (output.saved_history(checkpoint) if checkpoint else [])
     latest, saved = log[-1] if log else {}, output.reached(folder)
     steps, seconds = max(saved.step, latest.get("step", 0)), max(saved.seconds, latest.get("seconds", 0.0))
@@ -103,21 +124,44 @@ def _training(name: str, folder: Path, root: Path, last: int | None) -> StageHea
         answers["latest validation"] = _answers(validated[-1:], [folder / output.VALIDATED / RUN_TASKS], root)
     stage = StageHealth(
         name=name,
-        kind="grpo" if is_grpo else "sft",
+        kind="grpo" if is_grpo else "pretrain" if (folder / output.STREAM).exists() else "sft",
         state=_state(in_use(folder / output.SETTINGS), summary is not None),
         steps=steps,
         max_steps=planned if planned > 0 else latest.get("max_steps"),
+        max_seconds=settings.get("max_seconds"),
         saved_step=None if summary else saved.step,
         seconds=seconds,
         time=_time(seconds, latest.get("spent"), history),
         best=output.read_best(folder),
         kept=sorted((f"{output.KEPT}/{path.name}" for path in folder.glob(f"{output.KEPT}/step-*")), key=natural),
-        counts={"rows": summary.rows, "too_long": summary.too_long} if summary else {},
+        counts=_counts(folder, summary),
         curves=_curves(history),
         answers=answers,
         starts=[start.model_dump(mode="json", include={"started", "from_step", "made_by"}) for start in begun],
     )
-    return stage.model_copy(update={"warnings": symptoms(stage, history)})
+    return stage.model_copy(update={"warnings": symptoms(stage, history) + damage})
+
+
+def _log(path: Path, root: Path) -> tuple[list[dict[str, Any]], list[str]]:
+    """The sound rows, and a warning of any others. The last one may be torn only because it is being written."""
+    rows = list(rows_of([path] if path.is_file() else [], root))
+    damaged = [f"{file}:{line}" for row, file, line in rows[:-1] if not _is_sound(row)]
+    warning = [f"{len(damaged):,} lines of the log could not be read, first {damaged[0]}"] if damaged else []
+    return [row for row, _, _ in rows if _is_sound(row)], warning
+
+
+def _is_sound(row: dict[str, Any]) -> bool:
+    return isinstance(row.get("step"), int) and isinstance(row.get("seconds", 0), int | float)
+
+
+def _counts(folder: Path, summary: output.Summary | None) -> dict[str, int]:
+    if not (folder / output.STREAM).exists():
+        return {"rows": summary.rows, "too_long": summary.too_long} if summary else {}
+    counts = {"unjudged_pairs": summary.rows} if summary else {}
+    with suppress(UserError, ValueError, LookupError, TypeError):
+        sample = json.loads(read_text(folder / output.STREAM))["sample"]
+        counts |= {"in_the_judged_sample": int(sample["pairs"]), "of_those_correct": int(sample["correct"])}
+    return counts
 
 
 def _batches(folder: Path) -> list[Path]:
@@ -128,11 +172,15 @@ def _step(batch: Path) -> int:
     return int(batch.stem.removeprefix("step-"))
 
 
-def _answers(batches: list[Path], task_files: list[Path], root: Path) -> AnswerStats:
-    """Rollouts only name their tasks. The first of `task_files` that exists has their groups."""
+def _families(task_files: list[Path]) -> dict[str, str]:
+    """Answers only name their tasks. The first of `task_files` that exists has their groups."""
     known = [path for path in task_files if path.is_file()][:1]
     rows = rows_of(known, known[0].parent) if known else ()
-    tally = AnswerTally({str(row.get("name")): str(row.get("group", "")) for row, _, _ in rows})
+    return {str(row.get("name")): str(row.get("group", "")) for row, _, _ in rows}
+
+
+def _answers(batches: list[Path], task_files: list[Path], root: Path) -> AnswerStats:
+    tally = AnswerTally(_families(task_files))
     for row in rows_of(batches, root):
         tally.add(*row)
     return tally.stats()

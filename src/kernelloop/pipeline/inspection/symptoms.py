@@ -24,16 +24,20 @@ def _of_training(stage: StageHealth, history: list[dict[str, Any]]) -> Iterator[
         broken = [row.get("step") for row in history if key in row and not _is_finite(row[key])]
         if broken:
             yield f"{key} was not finite in {len(broken):,} logs, first at step {broken[0]}: lower the learning rate"
-    equal = [share for _, share in stage.curves.get("judge/equal_groups", [])[-RECENT:]]
-    if equal and fmean(equal) > BARREN:
+    if (equal := _lately(stage, "judge/equal_groups")) > BARREN:
+        first = "give it harder tasks" if _lately(stage, "judge/correct") > 0.5 else "run SFT first"
         yield (
-            f"{fmean(equal):.0%} of the latest groups had equal rewards, and those teach nothing: "
-            "run SFT first, raise the temperature, or set sampler: pass_rate"
+            f"{equal:.0%} of the latest groups had equal rewards, and those teach nothing: "
+            f"{first}, raise the temperature, or set sampler: pass_rate"
         )
     if best := stage.best:
         later = [step for step, _ in stage.curves.get(best.metric, []) if step > best.step]
         if len(later) >= STALE_VALIDATIONS:
             yield f"{best.metric} has not improved in the {len(later):,} validations since step {best.step:,}"
+
+
+def _lately(stage: StageHealth, metric: str) -> float:
+    return fmean([value for _, value in stage.curves.get(metric, [])[-RECENT:]] or [0.0])
 
 
 def _is_finite(value: Any) -> bool:

@@ -47,7 +47,7 @@ class FamilyResult(Record):
 
 
 class AnswerStats(Record):
-    """A set of judged answers: a run's rollouts, its latest validation, or one model's in an evaluation."""
+    """A set of judged answers: a run's rollouts, its latest validation, or a model's in evaluation or curation."""
 
     answers: int
     tasks: int
@@ -67,10 +67,11 @@ class StageHealth(Record):
     """One folder of a run: a curation, a training or an evaluation."""
 
     name: str
-    kind: Literal["curate", "sft", "grpo", "evaluate"]
+    kind: Literal["curate", "pretrain", "sft", "grpo", "evaluate"]
     state: RunState
     steps: int | None = None
     max_steps: int | None = None
+    max_seconds: float | None = None
     saved_step: int | None = None
     """The step that a run which has not finished would continue from."""
     seconds: float | None = None

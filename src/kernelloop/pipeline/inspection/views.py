@@ -1,5 +1,6 @@
 """A run's health as text and as a page. Both show the same tables, and all that a model wrote stays text."""
 
+import math
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from statistics import fmean
@@ -98,7 +99,8 @@ def _facts(stage: StageHealth) -> Iterator[str]:
         text = f"step {stage.steps:,}{f' of {stage.max_steps:,}' if stage.max_steps else ''}"
         text += f" after {duration(stage.seconds or 0)}"
         if stage.state != "finished" and stage.max_steps and stage.steps and stage.seconds:
-            text += f", with about {duration(stage.seconds * (stage.max_steps / stage.steps - 1))} to go"
+            whole = min(stage.seconds * stage.max_steps / stage.steps, stage.max_seconds or math.inf)
+            text += f", with about {duration(max(0.0, whole - stage.seconds))} to go"
         yield text if stage.saved_step is None else f"{text}; saved up to step {stage.saved_step:,}"
     if stage.counts:
         yield ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in stage.counts.items())
