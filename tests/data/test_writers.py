@@ -48,8 +48,11 @@ def test_the_compiler_answers_an_import_that_is_no_chain_unless_chains_are_asked
 
 
 @pytest.mark.slow
-def test_searchs_best_becomes_the_pair(judge, tmp_path, rows):
+def test_searchs_best_becomes_the_pair(judge, tmp_path, rows, monkeypatch):
     config = CurateConfig(writer="search", tasks=2, test_tasks=1, families=["branches"])
+    monkeypatch.setattr("kernelloop.search.writer.TASKS_AT_A_TIME", 1)
+    curate(config.model_copy(update={"judge_seconds": 1e-9}), judge, tmp_path, ["tasks", "generate"])
+    assert len(rows(tmp_path / "samples.jsonl")) == 1
     for _ in range(2):
         curate(config, judge, tmp_path)
     samples = rows(tmp_path / "samples.jsonl")

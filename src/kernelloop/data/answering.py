@@ -1,5 +1,9 @@
 """The generate stage: answers from imports, and from a teacher or the rule-based writer."""
 
+import math
+import time
+from itertools import takewhile
+
 from kernelloop.core.journal import Journal
 from kernelloop.core.progress import say, track
 from kernelloop.data import records
@@ -62,8 +66,11 @@ def _search(config: CurateConfig, tasks: list[TaskRow], done: set[SampleKey], jo
     if not tasks:
         return
     archive = journal.path.parent / ARCHIVE
-    found = tune((task.task for task in tasks), judge, config.search_budget, archive, style=config.prompt_style)
-    for task, tuned in zip(tasks, track(found, "Searching", len(tasks)), strict=True):
+    deadline, searched = time.monotonic() + (config.judge_seconds or math.inf), 0
+    in_time = takewhile(lambda _: not searched or time.monotonic() < deadline, (task.task for task in tasks))
+    found = tune(in_time, judge, config.search_budget, archive, style=config.prompt_style)
+    for tuned, task in zip(track(found, "Searching", len(tasks)), tasks, strict=False):
+        searched += 1
         if (best := tuned.candidate) is None:
             skipped.append(f"{task.name}: {tuned.declined}")
         elif tuned.verdict and tuned.verdict.status is Status.JUDGE_ERROR:
@@ -79,6 +86,8 @@ def _search(config: CurateConfig, tasks: list[TaskRow], done: set[SampleKey], jo
                 schedule=described(best.schedule),
             )
             _save([row], task, journal)
+    if searched < len(tasks):
+        say(f"judge_seconds ran out: search stops after {searched:,} of {len(tasks):,} tasks; run it again for more")
     _report(skipped)
 
 
