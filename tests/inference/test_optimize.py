@@ -14,7 +14,11 @@ from torch.testing import assert_close
 
 import kernelloop
 from kernelloop import UserError
+from kernelloop.inference import gpu
+from kernelloop.inference.optimizing import model as optimizing
 from kernelloop.inference.optimizing.lowering import allows_tf32
+from kernelloop.inference.optimizing.options import OptimizeOptions
+from kernelloop.inference.optimizing.solutions import Solutions
 from kernelloop.inference.twin import FallbackWarning
 from kernelloop.sandbox.check.tolerance import tf32
 
@@ -163,6 +167,33 @@ def test_a_kernel_that_is_wrong_broken_or_slow_here_is_not_used(cpu_as_gpu, faul
     assert not kernel_calls(cpu_as_gpu, lambda: assert_close(fast(x), F.gelu(x + 1)))
 
 
+def test_a_model_that_disagrees_as_a_whole_runs_in_pytorch(cpu_as_gpu, monkeypatch):
+    traced = optimizing.TracedForward
+    monkeypatch.setattr(optimizing, "TracedForward", lambda *a, **k: lambda x: traced(*a, **k)(x) + 1)
+    with pytest.warns(FallbackWarning, match="off by"):
+        fast = optimize(lambda x: F.gelu(x + 1), x := torch.randn(4, 8))
+    assert [row.note for row in fast.report] == ["the whole model disagrees"] and torch.equal(fast(x), F.gelu(x + 1))
+
+
+def test_a_module_that_a_function_names_is_left_as_it_was(cpu_as_gpu):
+    norm = nn.BatchNorm1d(8)
+    optimize(lambda x: norm(x), torch.randn(4, 8))
+    assert norm.num_batches_tracked == 0
+
+
+def test_the_back_end_hands_its_mode_to_inductor(cpu_as_gpu, monkeypatch):
+    seen, x = [], torch.randn(4, 8)
+    monkeypatch.setattr(gpu, "inductor", lambda module, _, settings: seen.append(settings) or module.forward)
+    with pytest.warns(UserWarning, match="no CUDA graphs"):
+        assert_close(torch.compile(lambda x: x.sin() + 1, backend="kernelloop", mode="max-autotune")(x), x.sin() + 1)
+    assert cpu_as_gpu.calls and all(each["max_autotune"] and "triton.cudagraphs" not in each for each in seen)
+
+
+def test_a_judge_without_a_gpu_does_not_rule_for_one(judge):
+    with pytest.raises(UserError, match="the judge has none"):
+        Solutions(OptimizeOptions(), judge)._judge(torch.device("cuda", 0))
+
+
 def test_saved_kernels_load_without_a_search_unless_they_are_damaged_or_stale(cpu_as_gpu):
     def searches():
         before = len(cpu_as_gpu.searched)
@@ -239,6 +270,7 @@ def test_the_back_end_plans_each_size_of_a_dynamic_graph(cpu_as_gpu):
         (nn.Linear(2, 2), [], {}, "no tensor"),
         (nn.LazyLinear(2), [torch.ones(2)], {}, "no values yet"),
         (nn.Linear(2, 2), [torch.ones(2)], {"secnds": 1}, "secnds"),
+        (nn.Linear(2, 2), [torch.ones(2)], {"model": "/no/such/model"}, "no model folder"),
         (nn.Linear(2, 2), [torch.ones(2)], {"sizes": [4]}, "mark_dynamic"),
     ],
 )

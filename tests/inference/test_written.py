@@ -1,6 +1,7 @@
 """What `write` gives: a task from a module, a standalone file, and a module to use in the original's place."""
 
 import copy
+import functools
 import io
 import warnings
 
@@ -10,14 +11,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from kernelloop import Task, Verdict
+from kernelloop import Task, UserError, Verdict
 from kernelloop.compiler import Compiler
 from kernelloop.graph.canonical import as_shown
 from kernelloop.inference import Budget, Unsolved, Written, write
 from kernelloop.inference.calls import Call, as_module
 from kernelloop.inference.capture import capture
 from kernelloop.inference.standalone.file import limits_of, one_answer, standalone_file
-from kernelloop.inference.standalone.runtime import load_source
+from kernelloop.inference.standalone.purity import only_reads_weights
+from kernelloop.inference.standalone.runtime import load_source, settings_in
 from kernelloop.inference.twin import FallbackWarning
 from kernelloop.policy import Completion, format_reply
 from kernelloop.search import tune
@@ -72,6 +74,49 @@ def test_inputs_are_drawn_like_the_examples():
         x, again = drawn(lambda x, mask: (x + mask).softmax(-1), torch.randn(8, 8, 2).permute(2, 0, 1) * 50, mask)
         assert set(again.unique().tolist()) == {0, fill} and (again == 0).any(-1).all()
         assert (again.stride(), x.stride()) == (mask.stride(), (1, 16, 2)) and 25 < x.std() < 100
+
+
+def test_no_place_of_a_mask_or_of_positions_is_the_same_in_every_draw():
+    torch.manual_seed(0)
+    examples = torch.randn(64, 8), torch.rand(64, 8) < 0.5, torch.arange(8)
+    _, mask, positions = drawn(lambda x, mask, positions: x * mask + positions, *examples)
+    assert all(each.any(axis).all() for each in (mask, ~mask) for axis in (0, 1))
+    assert sorted(positions.tolist()) == list(range(8)) != positions.tolist()
+
+
+def test_a_loss_keeps_its_default_reduction():
+    assert len(drawn(nn.BCEWithLogitsLoss(), torch.randn(4, 8), torch.rand(4, 8))) == 2
+
+
+def test_a_function_has_the_weights_of_the_modules_that_it_names_and_no_others():
+    layer, gain, call = nn.Linear(8, 8), nn.Parameter(torch.randn(8)), Call.of([torch.randn(4, 8)])
+    for function in (lambda x: layer(x).relu()), layer.forward:
+        assert len(capture(as_module(function), call).weights) == 2 and layer.training
+    with pytest.raises(UserError, match=r"a parameter of float32\[8\] that is not its own"):
+        capture(as_module(lambda x: x * gain), call)
+
+
+def test_capture_undoes_what_a_modules_own_eval_does():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.weight.data += self.training - mode
+            return super().train(mode)
+
+    weight = (module := Merging(8, 8)).weight.clone()
+    capture(nn.Sequential(module), Call.of([torch.randn(4, 8)]))
+    assert_close(module.weight, weight)
+    assert module.training
+
+
+def test_settings_tell_functions_apart_and_may_lead_back_to_the_module():
+    module, found = nn.Identity(), set()
+    module.owner = [module]
+    values = [lambda x: x * 2, lambda x: x * 3, lambda x: x + 3, {1}, {2}, slice(1), slice(2)]
+    values += map(lambda gain: lambda x: x * gain, (2, 3))
+    values += [functools.partial(F.gelu, approximate=kind) for kind in ("none", "tanh")]
+    for module.setting in values:
+        found |= {settings_in(module), settings_in(copy.deepcopy(module))}
+    assert len(found) == len(values)
 
 
 class Keywords(nn.Module):
@@ -139,6 +184,34 @@ def test_what_an_answer_prepared_follows_the_weights(cpu_as_gpu, norm):
         with torch.no_grad():
             assert_close(fast(x), module(x))
         assert len(calls) > before and torch.equal(module.weight, weight)
+
+
+def test_an_answer_that_keeps_nothing_follows_a_write_through_data(cpu_as_gpu, judge):
+    task, module, x = Task("norm", NORM), load_source(NORM).Model(16), torch.randn(4, 16)
+    answer = PREPARING.split("        CALLS.append")[0] + PREPARING.splitlines()[-1].removesuffix(" / 2")
+    source = standalone_file("", one_answer(answer, copies=True), limits_of(task, judge, None))
+    fast = Written(task, source, CORRECT, False).load(module)
+    with torch.no_grad():
+        for _ in range(2):
+            assert_close(fast(x), module(x))
+            module.weight.data += 1
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "self.t = self.w.t()",
+        "KEPT[0] = self.w * 2",
+        "self.w.abs_()",
+        "w = self.w; w *= 2",
+        "torch.abs(self.w, out=self.w)",
+        "at = w + i; tl.store(at, tl.abs(tl.load(w + i)))",
+        "functools.cache(f)",
+    ],
+)
+def test_an_answer_that_may_keep_or_change_its_weights_gets_copies(body):
+    assert only_reads_weights("def forward(self): tl.store(y + i, tl.load(w + i))")
+    assert not only_reads_weights(f"def forward(self): {body}")
 
 
 @pytest.mark.parametrize("change", ["eps", "eps later", "type", "shape", "constant", "gradients", "autocast"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,14 +18,30 @@ from kernelloop.sandbox.record.tensors import copy_strided, leaves, spec_of
 
 
 class Function(nn.Module):
-    """A plain function as a module without weights."""
+    """A plain function as a module. The modules that it names are its parts, so their weights count as weights."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function, self.__name__ = function, getattr(function, "__name__", "function")
+        for name, value in _named_by(function).items():
+            if isinstance(value, nn.Module):
+                self.add_module(f"{name}_" if hasattr(self, name) else name, value)
+        self.training = all(part.training for part in self.children())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
+
+
+def _named_by(function: Callable[..., Any]) -> dict[str, Any]:
+    """A method's object, or the variables that a function takes from outside itself."""
+    if isinstance(function, functools.partial):
+        return _named_by(function.func)
+    if isinstance(function, nn.Module) or inspect.ismethod(function):
+        return {"module": getattr(function, "__self__", function)}
+    if not inspect.isfunction(function):
+        return {}
+    found = inspect.getclosurevars(function)
+    return {**found.globals, **found.nonlocals}
 
 
 def name_of(module: nn.Module) -> str:
@@ -36,7 +53,7 @@ def as_module(given: object) -> nn.Module:
         kind = f"the class {given.__name__}" if isinstance(given, type) else f"a {type(given).__name__}"
         raise UserError(f"expected an nn.Module or a function, not {kind}")
     if not isinstance(given, nn.Module):
-        return Function(given)
+        given = Function(given)
     if isinstance(given, torch.jit.ScriptModule | torch._dynamo.OptimizedModule):
         raise UserError("pass the module itself, not what torch.jit or torch.compile made of it")
     for name, tensor in (*given.named_parameters(), *given.named_buffers()):
@@ -169,6 +186,20 @@ def preserved(module: nn.Module) -> Iterator[None]:
         for buffer, value in values:
             if not torch.equal(buffer, value):
                 copy_strided(buffer.detach(), value)
+
+
+@contextlib.contextmanager
+def in_eval_mode(module: nn.Module) -> Iterator[None]:
+    """Afterwards it is `preserved`. Its own `train` undoes what its `eval` did to weights, such as merging adapters."""
+    modes = [(part, part.training) for part in module.modules()]
+    with preserved(module):
+        module.eval()
+        try:
+            yield
+        finally:
+            for part, training in modes:
+                if part.training != training:
+                    part.train(training)
 
 
 def same_draws() -> contextlib.AbstractContextManager[None]:

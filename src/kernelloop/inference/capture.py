@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from kernelloop.core.errors import UserError, first_line
@@ -20,7 +21,7 @@ from kernelloop.graph.fragments import layout_of
 from kernelloop.graph.packing import unpack
 from kernelloop.graph.types import weight_name
 from kernelloop.inference.agreement import gap, part_limit
-from kernelloop.inference.calls import Call, Function, cloned, name_of, preserved
+from kernelloop.inference.calls import Call, Function, cloned, in_eval_mode, name_of, preserved
 from kernelloop.inference.printing import print_task
 from kernelloop.inference.standalone.file import ModuleState
 from kernelloop.inference.standalone.runtime import load_source, weights_in
@@ -115,15 +116,30 @@ def capture(module: nn.Module, call: Call) -> Captured:
     name = name_of(module)
     if not call.tensors:
         raise UserError(f"the examples for {name} hold no tensor")
-    with preserved(module), torch.no_grad():
-        module.eval()
-        with preserved(module):
+    with in_eval_mode(module), torch.no_grad():
+        with preserved(module), _ParametersInUse() as used:
             expected = leaves(call.run_example(module))
+        if foreign := used.parameters.keys() - set(map(id, weights_in(module).values())):
+            raise UserError(  # Export would build its present values in, and it would get no gradient.
+                f"{name} uses a parameter of {spec_of(used.parameters[foreign.pop()])} that is not its own: "
+                "pass it as an argument, or register it in a module"
+            )
         try:
             exported = Exported(module, call := call.canonical(module))
             return _printed(name, module, call, exported, _graph(module, call, exported), expected)
         except Exception as error:  # The module's own code runs here.
             raise UserError(f"cannot turn {name} into a task ({explained(error)}): write it as a task file") from error
+
+
+class _ParametersInUse(TorchFunctionMode):
+    """Notes each parameter that an op is given, by its `id`."""
+
+    def __init__(self) -> None:
+        self.parameters: dict[int, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.parameters |= {id(each): each for each in leaves((args, kwargs)) if isinstance(each, nn.Parameter)}
+        return func(*args, **kwargs or {})
 
 
 def explained(error: Exception) -> str:

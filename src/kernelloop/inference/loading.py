@@ -11,7 +11,7 @@ from kernelloop.core.errors import UserError
 from kernelloop.graph.trace import Precision
 from kernelloop.inference import gpu
 from kernelloop.inference.agreement import gap, whole_limit
-from kernelloop.inference.calls import Call, as_module, cloned, preserved, same_draws
+from kernelloop.inference.calls import Call, as_module, cloned, in_eval_mode, preserved, same_draws
 from kernelloop.inference.capture import Captured, Exported, explained
 from kernelloop.inference.standalone.runtime import KernelModule, load_source, settings_in, weights_in
 from kernelloop.inference.twin import Runner, original_of, twin_of
@@ -91,8 +91,7 @@ class WrittenRunner(Runner):
     def check_module(self) -> None:
         """Warn at once if this is not the module that the kernels were written for."""
         device = next((each.device for each in self.module.state_dict().values()), torch.device("cpu"))
-        with preserved(self.module):
-            self.module.eval()
+        with in_eval_mode(self.module):
             if isinstance(found := self._compared(self._example.on(device)), str):
                 self.warn(found)
 

@@ -94,6 +94,8 @@ class Search:
             return
         search([writer], self._archive, writer.rounds, done=self._done)
         self._note("the writer's {} answers", writer.author)
+        if self._judge.settings.extra_shapes:
+            self._failures.append("the writer's answers are for exact sizes, and seldom pass on extra shapes")
 
     def ask_model(self, name: str, model: Generator, prompt: Messages) -> None:
         def own() -> list[Candidate]:

@@ -222,10 +222,11 @@ def _over(verdict: Verdict) -> dict[str, float]:
 
 
 def _summary(verdict: Verdict) -> str:
+    unsanitized = " It could not be sanitized at these sizes." if "not sanitized" in verdict.message else ""
     if verdict.speedup is None:
         return "It is correct on the CPU's interpreter. It was not timed, and has not run on a GPU."
     slower = "SLOWER than PyTorch, at " if verdict.speedup < 1 else ""
     times = f"{verdict.time_ms:.3g} ms against {verdict.baseline_ms:.3g} ms on {verdict.gpu}"
     over = " and ".join(f"{speedup:.2f}x {name}" for name, speedup in _over(verdict).items())
-    both = f" That is {over}." if over else ""
+    both = (f" That is {over}." if over else "") + unsanitized
     return f"It is correct, and {slower}{verdict.speedup:.2f}x the baseline's speed ({times}).{both}"

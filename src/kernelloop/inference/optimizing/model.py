@@ -153,11 +153,11 @@ class OptimizedRunner(Runner):
         expected = run(self.in_pytorch)
         limit = whole_limit(precision_of([*map(spec_of, (*expected, *self.module.parameters()))], ["matmul"]))
         off = gap(got, expected)
-        if (
-            off <= limit or gap(run(self.in_pytorch, skipped_draws=1), expected) > limit / 10
-        ):  # A random model has no one result.
+        # A random model has no one result.
+        if off <= limit or gap(run(self.in_pytorch, skipped_draws=1), expected) > limit / 10:
             return True
         self.report.notes.append(f"The whole model is off by {off:.2g} from the original, so it runs in PyTorch.")
+        self.warn(f"compiled, it is off by {off:.2g} from the original")
         for row in self.report[first:]:
             row.kept, row.note = False, row.note or "the whole model disagrees"
         return False

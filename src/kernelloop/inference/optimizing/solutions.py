@@ -16,7 +16,7 @@ from kernelloop.core.files import read_text, write_atomic
 from kernelloop.core.progress import Progress, say
 from kernelloop.core.record import Record
 from kernelloop.inference.optimizing.options import OptimizeOptions
-from kernelloop.inference.solving import WRITER, Budget
+from kernelloop.inference.solving import WRITER, Authors, Budget
 from kernelloop.inference.writing import sanitizing, write
 from kernelloop.sandbox import Judge, Settings, Status, Verdict
 from kernelloop.sandbox.runtime.disk_cache import default_folder
@@ -75,18 +75,19 @@ class Solutions:
         self._known: dict[str, Solution] = {}
         self._judges: dict[torch.device, Judge] = {}
         self._stack = contextlib.ExitStack()
+        self._model = Authors.of(options.model, None).models.get(options.model) if options.model else None
         self._seconds = options.seconds
         """What is left for searching."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_given": None, "_judges": {}, "_stack": contextlib.ExitStack()}
+        return vars(self) | {"_given": None, "_model": None, "_judges": {}, "_stack": contextlib.ExitStack()}
 
     def close(self) -> None:
         self._judges.clear()
         self._stack.close()
 
     def stop_searching(self) -> None:
-        self._seconds, self._given = 0, None
+        self._seconds, self._given, self._model = 0, None, None
         self.close()
 
     def find(self, tasks: Mapping[str, Task], device: torch.device) -> dict[str, Solution]:
@@ -129,12 +130,11 @@ class Solutions:
             if best and verdict and verdict.correct:
                 yield Solution(task=task.source, answer=best.code, origin=WRITER, verdict=verdict)
                 continue
-            if self._options.model:
+            if self._model:
                 try:
-                    written = write(task, model=self._options.model, judge=judge, budget=Budget(rounds=1))
-                    yield Solution(
-                        task=task.source, answer=written.source, origin=written.origin, verdict=written.verdict
-                    )
+                    written = write(task, model=self._model, judge=judge, budget=Budget(rounds=1))
+                    origin = str(self._options.model)
+                    yield Solution(task=task.source, answer=written.source, origin=origin, verdict=written.verdict)
                     continue
                 except UserError as error:
                     say(f"{self._options.model} has no kernel for {task.name}: {error}")
@@ -145,6 +145,8 @@ class Solutions:
             where = {"device": "cuda", "gpus": (device.index,)} if device.type == "cuda" else {"device": "cpu"}
             settings = Settings.model_validate({"profile": True, "sanitize": True, "workers_per_gpu": 2} | where)
             judge = self._given or self._stack.enter_context(Judge(settings))
+            if device.type == "cuda" and not judge.gpu:  # Its verdicts would be saved as this GPU's.
+                raise UserError("the examples are on a GPU, but the judge has none")
             self._judges[device] = self._stack.enter_context(sanitizing(judge))
         return self._judges[device]
 

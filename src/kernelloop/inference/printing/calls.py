@@ -69,7 +69,8 @@ class CallPrinter:
         placed = {"device": self._device, "cudnn_enabled": "True"}
         for argument in overload._schema.arguments:
             key, value = argument.name, node.args.get(argument.name)
-            at_default = key in defaults and repr(value) == repr(defaults[key])
+            # Python's bindings take a missing `reduction` for none, where the schema says the mean.
+            at_default = key in defaults and repr(value) == repr(defaults[key]) and key != "reduction"
             if at_default or key not in node.args.keys() | placed.keys():
                 in_order = False
                 continue

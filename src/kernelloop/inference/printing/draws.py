@@ -80,10 +80,11 @@ def kind_of(text: str) -> tuple[str, ...]:
 HELPERS: Mapping[str, str] = {
     "mask": '''\
 def mask(shape, share):
-    """True for about this share. Each row has both values, so none is masked whole."""
+    """True for about this share. Each row has both values, so none is masked whole, and no place is always masked."""
     drawn = torch.rand(shape) < share
     if drawn.dim() and shape[-1] > 1:
-        drawn[..., 0], drawn[..., -1] = False, True
+        place = torch.randint(shape[-1], (*shape[:-1], 1))
+        drawn.scatter_(-1, place, False).scatter_(-1, (place + 1) % shape[-1], True)
     return drawn
 ''',
     "padded": '''\
@@ -155,4 +156,5 @@ def _integers(shape: tuple[int, ...], values: Tensor | None, use: Use) -> str:
     if count > 2 and len(values) == count == len(values.unique()) and high - low < SAMPLE:
         text = f"(torch.randperm({high - low + 1})[:{count}] + {low}).view({shape})"  # A scatter needs them distinct.
     ascends = count > 2 and len(values) == count and bool((values.view(shape).diff() >= 0).all())
-    return f"{text}.sort().values" if ascends and not use.bound else text
+    always_the_same = "randperm" in text and high - low + 1 == count  # An answer could then ignore it.
+    return f"{text}.sort().values" if ascends and not use.bound and not always_the_same else text

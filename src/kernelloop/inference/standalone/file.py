@@ -14,6 +14,7 @@ from kernelloop.core.syntax import parse
 from kernelloop.graph import TensorSpec
 from kernelloop.inference.printing.task import indented
 from kernelloop.inference.standalone import runtime
+from kernelloop.inference.standalone.purity import only_reads_weights
 from kernelloop.sandbox import Judge
 from kernelloop.tasks import Task
 from kernelloop.tasks.resize import resized
@@ -108,7 +109,8 @@ def binding(code: str, copies: bool, weights: Iterable[str]) -> str:
 
     `copies` is for an answer that may keep or change its weights. `weights` are the task's, in the judge's order.
     """
-    return f"copies={copies}" + (f", numbered={[*weights]}" if re.search(r"\bw\d+\b", code) else "")
+    numbered = f", numbered={[*weights]}" if re.search(r"\bw\d+\b", code) else ""
+    return f"copies={copies}{numbered}" + (", only_reads=True" if copies and only_reads_weights(code) else "")
 
 
 def standalone_file(header: str, kernels: str, limits: Limits) -> str:

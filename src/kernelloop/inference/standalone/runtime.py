@@ -7,7 +7,8 @@ from copy import deepcopy
 from functools import cache, partial
 from hashlib import sha256
 from inspect import signature
-from types import ModuleType
+from numbers import Number
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_map_only
 
 NOT_SETTINGS = frozenset([*vars(torch.nn.Module()), "_kernels", "_guard"])
-SIMPLE_TYPES = (float, int, str, type(None), torch.dtype, torch.device)
+SIMPLE_TYPES = (float, int, str, type(None), torch.dtype, torch.device, slice, range, Number)
 
 
 @cache
@@ -80,21 +81,29 @@ def plain(value: Any, depth: int = 4) -> Hashable:
         return tuple(plain(item, depth - 1) for item in value)
     if isinstance(value, Mapping):
         return tuple((key, plain(item, depth - 1)) for key, item in value.items())
+    if isinstance(value, (set, frozenset)):
+        return frozenset(plain(item, depth - 1) for item in value)
     if isinstance(value, torch.nn.Module):
-        return settings_in(value)
+        return settings_in(value, depth - 1)
+    if isinstance(value, partial):
+        return plain((value.func, value.args, value.keywords), depth)
+    if isinstance(value, FunctionType):
+        code, held = value.__code__, [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
+        numbers = (*code.co_consts, *(value.__defaults__ or ()), *held)
+        return value.__qualname__, code.co_code, code.co_names, plain(numbers, depth)
     return getattr(value, "__qualname__", None) or (
         type(value).__name__,
         plain(getattr(value, "__dict__", {}), depth - 1),
     )
 
 
-def settings_in(model: torch.nn.Module) -> Hashable:
+def settings_in(model: torch.nn.Module, depth: int = 4) -> Hashable:
     """All that the model's work may depend on, but for its mode and its weights' values."""
     return tuple(
         (
             type(part).__name__,
             plain({**part._parameters, **part._buffers}),
-            plain({name: value for name, value in vars(part).items() if name not in NOT_SETTINGS}),
+            plain({name: value for name, value in vars(part).items() if name not in NOT_SETTINGS}, depth),
             (*part._forward_hooks, *part._forward_pre_hooks) if part is not model else (),
         )
         for part in model.modules()
@@ -105,13 +114,19 @@ class KernelModule:
     """An answer's module, run on weights that another module owns.
 
     It is made afresh whenever they change, so nothing that it prepared from them goes stale. With `copies` it gets
-    copies of them, which it may change as it likes. An answer may call those of `numbered` w0, w1, ...
+    them contiguous and in its own types: as copies that it may change, unless it `only_reads` them and they are so
+    already. An answer may call those of `numbered` w0, w1, ...
     """
 
     def __init__(
-        self, blank: torch.nn.Module, weights: Mapping[str, torch.Tensor], copies: bool, numbered: Sequence[str] = ()
+        self,
+        blank: torch.nn.Module,
+        weights: Mapping[str, torch.Tensor],
+        copies: bool,
+        numbered: Sequence[str] = (),
+        only_reads: bool = False,
     ) -> None:
-        self._blank, self._copies = blank.eval(), copies
+        self._blank, self._copies, self._only_reads = blank.eval(), copies, only_reads
         self._pairs = self._paired(blank, weights, numbered)
         for name, own in weights_in(blank).items():
             if name in self._pairs and isinstance(own, torch.nn.Parameter):  # Only its shape is needed.
@@ -148,7 +163,7 @@ class KernelModule:
                         own.shape
                     )
                 if self._copies:
-                    value = value.to(own.dtype).clone(memory_format=torch.contiguous_format)
+                    value = value.to(own.dtype, copy=not self._only_reads).contiguous()
             replaced[id(own)] = torch.nn.Parameter(value, False) if isinstance(own, torch.nn.Parameter) else value
         module = deepcopy(self._blank, replaced)
         if any(part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks for part in module.modules()):
