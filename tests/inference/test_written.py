@@ -162,6 +162,12 @@ def test_a_loaded_module_takes_the_originals_place(cpu_as_gpu, judge):
     assert torch.equal(alone.state_dict()["layers.0.weight"], other.layers[0].weight)
 
 
+@torch.no_grad()
+def test_a_copy_of_a_loaded_module_still_takes_an_expanded_input(cpu_as_gpu, judge):
+    module, x = nn.Softmax(-1), torch.randn(8).expand(4, 8)
+    assert_close(copy.deepcopy(written_for(module, [x], {}, judge).load(module))(x), module(x))
+
+
 @pytest.fixture
 def norm(judge):
     task = Task("norm", NORM)

@@ -74,10 +74,15 @@ class WrittenRunner(Runner):
         self._from_module = captured is not None
         if captured:
             self._example, self._digest, self._paths = captured.call, captured.digest, captured.weights
-            return
-        model = _model_of(task)
+        else:
+            self._export_task()
+        # A deep copy of an example may have other strides.
+        self._layouts, self._described = self._example.layouts(), self._example.describe()
+
+    def _export_task(self) -> None:
+        model = _model_of(self._task)
         with same_draws(), torch.no_grad():
-            example = Call.of(load_source(task.source).get_inputs()).map(cloned)
+            example = Call.of(load_source(self._task.source).get_inputs()).map(cloned)
             self._example, self._digest, self._paths = example.on("meta"), "", ()
             try:
                 exported = Exported(model, example)
@@ -125,8 +130,8 @@ class WrittenRunner(Runner):
         return self._routes[key]
 
     def _compared(self, call: Call) -> _Route | str:
-        if call.layouts() != self._example.layouts():
-            return f"its kernels are verified for {self._example.describe()}, not {call.describe()}"
+        if call.layouts() != self._layouts:
+            return f"its kernels are verified for {self._described}, not {call.describe()}"
         try:
             with torch.no_grad():
                 exported = Exported(self.module, call)
