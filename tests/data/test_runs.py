@@ -119,6 +119,8 @@ def test_a_run_without_its_tasks_or_answers_says_what_to_do(stored, tmp_path):
     for folder in ("after-sft", "finished/sft"):
         with pytest.raises(UserError, match="holds no rollouts"):
             read(stored / folder)
+    with pytest.raises(UserError, match="import the run's own folder"):
+        read(stored / "finished/grpo/rollouts/step-000000.jsonl")
 
 
 @pytest.mark.parametrize("order", [("modules", "answers.jsonl"), ("answers.jsonl", "modules")])

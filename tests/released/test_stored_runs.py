@@ -14,6 +14,7 @@ from kernelloop.core.journal import read_journal
 from kernelloop.data import CurateConfig, curate, read_tasks
 from kernelloop.eval import Sample
 from kernelloop.pipeline import load_recipe
+from kernelloop.pipeline.inspection import inspect_run
 from kernelloop.policy import build_prompt
 from kernelloop.rl import train_grpo
 from kernelloop.sandbox.service import running
@@ -107,7 +108,11 @@ def test_a_finished_run_is_extended_from_its_weights(stored, run_smoke):
     with pytest.raises(UserError, match=r"sft\.max_steps was 160 and is now 200"):  # GRPO stands on it.
         run_smoke(folder, "--set=sft.max_steps=200")
 
+    with pytest.raises(UserError, match=r'"ours" and is now "kevin".*set grpo\.allow_change'):
+        run_smoke(folder, "--set=grpo.max_steps=3", "--set=grpo.reward=kevin")
+
     run_smoke(folder, "--until=grpo", "--set=grpo.max_steps=3")
+    assert inspect_run(folder).state == "stopped"  # Its report is still of the shorter run.
 
     after = json.loads((folder / "grpo/training.json").read_text())
     assert after["history"][:2] == before["history"] and after["steps"] == len(after["history"]) == 3

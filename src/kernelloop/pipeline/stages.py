@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_text
 from kernelloop.core.journal import Journal
-from kernelloop.core.resume import Keys, guard
+from kernelloop.core.resume import Change, Keys, guard
 from kernelloop.data import curate, read_tasks
 from kernelloop.data.records import RL_TASKS, SAMPLES, SFT_SAMPLES, TEST_TASKS
 from kernelloop.eval import evaluate, write_report
@@ -141,12 +142,16 @@ def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
     }
     keys = {name: [name] for name in begun}
     keys |= {"data": ["judge", "curate"], "pretrain": ["model", "pretrain"], "eval": ["evaluate"]}
-    refusal = "{} holds a run of another recipe ({}): choose another output, or delete {}"
+
+    def refusal(change: Change, stale: str) -> str:
+        meant = "if that is meant, set grpo.allow_change; if not, " if change.key.startswith("grpo.reward.") else ""
+        return f"{folder} holds a run of another recipe ({change}): {meant}choose another output, or delete {stale}"
+
     free = _free_keys(recipe, folder, begun)
     for index, name in enumerate(keys):
         if earlier and (stale := ", ".join(str(folder / later) for later in list(keys)[index:] if begun[later])):
             saved, now = ({key: side.get(key) for key in keys[name]} for side in (earlier[0], dict(recipe)))
-            guard(saved, now, lambda change: refusal.format(folder, change, stale), free)
+            guard(saved, now, partial(refusal, stale=stale), free)
     if earlier != [values := recipe.model_dump(mode="json", exclude=MAY_CHANGE)]:
         journal.append({"version": 1, "recipe": values})
 

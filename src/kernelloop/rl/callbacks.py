@@ -116,7 +116,8 @@ class HealthWarnings(TrainerCallback):
         if (equal := logs.get("judge/equal_groups")) is not None and self._barren < BARREN_LOGS:
             self._barren = self._barren + 1 if equal == 1 else 0
             if self._barren == BARREN_LOGS:
+                first = "give it harder tasks" if (logs.get("judge/correct") or 0) > 0.5 else "run SFT first"
                 say(
                     f"warning: every group had equal rewards in the last {BARREN_LOGS} logs, so nothing is learned: "
-                    "run SFT first, raise the temperature, or set sampler: pass_rate"
+                    f"{first}, raise the temperature, or set sampler: pass_rate"
                 )

@@ -183,5 +183,7 @@ def _read(file: Path, root: Path, rejects: Rejects) -> Iterator[Fields]:
             rejects.add(file, number, str(error))
         else:
             yield fields
+    if not known and {"task", "verdict"} <= columns.keys():
+        raise UserError(f"{file} is a run's file, which only names its tasks: import the run's own folder")
     if columns and not known:
         raise missing_columns(file, f"with tasks ({TASK_COLUMNS})", columns)

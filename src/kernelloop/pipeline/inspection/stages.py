@@ -40,8 +40,16 @@ def inspect_run(run: str | Path, last: int | None = None) -> RunHealth:
     if not (found or is_recipe):
         raise UserError(f"{run} holds no run: give the output folder of `kernelloop run`, sft/train.py or rl/grpo.py")
     states = {stage.state for stage in found}
-    done = states == {"finished"} and (not is_recipe or (root / REPORT).exists())
+    done = states == {"finished"} and (not is_recipe or _is_reported(root, found))
     return RunHealth(run=str(run), state=_state("running" in states or in_use(root / RECIPE), done), stages=found)
+
+
+def _is_reported(root: Path, stages: list[StageHealth]) -> bool:
+    """Whether a recipe's report is of its last model. One from before GRPO was extended or deleted is not."""
+    with suppress(UserError, ValueError, LookupError, TypeError):
+        steps = json.loads(read_text(root / REPORT))["training"]["grpo"]["steps"]
+        return any((stage.name, stage.steps) == ("grpo", steps) for stage in stages)
+    return False
 
 
 def _place(name: str) -> int:
