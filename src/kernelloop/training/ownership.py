@@ -130,7 +130,8 @@ def _guard(folder: Path, earlier: RunStart, start: RunStart, settings: TrainConf
     def refusal(change: Change) -> str:
         advice = _MEANT if change.key.startswith("reward.") else "choose another output"
         if change.key in LENGTH:
-            advice = "it has gone further than that already"
+            done = output.reached(folder)
+            advice = f"it has gone further than that already, with {done.step:,} steps in {done.seconds:,.1f} s"
         return f"{folder} holds a run with other settings ({change}): {advice}"
 
     guard(earlier.settings, settings, refusal, free)
