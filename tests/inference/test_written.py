@@ -15,9 +15,9 @@ from kernelloop import Task, UserError, Verdict
 from kernelloop.compiler import Compiler
 from kernelloop.graph.canonical import as_shown
 from kernelloop.inference import Budget, Unsolved, Written, write
-from kernelloop.inference.calls import Call, as_module
+from kernelloop.inference.calls import CallArguments, as_module
 from kernelloop.inference.capture import capture
-from kernelloop.inference.standalone.file import limits_of, one_answer, standalone_file
+from kernelloop.inference.standalone.file import coverage_of, one_answer, standalone_file
 from kernelloop.inference.standalone.purity import only_reads_weights
 from kernelloop.inference.standalone.runtime import load_source, settings_in
 from kernelloop.inference.twin import FallbackWarning
@@ -62,7 +62,7 @@ class ModelNew(torch.nn.Module):
 
 
 def drawn(function, *examples):
-    return load_source(capture(as_module(function), Call.of(examples)).task.source).get_inputs()
+    return load_source(capture(as_module(function), CallArguments.of(examples)).task.source).get_inputs()
 
 
 def test_inputs_are_drawn_like_the_examples():
@@ -89,7 +89,7 @@ def test_a_loss_keeps_its_default_reduction():
 
 
 def test_a_function_has_the_weights_of_the_modules_that_it_names_and_no_others():
-    layer, gain, call = nn.Linear(8, 8), nn.Parameter(torch.randn(8)), Call.of([torch.randn(4, 8)])
+    layer, gain, call = nn.Linear(8, 8), nn.Parameter(torch.randn(8)), CallArguments.of([torch.randn(4, 8)])
     for function in (lambda x: layer(x).relu()), layer.forward:
         assert len(capture(as_module(function), call).weights) == 2 and layer.training
     with pytest.raises(UserError, match=r"a parameter of float32\[8\] that is not its own"):
@@ -103,7 +103,7 @@ def test_capture_undoes_what_a_modules_own_eval_does():
             return super().train(mode)
 
     weight = (module := Merging(8, 8)).weight.clone()
-    capture(nn.Sequential(module), Call.of([torch.randn(4, 8)]))
+    capture(nn.Sequential(module), CallArguments.of([torch.randn(4, 8)]))
     assert_close(module.weight, weight)
     assert module.training
 
@@ -133,9 +133,9 @@ class Keywords(nn.Module):
 
 def written_for(module, args, kwargs, judge):
     """With the task's own model for its kernels."""
-    captured = capture(module, Call.of(args, kwargs))
+    captured = capture(module, CallArguments.of(args, kwargs))
     kernels = one_answer(f"{captured.task.source}\nModelNew = Model", copies=False)
-    source = standalone_file("", kernels, limits_of(captured.task, judge, captured.state))
+    source = standalone_file("", kernels, coverage_of(captured.task, judge, captured.state))
     return Written(captured.task, source, CORRECT, False, captured=captured)
 
 
@@ -171,7 +171,7 @@ def test_a_copy_of_a_loaded_module_still_takes_an_expanded_input(cpu_as_gpu, jud
 @pytest.fixture
 def norm(judge):
     task = Task("norm", NORM)
-    source = standalone_file("", one_answer(PREPARING, copies=True), limits_of(task, judge, None))
+    source = standalone_file("", one_answer(PREPARING, copies=True), coverage_of(task, judge, None))
     return Written(task, source, CORRECT, False)
 
 
@@ -195,7 +195,7 @@ def test_what_an_answer_prepared_follows_the_weights(cpu_as_gpu, norm):
 def test_an_answer_that_keeps_nothing_follows_a_write_through_data(cpu_as_gpu, judge):
     task, module, x = Task("norm", NORM), load_source(NORM).Model(16), torch.randn(4, 16)
     answer = PREPARING.split("        CALLS.append")[0] + PREPARING.splitlines()[-1].removesuffix(" / 2")
-    source = standalone_file("", one_answer(answer, copies=True), limits_of(task, judge, None))
+    source = standalone_file("", one_answer(answer, copies=True), coverage_of(task, judge, None))
     fast = Written(task, source, CORRECT, False).load(module)
     with torch.no_grad():
         for _ in range(2):
@@ -260,7 +260,7 @@ def test_a_standalone_file_checks_how_it_is_used_and_keeps_the_initialisation(no
 
 def test_a_file_refuses_train_mode_only_where_it_matters(judge):
     dropping = NORM.replace("x * self.weight", "torch.dropout(x, 0.5, self.training)")
-    assert [limits_of(Task("t", source), judge, None).eval_only for source in (NORM, dropping)] == [False, True]
+    assert [coverage_of(Task("t", source), judge, None).eval_only for source in (NORM, dropping)] == [False, True]
 
 
 class TooLong:
@@ -318,7 +318,7 @@ def test_an_answer_that_numbers_its_weights_gets_them_in_the_judges_order(judge)
     )
     task = Task("biases", body + STACK[STACK.index("def get_inputs") :])
     code = Compiler(*as_shown("graph", judge.graph(task), task.source)).answer()
-    source = standalone_file("", one_answer(code, True, judge.trace(task).weights), limits_of(task, judge, None))
+    source = standalone_file("", one_answer(code, True, judge.trace(task).weights), coverage_of(task, judge, None))
     assert "self.w2" in code and judge.judge(task, source).correct
 
 

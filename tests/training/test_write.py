@@ -12,7 +12,7 @@ from torch import nn
 from kernelloop import Judge, Settings, Task, UserError, Verdict
 from kernelloop.cli import main
 from kernelloop.inference import Budget, Unsolved, Written, write
-from kernelloop.inference.calls import Call
+from kernelloop.inference.calls import CallArguments
 from kernelloop.inference.capture import capture
 from kernelloop.inference.solving import Search
 from kernelloop.inference.standalone.runtime import load_source
@@ -22,7 +22,7 @@ from kernelloop.sandbox.types import StepProfile
 
 
 def task_of(module, inputs):
-    return capture(module, Call.of(inputs)).task
+    return capture(module, CallArguments.of(inputs)).task
 
 
 class Replies:

@@ -63,7 +63,7 @@ def as_module(given: object) -> nn.Module:
 
 
 @dataclass(frozen=True)
-class Call:
+class CallArguments:
     """The arguments of one call."""
 
     args: tuple[Any, ...]

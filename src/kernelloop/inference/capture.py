@@ -21,7 +21,7 @@ from kernelloop.graph.fragments import layout_of
 from kernelloop.graph.packing import unpack
 from kernelloop.graph.types import weight_name
 from kernelloop.inference.agreement import gap, part_limit
-from kernelloop.inference.calls import Call, Function, cloned, in_eval_mode, name_of, preserved
+from kernelloop.inference.calls import CallArguments, Function, cloned, in_eval_mode, name_of, preserved
 from kernelloop.inference.printing import print_task
 from kernelloop.inference.standalone.file import ModuleState
 from kernelloop.inference.standalone.runtime import load_source, weights_in
@@ -37,7 +37,7 @@ NOT_THE_USERS = (Path(torch.__file__).parent, Path(__file__).parent, Path(contex
 class Exported:
     """One call of a module, as `torch.export` gives it."""
 
-    def __init__(self, module: nn.Module, call: Call) -> None:
+    def __init__(self, module: nn.Module, call: CallArguments) -> None:
         self.program = torch.export.export(module, call.args, call.kwargs, strict=False)
         held = weights_in(module, every_name=True)
         first = {id(tensor): path for path, tensor in reversed(held.items())}
@@ -103,7 +103,7 @@ class Captured:
     """A module's task, and how the two belong together."""
 
     task: Task
-    call: Call
+    call: CallArguments
     """The examples, without their values."""
     digest: str
     weights: tuple[str, ...]
@@ -111,7 +111,7 @@ class Captured:
     state: ModuleState
 
 
-def capture(module: nn.Module, call: Call) -> Captured:
+def capture(module: nn.Module, call: CallArguments) -> Captured:
     """The module's forward in eval mode. The text is checked against the module itself, which is left as it was."""
     name = name_of(module)
     if not call.tensors:
@@ -152,7 +152,7 @@ def explained(error: Exception) -> str:
     )
 
 
-def _graph(module: nn.Module, call: Call, exported: Exported) -> Graph:
+def _graph(module: nn.Module, call: CallArguments, exported: Exported) -> Graph:
     held = weights_in(module)
     copies = {id(tensor): cloned(tensor) for tensor in call.tensors}
     weights = {path: Weight(tensor, "parameter", module, path) for path, tensor in held.items()}
@@ -171,7 +171,7 @@ def _graph(module: nn.Module, call: Call, exported: Exported) -> Graph:
 
 
 def _printed(
-    name: str, module: nn.Module, call: Call, exported: Exported, graph: Graph, expected: list[Tensor]
+    name: str, module: nn.Module, call: CallArguments, exported: Exported, graph: Graph, expected: list[Tensor]
 ) -> Captured:
     held, saved = weights_in(module), module.state_dict(keep_vars=True)
     examples = dict(zip(graph.inputs, call.tensors, strict=True)) | {weight_name(p): each for p, each in held.items()}
@@ -196,7 +196,7 @@ def _printed(
     return Captured(task, call.on("meta"), exported.digest, weights, ModuleState(names, printed.faint))
 
 
-def _parameters(module: nn.Module, call: Call) -> list[str]:
+def _parameters(module: nn.Module, call: CallArguments) -> list[str]:
     """A name for each of the call's tensors, from the parameter that it is passed as."""
     names: dict[int, str] = {}
     bound = call.bind(module)

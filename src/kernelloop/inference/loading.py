@@ -11,7 +11,7 @@ from kernelloop.core.errors import UserError
 from kernelloop.graph.trace import Precision
 from kernelloop.inference import gpu
 from kernelloop.inference.agreement import gap, whole_limit
-from kernelloop.inference.calls import Call, as_module, cloned, in_eval_mode, preserved, same_draws
+from kernelloop.inference.calls import CallArguments, as_module, cloned, in_eval_mode, preserved, same_draws
 from kernelloop.inference.capture import Captured, Exported, explained
 from kernelloop.inference.standalone.runtime import KernelModule, load_source, settings_in, weights_in
 from kernelloop.inference.twin import Runner, original_of, twin_of
@@ -82,7 +82,7 @@ class WrittenRunner(Runner):
     def _export_task(self) -> None:
         model = _model_of(self._task)
         with same_draws(), torch.no_grad():
-            example = Call.of(load_source(self._task.source).get_inputs()).map(cloned)
+            example = CallArguments.of(load_source(self._task.source).get_inputs()).map(cloned)
             self._example, self._digest, self._paths = example.on("meta"), "", ()
             try:
                 exported = Exported(model, example)
@@ -101,14 +101,14 @@ class WrittenRunner(Runner):
                 self.warn(found)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call, weights = Call(args, kwargs).canonical(self.module), weights_in(self.module)
+        call, weights = CallArguments(args, kwargs).canonical(self.module), weights_in(self.module)
         route = self._route(call, weights)
         if isinstance(route, str):
             self.warn(route)
             return self.in_pytorch(*args, **kwargs)
         return self._run(route, call, weights)
 
-    def _route(self, call: Call, weights: dict[str, Tensor]) -> _Route | str:
+    def _route(self, call: CallArguments, weights: dict[str, Tensor]) -> _Route | str:
         """Or why the call runs in PyTorch."""
         tensors = call.tensors
         devices = {each.device for each in (*tensors, *self.module.parameters())}
@@ -129,7 +129,7 @@ class WrittenRunner(Runner):
                 self._routes[key] = found if isinstance(found, str) else self._tried(found, call, weights)
         return self._routes[key]
 
-    def _compared(self, call: Call) -> _Route | str:
+    def _compared(self, call: CallArguments) -> _Route | str:
         if call.layouts() != self._layouts:
             return f"its kernels are verified for {self._described}, not {call.describe()}"
         try:
@@ -141,7 +141,7 @@ class WrittenRunner(Runner):
             return "it does not compute what the task does: its mode, a constant, an op or a weight's form differs"
         return _Route(exported, self._paths, sorts_outputs=not self._from_module)
 
-    def _tried(self, route: _Route, call: Call, weights: dict[str, Tensor]) -> _Route | str:
+    def _tried(self, route: _Route, call: CallArguments, weights: dict[str, Tensor]) -> _Route | str:
         """The judge drew values of its own, and may have had another GPU or none."""
         ours, theirs = call.map(cloned), call.map(cloned)
         with torch.no_grad():
@@ -155,7 +155,7 @@ class WrittenRunner(Runner):
         precision: Precision = "bfloat16" if torch.bfloat16 in dtypes else "float16" if torch.half in dtypes else "tf32"
         return route if gap(got, expected) <= whole_limit(precision) else "its kernels give other values on this call"
 
-    def _run(self, route: _Route, call: Call, weights: dict[str, Tensor]) -> Any:
+    def _run(self, route: _Route, call: CallArguments, weights: dict[str, Tensor]) -> Any:
         if self._kernels is None:
             self._kernels = self._build()
         given = iter(call.tensors)

@@ -110,7 +110,7 @@ def write(
 
 
 def _capture(module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> "Captured":
-    from kernelloop.inference.calls import Call, as_module
+    from kernelloop.inference.calls import CallArguments, as_module
     from kernelloop.inference.capture import capture
     from kernelloop.inference.twin import original_of
 
@@ -118,7 +118,7 @@ def _capture(module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] 
         raise UserError(f"expected a Task, an nn.Module or a function, not a {type(module).__name__}")
     if args is None and kwargs is None:
         raise UserError("a module needs example_inputs")
-    return capture(as_module(original_of(module)), Call.of(() if args is None else args, kwargs))
+    return capture(as_module(original_of(module)), CallArguments.of(() if args is None else args, kwargs))
 
 
 def sanitizing(judge: Judge) -> contextlib.AbstractContextManager[Judge]:
@@ -154,7 +154,7 @@ def _in_fragments(
 ) -> _Found | None:
     """Each distinct fragment as a task of its own, and then the whole again. None if the task is one fragment."""
     from kernelloop.inference.printing import print_task
-    from kernelloop.inference.standalone.file import binding, limits_of, standalone_file
+    from kernelloop.inference.standalone.file import binding, coverage_of, standalone_file
     from kernelloop.inference.standalone.piecewise import FragmentAnswer, joined
 
     (graph,) = judge.graph_many([task]) if authors.models else [None]
@@ -176,7 +176,7 @@ def _in_fragments(
         kernels = joined(graph, fragments, answers)
     except UserError as error:
         raise Unsolved(f"{fragment.name} has no answer: {error}") from None
-    verdict = strict.judge(task, standalone_file("", kernels, limits_of(task, judge, None)))
+    verdict = strict.judge(task, standalone_file("", kernels, coverage_of(task, judge, None)))
     if not verdict.correct:
         raise Unsolved(f"each passed, but the whole is {verdict.status}: {verdict.message[:300]}")
     return _Found(kernels, verdict, " + ".join(dict.fromkeys(origins)), len(fragments))
@@ -184,16 +184,16 @@ def _in_fragments(
 
 def _confirmed(task: Task, candidates: Sequence[_Found], judge: Judge, captured: "Captured | None") -> Written:
     """The very file is judged. Replay checked what an answer recorded: only `live` shows that its Python does that."""
-    from kernelloop.inference.standalone.file import limits_of, standalone_file
+    from kernelloop.inference.standalone.file import coverage_of, standalone_file
 
-    limits, on_gpu = limits_of(task, judge, captured.state if captured else None), judge.gpu is not None
+    coverage, on_gpu = coverage_of(task, judge, captured.state if captured else None), judge.gpu is not None
     how = "when they ran live" if on_gpu else "as a standalone file"
     changes = {"engine": "live", "sanitize": False, "all_baselines": True}
     with judge.variant(**changes) if on_gpu else contextlib.nullcontext(judge) as last:
         for found in candidates:
-            if (again := last.judge(task, standalone_file("", found.kernels, limits))).correct:
+            if (again := last.judge(task, standalone_file("", found.kernels, coverage))).correct:
                 verdict = found.verdict.model_copy(update={"baselines": again.baselines})
-                source = standalone_file(_header(task, found, verdict, judge), found.kernels, limits)
+                source = standalone_file(_header(task, found, verdict, judge), found.kernels, coverage)
                 return Written(task, source, verdict, on_gpu, found.origin, found.fragments, captured)
             say(f"An answer that passed is {again.status} in its file's last check: {again.message[:300]}")
     raise Unsolved(f"the best {len(candidates)} answers passed in the search, but not {how}: {again.message[:300]}")

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from kernelloop.core.errors import UserError
-from kernelloop.inference.calls import Call
+from kernelloop.inference.calls import CallArguments
 
 MAX_SIZES = 16
 
 
-def at_other_sizes(call: Call, sizes: Sequence[int] | None) -> Iterator[Call]:
+def at_other_sizes(call: CallArguments, sizes: Sequence[int] | None) -> Iterator[CallArguments]:
     """Marked axes of equal size change together. Without `sizes`: to their `min`, their `max`, and half their size."""
     marked = {id(tensor): getattr(tensor, "_dynamo_dynamic_range", ()) for tensor in call.tensors}
     ranges = {tensor.shape[mark.dim]: mark for tensor in call.tensors for mark in marked[id(tensor)]}

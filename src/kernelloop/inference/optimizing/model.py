@@ -12,7 +12,7 @@ from kernelloop.core.errors import UserError, first_line
 from kernelloop.core.progress import say
 from kernelloop.inference import gpu
 from kernelloop.inference.agreement import gap, whole_limit
-from kernelloop.inference.calls import Call, as_module, cloned, preserved
+from kernelloop.inference.calls import CallArguments, as_module, cloned, preserved
 from kernelloop.inference.optimizing.backend import PlannedGraph, show
 from kernelloop.inference.optimizing.dynamic import at_other_sizes
 from kernelloop.inference.optimizing.lowering import precision_of
@@ -45,7 +45,7 @@ def optimize(
     """
     chosen = validate(OptimizeOptions, options, "optimize")
     runner = OptimizedRunner(as_module(original_of(module)), chosen, judge)
-    runner.prepare(Call.of(args, kwargs), sizes)
+    runner.prepare(CallArguments.of(args, kwargs), sizes)
     if not chosen.quiet:
         show(runner.report)
     return twin_of(runner)
@@ -69,7 +69,7 @@ class OptimizedRunner(Runner):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_compiled": None, "_later_graphs": 0}
 
-    def prepare(self, example: Call, sizes: Sequence[int] | None) -> None:
+    def prepare(self, example: CallArguments, sizes: Sequence[int] | None) -> None:
         if not example.tensors:
             raise UserError("the examples hold no tensor")
         calls = [example, *at_other_sizes(example, sizes)]
@@ -92,7 +92,7 @@ class OptimizedRunner(Runner):
         self._prepared = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call(args, kwargs)
+        call = CallArguments(args, kwargs)
         form = self.module.training, call.signature()
         if form not in self._verified:
             if (canonical := self._form(call)) not in self._verified:
@@ -103,7 +103,7 @@ class OptimizedRunner(Runner):
             self._verified[form] = self._verified[canonical]
         return self._run(*args, **kwargs) if self._verified[form] else self.in_pytorch(*args, **kwargs)
 
-    def _form(self, call: Call) -> Hashable:
+    def _form(self, call: CallArguments) -> Hashable:
         return self.module.training, call.canonical(self.module, defaults=True).signature()
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +132,7 @@ class OptimizedRunner(Runner):
             say("kernelloop: gradients come from PyTorch's own ops. For the kernels, call under torch.no_grad()")
         return planned
 
-    def _compile_for(self, call: Call, gradients: bool, on_gpu: bool) -> bool:
+    def _compile_for(self, call: CallArguments, gradients: bool, on_gpu: bool) -> bool:
         """Whether the whole model can be compiled for this call, and then agrees with the original."""
 
         def run(function: Compiled, skipped_draws: int = 0) -> list[Tensor]:

@@ -13,7 +13,7 @@ import torch._dynamo
 from torch import nn
 
 from kernelloop.core.errors import UserError
-from kernelloop.inference.calls import Call, Function, preserved
+from kernelloop.inference.calls import CallArguments, Function, preserved
 
 # A hook that is added later must count. Functions that many layers share are compiled once for each.
 _configure_dynamo = torch._dynamo.config._make_closure_patcher(skip_nnmodule_hook_guards=False, recompile_limit=256)
@@ -55,7 +55,7 @@ def _unimportable_scopes(module: nn.Module) -> list[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def noting_breaks(module: nn.Module, call: Call, lines: list[str]) -> Iterator[None]:
+def noting_breaks(module: nn.Module, call: CallArguments, lines: list[str]) -> Iterator[None]:
     """Add to `lines` each that the block's tracing of this call had to leave to Python, with the reason."""
     breaks, refusals = torch._dynamo.utils.graph_break_reasons, torch._dynamo.utils.counters["unimplemented"]
     first, before = len(breaks), refusals.total()

@@ -74,7 +74,7 @@ class ModuleState:
 
 
 @dataclass(frozen=True)
-class Limits:
+class Coverage:
     """What a task's kernels are verified for."""
 
     tasks: Sequence[tuple[Task, Sequence[TensorSpec]]]
@@ -83,7 +83,7 @@ class Limits:
     state: ModuleState | None
 
 
-def limits_of(task: Task, judge: Judge, state: ModuleState | None) -> Limits:
+def coverage_of(task: Task, judge: Judge, state: ModuleState | None) -> Coverage:
     found = {task: judge.trace(task)}
     for other in resized(task) if judge.settings.extra_shapes else ():
         if len(found) > judge.settings.extra_shapes:
@@ -92,7 +92,7 @@ def limits_of(task: Task, judge: Judge, state: ModuleState | None) -> Limits:
         if trace and all(trace.inputs != each.inputs for each in found.values()) and judge.admit(other).admitted:
             found[other] = trace
     eval_only = state is not None or next(judge.trace_many([Task("", task.source + ALWAYS_TRAINING)])) != found[task]
-    return Limits([(each, [*trace.inputs.values()]) for each, trace in found.items()], eval_only, state)
+    return Coverage([(each, [*trace.inputs.values()]) for each, trace in found.items()], eval_only, state)
 
 
 def one_answer(code: str, copies: bool, weights: Iterable[str] = ()) -> str:
@@ -113,11 +113,11 @@ def binding(code: str, copies: bool, weights: Iterable[str]) -> str:
     return f"copies={copies}{numbered}" + (", only_reads=True" if copies and only_reads_weights(code) else "")
 
 
-def standalone_file(header: str, kernels: str, limits: Limits) -> str:
-    task, names = limits.tasks[0][0], limits.state and limits.state.names
+def standalone_file(header: str, kernels: str, coverage: Coverage) -> str:
+    task, names = coverage.tasks[0][0], coverage.state and coverage.state.names
     verified = (
         f"    ({'TASK' if each is task else repr(each.source)}, {[*map(_form, inputs)]}),\n"
-        for each, inputs in limits.tasks
+        for each, inputs in coverage.tasks
     )
     return FILE.format(
         header=textwrap.fill(header, 120, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False),
@@ -126,8 +126,8 @@ def standalone_file(header: str, kernels: str, limits: Limits) -> str:
         task=ast.unparse(parse(task.source)).replace("\\", "\\\\").replace('"""', '\\"\\"\\"'),
         verified="".join(verified),
         names=f"STATE_KEYS = {pprint.pformat(names, width=100, sort_dicts=False)}\n" if names else "",
-        eval_only=limits.eval_only,
-        from_module=indented(_for_a_module(limits.state), 2) if limits.state else "",
+        eval_only=coverage.eval_only,
+        from_module=indented(_for_a_module(coverage.state), 2) if coverage.state else "",
     )
 
 
