@@ -11,6 +11,7 @@ from programs import IMAGE, PROGRAMS, task
 
 from kernelloop import Judge, Settings, Task
 from kernelloop.compiler import Compiler, KernelSchedule, NoRule
+from kernelloop.core.syntax import parse
 
 QUICK = ["slices", "update", "layer_norm", "cross_entropy", "conv_pool", "attention"]
 SLOW = [
@@ -124,7 +125,7 @@ def test_every_answer_uses_what_it_imports_and_defines(judge):
     for (name, source), graph in zip(PROGRAMS.items(), graphs, strict=True):
         compiler = Compiler(graph, source)
         schedule = drawn(compiler, random.Random(name))
-        tree = ast.parse(compiler.answer(schedule))
+        tree = parse(compiler.answer(schedule))
         used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} | {"ModelNew"}
         aliases = [node for node in ast.walk(tree) if isinstance(node, ast.alias)]
         made = {alias.asname or alias.name for alias in aliases} | {getattr(node, "name", "nn") for node in tree.body}

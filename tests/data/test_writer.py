@@ -24,6 +24,7 @@ def operators(row):
     return {word.partition("(")[0] for word in row.program.split()} & NAMES
 
 
+@pytest.mark.slow
 def test_every_operator_passes_the_judge(judge):
     config = CurateConfig(tasks=2500, test_tasks=1, schedules=(1, 1), split_share=0.2, library_share=0.7)
     rows, left, pairs = list(synthesise(config)), set(NAMES), []

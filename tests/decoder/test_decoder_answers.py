@@ -87,6 +87,7 @@ def test_the_full_size_stack_compiles_to_one_launch(strict):
     assert (verdict.status, verdict.launches) == ("unchecked", 1), verdict.message
 
 
+@pytest.mark.slow
 def test_only_an_answer_whose_launches_do_not_grow_is_looped(strict, tmp_path):
     tasks = [STACK.task, Spec("swiglu", DENSE[0]).tiny().task]
     by_layer = edited(STACK.answer, 'launch_per = "step"', 'launch_per = "layer"')

@@ -82,7 +82,7 @@ def test_the_recipes_address_is_tried(tmp_path, dead_url):
     recipe.write_text(f"model: {{}}\nsft: {{}}\ngrpo: {{}}\njudge: {{url: '{dead_url}', outage_seconds: 0}}")
     result = CliRunner().invoke(app, ["doctor", str(recipe)])
     assert result.exit_code == 1
-    assert f"fail    judge               the judge at {dead_url}" in result.stdout and "to mend: " in result.stdout
+    assert f"fail judge the judge at {dead_url}" in " ".join(result.stdout.split()) and "to mend: " in result.stdout
 
 
 @pytest.mark.parametrize(("name", "stages"), [("smoke", ["sft", "grpo"]), (ROOT / "rl/smoke.yaml", ["grpo"])])

@@ -14,6 +14,8 @@ import json
 import re
 from typing import Any
 
+from kernelloop.core.syntax import parse
+
 ARCH: Any = None
 """For the text to import. It never has a value."""
 INDENT = "    "
@@ -26,7 +28,7 @@ class Code(str):
 def specialise(text: str, arch: object) -> str:
     """`text` with no mention of `ARCH` left. Its comments and layout are kept."""
     while "ARCH" in text:
-        edits = (_edit(node, text, arch) for node in ast.walk(ast.parse(text)))
+        edits = (_edit(node, text, arch) for node in ast.walk(parse(text)))
         edited = next((found for found in edits if found is not None), None)
         if edited is None:
             break
