@@ -83,6 +83,17 @@ def test_a_method_is_correct(judge, name, method):
     assert_correct(judge, PROGRAMS[name], compiler.answer(choosing(compiler, method)))
 
 
+@pytest.mark.parametrize(
+    ("forward", "shape", "method"),
+    [("x.sum(1)", (2, 9 * 4096), "looped"), ("x.var(0)", (21 * 128, 3), "resident")],
+)
+def test_a_split_reduction_counts_each_term_once(judge, forward, shape, method):
+    source = task(forward, shape)
+    compiler = compiled(judge, source)
+    assert "partial_" in (answer := compiler.answer(choosing(compiler, method)))
+    assert_correct(judge, source, answer)
+
+
 @pytest.mark.gpu
 def test_drawn_schedules_are_correct_on_a_gpu():
     with Judge(Settings(device="cuda")) as judge:

@@ -8,8 +8,10 @@ from kernelloop.compiler.emit.helpers import helpers_for
 from kernelloop.compiler.emit.kernel import KernelSource, write_kernel
 from kernelloop.compiler.emit.model_class import ModelClass
 from kernelloop.compiler.emit.recurrent import step_kernel
-from kernelloop.compiler.emit.text import Names, called, indented
+from kernelloop.compiler.emit.text import Names, as_tuple, called, indented, listed
 from kernelloop.compiler.ir import ops
+from kernelloop.compiler.ir.index import derived_strides
+from kernelloop.compiler.ir.sizes import shown
 from kernelloop.compiler.plan.steps import AnswerPlan
 from kernelloop.compiler.plan.strides import has_order
 from kernelloop.graph import Argument, Graph, Ref, TensorSpec
@@ -106,9 +108,10 @@ def _checked(name: str, path: str, spec: TensorSpec, is_updated: bool) -> list[s
     lines = [f"assert {path}.shape == {spec.shape} and {path}.dtype == torch.{spec.dtype}"]
     if _is_contiguous(spec) and not is_updated:
         return [*lines, f"{name} = {path}.contiguous()"]
-    steps = [f"{path}.stride({axis}) == {spec.stride[axis]}" for axis, size in enumerate(spec.shape) if size > 1]
+    strides = derived_strides(shown(spec.shape), spec.stride)
+    steps = [f"{path}.stride({axis}) == {text}" for axis, text in enumerate(listed(strides)) if spec.shape[axis] > 1]
     if len(steps) == len(spec.shape):
-        steps = [f"{path}.stride() == {spec.stride}"]
+        steps = [f"{path}.stride() == {as_tuple(strides)}"]
     return [
         *lines,
         *([f"assert {' and '.join(steps)}"] if steps else []),

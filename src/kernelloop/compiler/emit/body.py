@@ -15,6 +15,7 @@ from kernelloop.compiler.emit.text import Names, called, indented
 from kernelloop.compiler.ir.access import InRange
 from kernelloop.compiler.ir.index import Atom, Div, Index, Var, in_order
 from kernelloop.compiler.ir.scalars import ATOM, PRODUCT, SUM
+from kernelloop.compiler.ir.spelling import spelled
 from kernelloop.compiler.plan.frame import INT32_LIMIT
 
 Axes = Mapping[int, str]
@@ -88,6 +89,20 @@ class Body:
     ) -> None:
         self.bindings[var] = Binding(text, self.depth, axes, ragged, start, block)
 
+    def size(self, value: int, name: str = "BLOCKS") -> Expression:
+        """A whole number with its derivation, in which each count of blocks is a constant of the kernel's."""
+
+        def constant(text: str) -> str:
+            def make() -> Expression:
+                new = self.names.new(name)
+                self.add(f"{new}: tl.constexpr = {text}")
+                return Expression(new)
+
+            return self.once(text, [], make).text
+
+        text, binding = spelled(value, constant)
+        return Expression(text, binding=binding, is_literal=True)
+
     def lanes(self, length: str, axis: int) -> str:
         """The numbers from 0 along one axis of a tile."""
         return f"tl.arange(0, {length})" + (("[:, None]", "[None, :]")[axis] if self.rank == 2 else "")
@@ -145,12 +160,12 @@ class Body:
                 term = f"tl.cast({term}, tl.int64)"
             elif factor < 0 and not text and not term.isidentifier():
                 term = f"({term})"
-            term = term if abs(factor) == 1 else f"{term} * {abs(factor)}"
+            term = term if abs(factor) == 1 else f"{term} * {self.size(abs(factor)).within(ATOM)}"
             text += f" {'-' if factor < 0 else '+'} {term}" if text else f"-{term}" if factor < 0 else term
         if not text:
-            return Expression(str(index.constant), is_literal=True, binding=SUM if index.constant < 0 else ATOM)
+            return self.size(index.constant)
         if index.constant:
-            text += f" {'-' if index.constant < 0 else '+'} {abs(index.constant)}"
+            text += f" {'-' if index.constant < 0 else '+'} {self.size(abs(index.constant)).within(PRODUCT)}"
         simple = PRODUCT if len(index.terms) == 1 and not index.constant and text[0] != "-" else SUM
         return Expression(text, self.axes(index.vars), ATOM if text.isidentifier() else simple)
 
@@ -187,18 +202,21 @@ class Body:
             if low < 0 and high >= guard.size and place.binding != ATOM:
                 place = self.assign("place", place)
             tests = [f"{place.text} >= 0"] if low < 0 else []
-            tests += [f"{place.text} < {guard.size}"] if high >= guard.size or not tests else []
+            tests += [f"{place.text} < {self.size(guard.size).text}"] if high >= guard.size or not tests else []
             text = tests[0] if len(tests) == 1 else f"({tests[0]}) & ({tests[1]})"
             return self.assign("inside", Expression(text, place.axes))
 
         return self.once(guard, guard.at.vars, make)
 
     def drop_unused(self) -> None:
-        """Removes the indices that nothing came to need, as where TMA does the loads."""
+        """Removes the indices and constants that nothing came to need, as where TMA does the loads."""
         lines = self.scopes[0].lines
         mentions = Counter(re.findall(r"\w+", "\n".join(lines)))
-        unused = [line for line in lines if "tl.arange" in line and mentions[line.split()[0]] == 1]
-        self.scopes[0].lines = [line for line in lines if line not in unused or line.split()[1] != "="]
+        for line in lines[::-1]:
+            found = re.match(r"(\w+)(: tl.constexpr =| = .*tl.arange)", line)
+            if found and mentions[found[1]] == 1:
+                mentions.subtract(re.findall(r"\w+", line))
+                lines.remove(line)
 
     def name_atom(self, index: Index, name: str) -> None:
         """If it is a quotient or a remainder, it gets a variable of this name where it is first needed."""
@@ -207,7 +225,7 @@ class Body:
 
     def _in_range(self, var: Var) -> Expression:
         binding = self.bindings[var]
-        test = f"{binding.text} < {var.size}"
+        test = f"{binding.text} < {self.size(var.size).text}"
         test = f"({binding.text} >= 0) & ({test})" if binding.checked else test
         return self.assign(f"{var.name}_mask", Expression(test, binding.axes))
 
@@ -220,5 +238,5 @@ class Body:
 
     def _divided(self, atom: Atom) -> Expression:
         assert not isinstance(atom, Var)
-        of = self.index(atom.of)
-        return Expression(f"{of.within(PRODUCT)} {'//' if isinstance(atom, Div) else '%'} {atom.by}", of.axes, PRODUCT)
+        of, by = self.index(atom.of), self.size(atom.by).within(ATOM)
+        return Expression(f"{of.within(PRODUCT)} {'//' if isinstance(atom, Div) else '%'} {by}", of.axes, PRODUCT)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from kernelloop.compiler.emit.kernel import KernelSource
-from kernelloop.compiler.emit.text import Names, called, indented, noun, number
+from kernelloop.compiler.emit.text import Names, as_tuple, called, indented, listed, noun, number
 from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.plan.fusion import FusedKernel, reads_of
@@ -62,20 +62,21 @@ class ForwardWriter:
         for place, descriptor in source.operands:
             text = self._text(kernel.reads[place])
             if descriptor:
-                text = f"TensorDescriptor({text}, {', '.join(str(list(each)) for each in descriptor[1:])})"
+                lists = (", ".join(listed(each)) for each in descriptor[1:])
+                text = f"TensorDescriptor({text}, {', '.join(f'[{each}]' for each in lists)})"
             arguments.append(text)
         arguments += [*map(self._text, kernel.writes), *source.options]
-        self.lines += called(f"{name}[({source.programs},)]", arguments, INDENT)
+        self.lines += called(f"{name}[{as_tuple([source.programs])}]", arguments, INDENT)
 
     def _allocate(self, tensor: Tensor) -> str:
         name, strides = self._hold(tensor), self._strides(tensor)
-        function, arguments = "empty", [str(tensor.shape)]
+        function, arguments = "empty", [as_tuple(tensor.shape)]
         options = [f"dtype=torch.{tensor.dtype}", "device=device"]
         if not has_order(tensor.shape, strides, range(tensor.rank)):
             if tensor.rank in (4, 5) and has_order(tensor.shape, strides, channels_last(tensor.rank)):
                 options.append(f"memory_format={_format(tensor)}")
             else:
-                function, arguments = "empty_strided", [*arguments, str(strides)]
+                function, arguments = "empty_strided", [*arguments, as_tuple(strides)]
         self.lines += called(f"{name} = torch.{function}", [*arguments, *options], INDENT)
         return name
 
@@ -115,7 +116,8 @@ class ForwardWriter:
         rows, columns, depth = choice.tiles
         arguments = [f"{gates}[step]", weight, bias, "previous", f"{out}[step]", str(batch), str(width)]
         arguments += [f"ROWS={rows}", f"COLS={columns}", f"DEPTH={depth}", f"num_warps={choice.warps}"]
-        launch = called(f"{name}[{cdiv(width, columns)}, {cdiv(batch, rows)}]", arguments, INDENT + 4)
+        grid = ", ".join(listed([cdiv(width, columns), cdiv(batch, rows)]))
+        launch = called(f"{name}[{grid}]", arguments, INDENT + 4)
         order = f"reversed(range({length}))" if op.reverse else f"range({length})"
         self.lines += [f"previous = {first}", f"for step in {order}:", *indented([*launch, f"previous = {out}[step]"])]
 
@@ -130,14 +132,15 @@ class ForwardWriter:
             case ops.Source(name):
                 return self._sources(name)
             case ops.Reshape():
-                suffix = f"view({', '.join(map(str, tensor.shape)) or '()'})"
+                suffix = f"view({', '.join(listed(tensor.shape)) or '()'})"
             case ops.Expand():
-                suffix = f"expand{tensor.shape}"
+                suffix = f"expand{as_tuple(tensor.shape)}"
             case ops.Permute(dims):
                 suffix = "t()" if len(dims) == 2 else f"permute{dims}"
             case ops.Slice(dim, start, step):
-                end = start + (tensor.shape[dim] - 1) * step + 1
-                return f"{self._text(tensor.args[0])}[{':, ' * dim}{start or ''}:{end}{f':{step}' if step > 1 else ''}]"
+                first, end = listed([start, start + (tensor.shape[dim] - 1) * step + 1])
+                bounds = f"{first if start else ''}:{end}{f':{step}' if step > 1 else ''}"
+                return f"{self._text(tensor.args[0])}[{':, ' * dim}{bounds}]"
             case _:
                 return self._held[tensor]
         return f"{self._text(tensor.args[0])}.{suffix}"

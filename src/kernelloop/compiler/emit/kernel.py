@@ -13,12 +13,15 @@ from kernelloop.compiler.emit.values import Values, working_type
 from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.access import Read, broadcast
 from kernelloop.compiler.ir.index import Var, offset, vars_of
+from kernelloop.compiler.ir.scalars import ATOM
+from kernelloop.compiler.ir.sizes import named
+from kernelloop.compiler.ir.spelling import plainly_divides, spelled
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.plan.frame import INT32_LIMIT
 from kernelloop.compiler.plan.fusion import FusedKernel
 from kernelloop.compiler.plan.kernels import Tiling
 from kernelloop.compiler.plan.strides import Strides
-from kernelloop.compiler.schedule import cdiv
+from kernelloop.compiler.schedule import cdiv, power_of_two
 
 LENGTHS = {"index": "BLOCK", "row": "ROWS", "col": "COLS", "pixel": "PIXELS", "channel": "CHANNELS"}
 GROUP = 8
@@ -84,11 +87,19 @@ class KernelWriter:
         parameters = [*operands, *self._writes.values(), *(f"{each}: tl.constexpr" for each in lengths)]
         lines = ["@triton.jit", *called(f"def {name}", parameters, 0, ":")]
         lines += indented([f'"""{self._summary()}"""', *self._body.scopes[0].lines])
-        options = [f"{length}={block}" for length, block in zip(lengths, self._tiling.blocks, strict=True)]
+        options = [f"{LENGTHS[var.name]}={self._block_text(var)}" for var in self._frame.tiles]
         options.append(f"num_warps={self._tiling.warps}")
         if self._frame.products:
             options.append(f"num_stages={self._tiling.stages}")
         return KernelSource("\n".join(lines) + "\n", programs, tuple(operands.values()), tuple(options))
+
+    def _block_text(self, var: Var) -> str:
+        """A tile that is made to hold its whole axis says so."""
+        size, block = self._frame.length if var is self._frame.across else var.size, self._blocks[var]
+        text = spelled(size).text
+        if block == power_of_two(size) and (block > max(size, 16) or not text.isdigit()):
+            return f"triton.next_power_of_2({text})"
+        return str(block)
 
     def _summary(self) -> str:
         root = self._kernel.writes[-1]
@@ -102,19 +113,22 @@ class KernelWriter:
         outer = [var for var in frame.scalars if var is not frame.part]
         nested = [*outer, *([frame.part] if frame.part else []), *tiled[:1], *frame.phases, *tiled[1:]]
         counts = {var: cdiv(var.size, self._blocks.get(var, 1)) for var in nested}
-        programs = left = math.prod(counts.values())
+        programs = math.prod(counts.values())
+        counts |= {var: cdiv(var.size, named(self._blocks[var], LENGTHS[var.name])) for var in tiled}
         several = sum(count > 1 for count in counts.values()) > 1
         program = "program" if several else "tl.program_id(0)"
         if several:
             body.add("program = tl.program_id(0)")
         places = {}
-        for var, count in counts.items():
-            remainder, left = f" % {count}" if left < programs else "", left // count
-            places[var] = f"{program}{f' // {left}' if left > 1 else ''}{remainder}" if count > 1 else ""
+        tiles = {var: body.size(counts[var], f"{var.name.upper()}_TILES").text for var in tiled}
+        for place, (var, count) in enumerate(counts.items()):
+            inner = math.prod(counts[each] for each in nested[place + 1 :])
+            quotient = f" // {body.size(inner).within(ATOM)}" if inner > 1 else ""
+            remainder = f" % {body.size(count).within(ATOM)}" if count * inner < programs else ""
+            places[var] = f"{program}{quotient}{remainder}" if count > 1 else ""
         if len(tiled) == 2 and frame.products and min(counts[var] for var in tiled) > GROUP:
             rows, columns = (body.names.new(f"{var.name}_tile") for var in tiled)
-            sizes = [str(counts[var]) for var in tiled]
-            body.call(f"{rows}, {columns} = tl.swizzle2d", *(places[var] for var in tiled), *sizes, str(GROUP))
+            body.call(f"{rows}, {columns} = tl.swizzle2d", *(places[var] for var in tiled), *tiles.values(), str(GROUP))
             places |= dict(zip(tiled, (rows, columns), strict=True))
         for var in nested:
             if var in self._blocks:
@@ -135,7 +149,8 @@ class KernelWriter:
         start = f"{tile} * {length}" if tile else "0"
         if var.size > 1:
             self._body.add(f"{var.name} = {start} + {lanes}" if tile else f"{var.name} = {lanes}")
-        self._body.bind(var, var.name, {axis: length}, var.size % self._blocks[var] > 0, start, self._blocks[var])
+        block = self._blocks[var]
+        self._body.bind(var, var.name, {axis: length}, not plainly_divides(block, var.size), start, block)
 
     def _store_all(self) -> None:
         stores, reductions = self._frame.stores, self._reductions

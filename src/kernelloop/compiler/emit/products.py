@@ -13,7 +13,8 @@ from kernelloop.compiler.emit.values import Guards, Values
 from kernelloop.compiler.ir import access, ops
 from kernelloop.compiler.ir.access import InRange
 from kernelloop.compiler.ir.index import ZERO, Index, Indices, Var, unflatten, vars_of
-from kernelloop.compiler.ir.scalars import PRODUCT
+from kernelloop.compiler.ir.scalars import ATOM, PRODUCT
+from kernelloop.compiler.ir.spelling import plainly_divides
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.schedule import cdiv, power_of_two
 
@@ -48,8 +49,8 @@ class Products:
         lengths = self._lengths | self._body.axes(vars_of((*roles.m, roles.n)))
         total = self._zeros(noun(tensor), lengths) if steps > 1 else None
         by_tma = "tma" in chosen.method and size % block == 0
-        with self._steps(steps, str(steps), False) as step:
-            left, right = self._terms(step, size, block, size % block == 0)
+        with self._steps(steps, self._body.size(steps, "STEPS").text, False) as step:
+            left, right = self._terms(step, size, block, by_tma or plainly_divides(block, size))
             operands = [
                 (by_tma and self._descriptors.matrix(operand, inner))
                 or self._operand(operand, inner, guards, {axis: lengths[axis], 1 - axis: str(block)})
@@ -92,7 +93,8 @@ class Products:
         in_blocks, steps = channels % block == 0, cdiv(size, block)
         uneven = any(rule.first.bounds[1] + (rule.steps - 1) * rule.skip >= rule.taps for rule in rules)
         counts = self._tap_counts(rules) if uneven and in_blocks else []
-        count = " * ".join(each for each in [*counts, str(channels // block)] if each != "1") if counts else str(steps)
+        factors = [*counts, body.size(channels // block).within(ATOM)] if counts else [body.size(steps, "STEPS").text]
+        count = " * ".join(each for each in factors if each != "1")
         by_tma = "tma" in op.schedule.method and in_blocks and all(rule.reaches.always for rule in rules)
         unrolled = op.schedule.stages == 1 and steps <= MAX_UNROLLED and not counts
         for letter, place in zip(letters, at[2:], strict=True):
@@ -136,14 +138,14 @@ class Products:
         size, block, rows = scores.shape[-1], str(op.schedule.tiles[2]), {0: self._lengths[0]}
         peak = body.assign("peak", Expression(f'tl.full({body.shape(rows)}, float("-inf"), tl.float32)')).text
         total, result = self._zeros("total", rows).text, self._zeros("weighted", self._lengths).text
-        end = str(size)
+        end = body.size(size).text
         if op.causal and at[-2].vars:
-            end = body.assign("end", Expression(f"tl.minimum(tl.max({body.index(at[-2]).text}) + 1, {size})")).text
+            end = body.assign("end", Expression(f"tl.minimum(tl.max({body.index(at[-2]).text}) + 1, {end})")).text
         start, keys = body.names.new("start"), [Var("key", size), Var("key", size)]
         with body.loop(f"{start} in range(0, {end}, {block})"):
             key = body.assign("key", Expression(f"{start} + tl.arange(0, {block})")).text
             for axis, text in enumerate([f"{key}[:, None]", f"{key}[None, :]"]):
-                body.bind(keys[axis], text, {axis: block}, size % int(block) > 0)
+                body.bind(keys[axis], text, {axis: block}, not plainly_divides(int(block), size))
             score = self._values(scores, (*at[:-1], keys[1].index), guards)
             if mask := body.mask(frozenset(keys[1:])):
                 score = Expression(f'tl.where({mask.text}, {score.text}, float("-inf"))', {**score.axes, **mask.axes})
@@ -173,7 +175,7 @@ class Products:
         else:
             name, depth = body.assign("k", Expression(f"{body.index(step * block).text} + {lanes}")).text, body.depth
         for axis, text in enumerate([f"{name}[:, None]", f"{name}[None, :]"]):
-            ragged = terms[axis].size % block > 0
+            ragged = not plainly_divides(block, terms[axis].size)
             body.bindings[terms[axis]] = Binding(text, depth, {axis: str(block)}, ragged, block=block)
         left, right = (terms[axis].index for axis in (1 - self._row_axis, self._row_axis))
         return (left + step * block, right + step * block) if in_blocks else (left, right)
@@ -193,7 +195,7 @@ class Products:
         counts = []
         for rule in rules:
             count = self._body.index((rule.first * -1 + rule.taps + rule.skip - 1) // rule.skip)
-            counts.append(count.text if count.is_literal else self._body.assign("taps", count).text)
+            counts.append(count.within(ATOM) if count.is_literal else self._body.assign("taps", count).text)
         return counts
 
     def _counted(self, step: Index, blocks: int, counts: list[str], rules: list[TapRule]) -> list[Index]:

@@ -9,7 +9,8 @@ from kernelloop.compiler.emit.text import noun
 from kernelloop.compiler.emit.values import Guards, Values, working_type
 from kernelloop.compiler.ir import access, ops
 from kernelloop.compiler.ir.index import ZERO, Indices, Var
-from kernelloop.compiler.ir.scalars import PRODUCT, SUM
+from kernelloop.compiler.ir.scalars import ATOM, PRODUCT, SUM
+from kernelloop.compiler.ir.spelling import plainly_divides
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.plan.fusion import FusedKernel
 
@@ -40,10 +41,11 @@ class Reductions:
         """One pass over the reduced axis."""
         start = self._body.names.new("start")
         frame, name = self._frame, self._across.name
-        with self._body.loop(f"{start} in range(0, {frame.length}, {self._block})"):
+        with self._body.loop(f"{start} in range(0, {self._body.size(frame.length).text}, {self._block})"):
             first = f"{self._part_start()} + {start}" if frame.part else start
             self._body.add(f"{name} = {first} + {self._body.lanes(self._block, self._axis)}")
-            self._body.bind(self._across, name, {self._axis: self._block}, self._across.size % self._block_size > 0)
+            ragged = not plainly_divides(frame.chunk or self._block_size, self._across.size)
+            self._body.bind(self._across, name, {self._axis: self._block}, ragged)
             self._start = start
             yield
 
@@ -85,18 +87,20 @@ class Reductions:
         with contextlib.ExitStack() as loops:
             for size in shape:
                 taps.append(Var(body.names.new("tap"), size))
-                loops.enter_context(body.loop(f"{taps[-1].name} in {ranges.pop()}({size})"))
+                loops.enter_context(body.loop(f"{taps[-1].name} in {ranges.pop()}({body.size(size).text})"))
                 body.bind(taps[-1], taps[-1].name)
                 count *= size
             inner = access.replaced(at, op.dims, [tap.index for tap in taps])
             self._accumulate(tensor, total, self._values(tensor.args[0], inner, guards))
-        return Expression(f"{total.text} / {count}", axes, PRODUCT) if op.kind == "mean" else total
+        if op.kind == "mean":
+            return Expression(f"{total.text} / {body.size(count).within(ATOM)}", axes, PRODUCT)
+        return total
 
     def _in_tile(self, tensor: Tensor, op: ops.Reduce, at: Indices, guards: Guards) -> Expression:
         terms = self._terms(tensor, at, guards)
         total = self._folded(op.kind, terms, tensor.is_float)
         if op.kind == "mean":
-            return Expression(f"{total.text} / {self._count().text}", total.axes, PRODUCT)
+            return Expression(f"{total.text} / {self._count().within(ATOM)}", total.axes, PRODUCT)
         return total
 
     def _in_loop(self, tensors: list[Tensor], at: Indices, guards: Guards) -> dict[Tensor, Expression]:
@@ -124,7 +128,7 @@ class Reductions:
                 found[each], found[partners[each]] = self._joined(each, partners[each], lanes)
             elif each not in partners.values():
                 total = self._folded(_kind(each), lanes[each], each.is_float)
-                text = f"{total.text} / {self._count().text}" if _kind(each) == "mean" else total.text
+                text = f"{total.text} / {self._count().within(ATOM)}" if _kind(each) == "mean" else total.text
                 found[each] = body.assign(noun(each), Expression(text, total.axes))
         return found
 
@@ -155,13 +159,13 @@ class Reductions:
         body, centers, totals = self._body, lanes[center], lanes[total]
         if _kind(total).startswith("arg"):
             middle = body.assign(noun(center), self._folded(_kind(center), centers, center.is_float))
-            terms = f"tl.where({_is_extreme(centers.text, middle.text)}, {totals.text}, {self._across.size - 1})"
+            terms = f"tl.where({_is_extreme(centers.text, middle.text)}, {totals.text}, {self._last()})"
             return middle, body.assign(noun(total), self._folded("min", Expression(terms, centers.axes)))
         if _kind(total) == "exps":
             middle = body.assign(noun(center), self._folded("max", centers))
             terms = f"{totals.text} * tl.exp({centers.text} - {finite(middle.text)})"
         else:
-            count, lane = self._count().text, body.lanes(self._block, self._axis)
+            count, lane = self._count().within(ATOM), body.lanes(self._block, self._axis)
             seen = body.assign("seen", Expression(f"({count} + {self._block} - 1 - {lane}) // {self._block}")).text
             weighted = self._folded("sum", Expression(f"{centers.text} * {seen}", centers.axes))
             middle = body.assign(noun(center), Expression(f"{weighted.text} / {count}", weighted.axes))
@@ -192,7 +196,7 @@ class Reductions:
                 found = _is_extreme(
                     self._values.named(tensor.args[0], self._inner(tensor, at), guards).text, center.text
                 )
-                value = Expression(f"tl.where({found}, {place.text}, {self._across.size - 1})", {**axes, **place.axes})
+                value = Expression(f"tl.where({found}, {place.text}, {self._last()})", {**axes, **place.axes})
             elif kind == "exps":
                 peak = finite(center.text) if self._frame.part else center.text
                 value = Expression(f"tl.exp({value.within(SUM)} - {peak})", axes)
@@ -236,10 +240,13 @@ class Reductions:
     def _count(self) -> Expression:
         """Of the terms that this program reduces."""
         frame, size = self._frame, self._across.size
-        if not frame.part or size % frame.chunk == 0:
-            return Expression(str(frame.length))
-        text = f"tl.minimum({size} - {self._part_start()}, {frame.chunk})"
+        if not frame.part or plainly_divides(frame.chunk, size):
+            return self._body.size(frame.length)
+        text = f"tl.minimum({self._body.size(size).text} - {self._part_start()}, {frame.chunk})"
         return self._body.once("count", [], lambda: self._body.assign("count", Expression(text)))
+
+    def _last(self) -> str:
+        return self._body.size(self._across.size - 1).text
 
     def _part_start(self) -> str:
         assert self._frame.part

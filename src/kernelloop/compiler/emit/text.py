@@ -1,6 +1,7 @@
 """Names, numbers and calls as Python's text."""
 
 import builtins
+import itertools
 import keyword
 import math
 import re
@@ -8,6 +9,7 @@ import struct
 from collections.abc import Iterable, Sequence
 
 from kernelloop.compiler.ir import ops
+from kernelloop.compiler.ir.spelling import spelled
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.graph.types import weight_path
 
@@ -66,6 +68,14 @@ def number(value: ops.Number) -> str:
     return repr(next((short for short in shortened if struct.pack("f", short) == single), value))
 
 
+def listed(sizes: Iterable[int]) -> list[str]:
+    return [spelled(size).text for size in sizes]
+
+
+def as_tuple(sizes: Sequence[int]) -> str:
+    return f"({', '.join(listed(sizes))}{',' if len(sizes) == 1 else ''})"
+
+
 def called(head: str, arguments: Sequence[str], indent: int, tail: str = "") -> list[str]:
     """`head(arguments)tail`, on as few lines as the width allows."""
     joined = ", ".join(arguments)
@@ -73,7 +83,17 @@ def called(head: str, arguments: Sequence[str], indent: int, tail: str = "") -> 
         return [f"{head}({joined}){tail}"]
     if indent + 4 + len(joined) <= WIDTH:
         return [f"{head}(", f"    {joined}", f"){tail}"]
-    return [f"{head}(", *(f"    {argument}," for argument in arguments), f"){tail}"]
+    lines = (line for argument in arguments for line in _broken(f"{argument},", WIDTH - indent - 4))
+    return [f"{head}(", *indented(lines), f"){tail}"]
+
+
+def _broken(text: str, width: int) -> list[str]:
+    """A sum that is too long, with a line for each term."""
+    if len(text) <= width:
+        return [text]
+    pluses = (found.start() for found in re.finditer(r" \+ ", text))
+    cuts = [0, *(at + 1 for at in pluses if text.count("(", 0, at) == text.count(")", 0, at)), len(text)]
+    return [text[start:end].rstrip() for start, end in itertools.pairwise(cuts)]
 
 
 def indented(lines: Iterable[str]) -> list[str]:

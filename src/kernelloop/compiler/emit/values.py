@@ -10,6 +10,7 @@ from kernelloop.compiler.ir import access, ops
 from kernelloop.compiler.ir.access import InRange, broadcast
 from kernelloop.compiler.ir.index import Index, Indices, Var, offset, vars_of
 from kernelloop.compiler.ir.scalars import ATOM, COMPARISON, FUNCTIONS, SIGN, SUM
+from kernelloop.compiler.ir.sizes import Computed, Size
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.plan.strides import Strides
 
@@ -42,11 +43,21 @@ class Values:
     def __call__(self, tensor: Tensor, at: Indices, guards: Guards = ()) -> Expression:
         """The element. Where a guard fails it is anything, and no memory is touched for it."""
         if isinstance(tensor.op, ops.Fill):
-            return literal(tensor.op.value)
+            return self.literal(tensor.op.value)
         if isinstance(tensor.op, ops.Reindex):
             value = self(tensor.args[0], access.through_view(tensor, at), guards)
             return value if self._uses[tensor] == 1 else self._kept(tensor, at, guards, lambda _: value, True)
         return self._kept(tensor, at, guards, lambda kept: self._compute(tensor, at, kept), self._uses[tensor] > 1)
+
+    def literal(self, value: ops.Number) -> Expression:
+        if isinstance(value, Size):
+            return self.body.size(value)
+        if isinstance(value, Computed):
+            is_call, operands = value.form.endswith(")"), map(self.literal, value.operands)
+            text = value.form.format(*(each.text if is_call else each.within(ATOM) for each in operands))
+            return Expression(text, binding=ATOM if is_call else SUM, is_literal=True)
+        negative = not isinstance(value, bool) and math.isfinite(value) and math.copysign(1, value) < 0
+        return Expression(number(value), binding=SIGN if negative else ATOM, is_literal=True)
 
     def named(self, tensor: Tensor, at: Indices, guards: Guards) -> Expression:
         """The element as a variable, for a caller that writes it more than once."""
@@ -147,7 +158,7 @@ class Values:
     def _pieced(self, tensor: Tensor, at: Indices, guards: Guards) -> Expression:
         found = access.pieces(tensor, at)
         if isinstance(tensor.op, ops.Pad):
-            result = literal(tensor.op.value)
+            result = self.literal(tensor.op.value)
             if found and found[0].guards and found[0].tensor.base in self.pointers:
                 source, inner, own = found[0]
                 return self._widened(source, self.load(source, inner, guards + own, result.text))
@@ -161,11 +172,6 @@ class Values:
                 value = Expression(f"tl.where({mask.text}, {value.text}, {result.text})", axes)
             result = value if len(value.text) <= LONG else self.body.assign(noun(tensor), value)
         return result
-
-
-def literal(value: ops.Number) -> Expression:
-    negative = not isinstance(value, bool) and math.isfinite(value) and math.copysign(1, value) < 0
-    return Expression(number(value), binding=SIGN if negative else ATOM, is_literal=True)
 
 
 def _applied(tensor: Tensor, operands: list[Expression]) -> Expression:

@@ -7,13 +7,15 @@ from kernelloop.compiler.errors import NoRule
 from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.ops import Ints, Number
 from kernelloop.compiler.ir.scalars import FUNCTIONS
+from kernelloop.compiler.ir.sizes import Size, as_float, reciprocal
 from kernelloop.compiler.ir.tensor import ITEM_SIZE, Tensor
 
 Operand = Tensor | Number
 
 
 def fill(value: Number, dtype: str, shape: Sequence[int] = ()) -> Tensor:
-    value = float(value) if "float" in dtype else bool(value) if dtype == "bool" else int(value)
+    if not (isinstance(value, Size) and "int" in dtype):
+        value = as_float(value) if "float" in dtype else bool(value) if dtype == "bool" else int(value)
     return Tensor(ops.Fill(value), (), tuple(shape), dtype)
 
 
@@ -51,7 +53,7 @@ def mul(a: Operand, b: Operand) -> Tensor:
 def div(a: Operand, b: Operand) -> Tensor:
     if isinstance(b, Tensor) or not 1e-30 < abs(b) < 1e30:
         return apply("div", a, b)
-    return mul(convert(a, "float32"), 1 / b)  # As PyTorch does on a GPU.
+    return mul(convert(a, "float32"), reciprocal(b))  # As PyTorch does on a GPU.
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
@@ -200,7 +202,7 @@ def resized(shape: Ints, dim: int, size: int) -> Ints:
 
 
 def _is_neutral(value: Operand, neutral: int, x: Tensor) -> bool:
-    return value == neutral and (x.is_float or (type(value) is int and x.dtype == "int64"))
+    return value == neutral and (x.is_float or (_is_whole(value) and x.dtype == "int64"))
 
 
 def _view(op: ops.Reindex, x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -213,4 +215,8 @@ def _common_dtype(values: Sequence[Operand]) -> str:
     dtypes = {value.dtype for value in values if isinstance(value, Tensor)}
     if any("float" in dtype for dtype in dtypes) or any(isinstance(value, float) for value in values):
         return "float32"
-    return "bool" if dtypes <= {"bool"} and not any(type(value) is int for value in values) else "int64"
+    return "bool" if dtypes <= {"bool"} and not any(map(_is_whole, values)) else "int64"
+
+
+def _is_whole(value: Operand) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)

@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from kernelloop.compiler.ir.sizes import Size, gcd
+
 _serials = itertools.count()
 
 
@@ -49,18 +51,18 @@ class Index:
 
     def __init__(self, terms: tuple[tuple[Atom, int], ...] = (), constant: int = 0) -> None:
         self.terms, self.constant, self._hash = terms, constant, hash((terms, constant))
-        low = high = constant
+        low = high = +constant  # A plain number, which is quicker than a `Size`.
         used: list[Var] = []
         for atom, factor in terms:
             if isinstance(atom, Var):
-                first, last = 0, atom.size - 1
+                first, last = 0, +atom.size - 1
                 used.append(atom)
             else:
                 first, last = _bounds(atom)
                 used += atom.of.vars
             if factor < 0:
                 first, last = last, first
-            low, high = low + factor * first, high + factor * last
+            low, high = low + +factor * first, high + +factor * last
         self.vars: frozenset[Var] = frozenset(used)
         self.bounds = low, high
         """No value is below the first, or above the second."""
@@ -106,7 +108,7 @@ class Index:
         whole, rest = self._separate(by)
         if rest.bounds[1] < by:
             return whole, rest
-        for step in sorted({math.gcd(factor, by) for _, factor in rest.terms} - {1}, reverse=True):
+        for step in sorted({gcd(factor, by) for _, factor in rest.terms} - {1}, reverse=True):
             coarse, fine = rest._separate(step)
             if fine.bounds[1] < step:
                 quotient, remainder = coarse._divide(by // step)
@@ -153,13 +155,15 @@ def _combined(parts: Iterable[tuple[Index, int]]) -> Index:
     factors: dict[Atom, int] = {}
     constant = 0
     for part, times in parts:
-        constant += part.constant * times
+        if part.constant:
+            constant += part.constant * times
         for atom, factor in part.terms:
-            factors[atom] = factors.get(atom, 0) + factor * times
+            factor = times if factor == 1 else factor if times == 1 else factor * times
+            factors[atom] = factors[atom] + factor if atom in factors else factor
     terms = [term for term in factors.items() if term[1]]
     if len(terms) < 2:
         return Index(tuple(terms), constant)
-    terms.sort(key=lambda term: (-abs(term[1]), _rank(term[0])))
+    terms.sort(key=lambda term: (-abs(+term[1]), _rank(term[0])))
     return _rejoined(Index(tuple(terms), constant))
 
 
@@ -187,8 +191,14 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
-        step *= shape[axis]
+        step = shape[axis] * step
     return tuple(strides)
+
+
+def derived_strides(shape: Sequence[int], given: Sequence[int]) -> tuple[int, ...]:
+    """The given strides, as products of the lengths wherever they are that."""
+    dense = dense_strides(shape, sorted(range(len(shape)), key=lambda axis: -given[axis]))
+    return tuple(product if product == stride else Size(stride) for product, stride in zip(dense, given, strict=True))
 
 
 def variables(shape: Sequence[int], name: str = "i") -> Indices:
@@ -235,8 +245,8 @@ def _rejoined(index: Index) -> Index:
 
 def _bounds(atom: Div | Mod) -> tuple[int, int]:
     if isinstance(atom, Div):
-        return atom.of.bounds[0] // atom.by, atom.of.bounds[1] // atom.by
-    return 0, atom.by - 1
+        return atom.of.bounds[0] // +atom.by, atom.of.bounds[1] // +atom.by
+    return 0, +atom.by - 1
 
 
 def _rank(atom: Atom) -> tuple[int, ...]:

@@ -4,6 +4,8 @@ from typing import Any
 
 from kernelloop.compiler.errors import NoRule
 from kernelloop.compiler.ir import build, ops
+from kernelloop.compiler.ir.index import derived_strides
+from kernelloop.compiler.ir.sizes import Size, shown
 from kernelloop.compiler.ir.tensor import ITEM_SIZE, Computation, Tensor
 from kernelloop.compiler.lower.rules import NO_EFFECT, RULES, require
 from kernelloop.graph import Argument, Constant, Graph, Node, Ref, TensorSpec, TorchName
@@ -19,8 +21,8 @@ def lower(graph: Graph) -> Computation:
     require(not graph.data_dependent, "a reference that looks at tensor values")
     values = {}
     for name, spec in (graph.inputs | graph.weights).items():
-        source = ops.Source(name, spec.stride)
-        values[name] = Tensor(source, (), spec.shape, spec.dtype)
+        shape = shown(spec.shape)
+        values[name] = Tensor(ops.Source(name, derived_strides(shape, spec.stride)), (), shape, spec.dtype)
     outputs = _run(graph, values, 0)
     updates = tuple((values[name], values[_name(new)]) for name, new in graph.updates.items())
     program = Computation(tuple(outputs), updates).rewritten(lambda *_: None)
@@ -70,8 +72,11 @@ def _lower(node: Node, values: dict[str, Tensor], depth: int) -> list[Tensor]:
     specs = specs[: len(results)]
     if [result.shape for result in results] != [spec.shape for spec in specs]:
         raise NoRule(f"its rule gives the shapes {[list(result.shape) for result in results]}")
-    if node.name not in PASSES_ON and not depth:
-        _computed(results[0]).named(without_rank(node.name).strip("_"))
+    if not depth:
+        for result in results:
+            result.shape = shown(result.shape)
+        if node.name not in PASSES_ON:
+            _computed(results[0]).named(without_rank(node.name).strip("_"))
     return [build.convert(result, spec.dtype) for result, spec in zip(results, specs, strict=True)]
 
 
@@ -86,7 +91,7 @@ def _by_rule(node: Node, values: dict[str, Tensor], out: TensorSpec) -> list[Ten
     if not args.keys() <= found.names:
         return None
     if "out" in found.names:
-        args["out"] = out
+        args["out"] = out.model_copy(update={"shape": shown(out.shape)})
     results = found.function(first, **args)
     return [results] if isinstance(results, Tensor) else list(results)
 
@@ -97,6 +102,8 @@ def _decoded(value: Argument, values: dict[str, Tensor]) -> Any:
             return values[name]
         case TorchName(name):
             return name
+        case int() if not isinstance(value, bool):
+            return Size(value)
         case tuple():
             return tuple(_decoded(item, values) for item in value)
     require(not isinstance(value, complex), "complex numbers")

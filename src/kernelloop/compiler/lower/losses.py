@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kernelloop.compiler.ir import build
 from kernelloop.compiler.ir.build import add, along, apply, div, mul, reduce, reshape, sub, where
+from kernelloop.compiler.ir.sizes import computed
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.lower.reductions import log_softmax
 from kernelloop.compiler.lower.rules import rule
@@ -27,7 +28,10 @@ def _cross_entropy(
     logs = log_softmax(x, dim)
     if not target.is_float:
         return _likelihood(logs, target, weight, reduction, ignore_index, out, label_smoothing)
-    shares = add(mul(target, 1 - label_smoothing), label_smoothing / x.shape[dim])
+    classes, shares = x.shape[dim], target
+    if label_smoothing:
+        even = computed(label_smoothing / classes, "{} / {}", label_smoothing, classes)
+        shares = add(mul(target, _complement(label_smoothing)), even)
     weighted = mul(mul(logs, shares), along(weight, dim, x.rank) if weight else 1)
     return _reduced(apply("neg", reduce("sum", weighted, [dim])), reduction, out)
 
@@ -54,12 +58,16 @@ def _likelihood(
     weighted = mul(logs, along(weight, dim, logs.rank) if weight else 1)
     picked = _picked(weighted, dim, where(counts, label, 0)).named("picked")
     if smoothing:
-        picked = add(mul(picked, 1 - smoothing), mul(reduce("mean", weighted, [dim]), smoothing))
+        picked = add(mul(picked, _complement(smoothing)), mul(reduce("mean", weighted, [dim]), smoothing))
     losses = where(counts, apply("neg", picked), 0.0).named("loss")
     if reduction != MEAN:
         return _reduced(losses, reduction, out)
     shares = where(counts, build.gather(weight, [where(counts, label, 0)]) if weight else 1.0, 0.0)
     return reshape(div(*(reduce("sum", each, range(logs.rank)) for each in (losses, shares))), ())
+
+
+def _complement(share: float) -> float:
+    return computed(1 - share, "1 - {}", share)
 
 
 def _picked(x: Tensor, dim: int, label: Tensor, depth: int = 4) -> Tensor:

@@ -5,6 +5,7 @@ import math
 from kernelloop.compiler.ir import build, ops
 from kernelloop.compiler.ir.build import Operand, add, apply, clamp, convert, div, mul, sub, where
 from kernelloop.compiler.ir.scalars import IN_LIBDEVICE, IN_TRITON
+from kernelloop.compiler.ir.sizes import reciprocal
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.lower.rules import require, rule
 from kernelloop.graph import TensorSpec
@@ -139,7 +140,7 @@ def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
 
 
 rule("selu")(lambda x: _elu(x, SELU_ALPHA, SELU_SCALE, 1))
-rule("celu")(lambda x, alpha: _elu(x, alpha, 1, 1 / alpha))
+rule("celu")(lambda x, alpha: _elu(x, alpha, 1, reciprocal(alpha)))
 
 
 @rule("softplus")

@@ -7,6 +7,7 @@ from typing import Literal
 from kernelloop.compiler.ir import build, ops
 from kernelloop.compiler.ir.build import add, apply, convert, iota, mul, reshape, where
 from kernelloop.compiler.ir.ops import Ints
+from kernelloop.compiler.ir.sizes import computed
 from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.lower.reductions import softmax
 from kernelloop.compiler.lower.rules import per_axis, require, rule
@@ -99,7 +100,8 @@ def _attention(
     if enable_gqa:
         key, value = _for_each_head(key, query.shape[-3]), _for_each_head(value, query.shape[-3])
     scores = matmul(query, build.transpose(key), "scores")
-    scores = mul(scores, 1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    head = query.shape[-1]
+    scores = mul(scores, computed(head**-0.5, "{} ** -0.5", head) if scale is None else scale)
     if is_causal:
         scores = where(apply("le", iota(scores.shape, -1), iota(scores.shape, -2)), scores, -math.inf)
     if attn_mask:

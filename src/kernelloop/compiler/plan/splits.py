@@ -7,6 +7,7 @@ from kernelloop.compiler.ir import access, build, ops
 from kernelloop.compiler.ir.build import add, apply, div, mul, sub
 from kernelloop.compiler.ir.index import ZERO, variables, vars_of
 from kernelloop.compiler.ir.ops import Ints
+from kernelloop.compiler.ir.spelling import plainly_divides
 from kernelloop.compiler.ir.tensor import Computation, Tensor
 from kernelloop.compiler.plan.frame import MAX_WHOLE, MIN_WHOLE
 from kernelloop.compiler.plan.strides import Strides
@@ -90,7 +91,8 @@ class Splitter:
         counts = [1, *wanted] if busy and dims == op.dims else [max(wanted[0], 4), *wanted, 1]
         options = [KernelSchedule(method="split", splits=min(splits, most)) for splits in counts]
         unit = self._chooser.choose("inner_reduction" if inner else "outer_reduction", (rows, count), dims, options)
-        chunk = cdiv(cdiv(count, unit.choice.splits), least) * least
+        # A power of two, so that every tile divides it and none reaches into the next chunk.
+        chunk = count if unit.choice.splits == 1 else power_of_two(cdiv(count, unit.choice.splits) + 1) // 2
         return self._staged(tensor, dims, chunk, unit.name)
 
     def _staged(self, tensor: Tensor, dims: Ints, chunk: int, unit: str) -> Tensor:
@@ -115,10 +117,9 @@ class Splitter:
             return self._in_memory(whole, whole.op) or whole
 
         sizes: build.Operand = min(chunk, count)
-        if parts > 1 and count % chunk:
-            sizes = build.where(
-                apply("lt", build.iota(shape, dims[0]), parts - 1), float(chunk), float(count % chunk)
-            ).named("size")
+        if parts > 1 and not plainly_divides(chunk, count):
+            left = sub(count, mul(build.iota(shape, dims[0]), chunk))
+            sizes = build.convert(apply("minimum", left, chunk), "float32").named("size")
         match op.kind:
             case "mean":
                 return div(second("sum", mul(first("mean"), sizes)), x.numel // tensor.numel)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kernelloop.compiler.ir import build, ops
 from kernelloop.compiler.ir.build import Operand
+from kernelloop.compiler.ir.sizes import computed
 from kernelloop.compiler.ir.tensor import Computation, Tensor
 
 MAX_DEPTH = 16
@@ -132,15 +133,21 @@ def _applied(function: str, inner: Affine, other: Tensor, is_first: bool) -> Aff
 def _times(a: Operand, b: Operand) -> Operand:
     a, b = _number(a), _number(b)
     if not isinstance(a, Tensor):
-        return a * b if not isinstance(b, Tensor) else 0.0 if a == 0 else build.mul(b, a)
+        return _folded(a, "*", b, 1) if not isinstance(b, Tensor) else 0.0 if a == 0 else build.mul(b, a)
     return build.mul(a, b)
 
 
 def _plus(a: Operand, b: Operand) -> Operand:
     a, b = _number(a), _number(b)
     if not isinstance(a, Tensor):
-        return build.add(b, a) if isinstance(b, Tensor) else a + b
+        return build.add(b, a) if isinstance(b, Tensor) else _folded(a, "+", b, 0)
     return build.add(a, b)
+
+
+def _folded(a: float, symbol: str, b: float, neutral: int) -> float:
+    if neutral in (a, b):
+        return b if a == neutral else a
+    return computed(a * b if symbol == "*" else a + b, f"{{}} {symbol} {{}}", a, b)
 
 
 def _number(value: Operand) -> Operand:

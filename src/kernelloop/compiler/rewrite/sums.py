@@ -180,7 +180,7 @@ def _pooled_conv(conv: Tensor, pools: dict[int, Ints]) -> Tensor | None:
     x = build.pad(x, [0] * x.rank, (*x.shape[:2], *longer))
     op = ops.Conv(tuple(strides), tuple(paddings), (1,) * len(old), op.groups)
     weight.base.named("pooled_weight")
-    pooled = Tensor(op, (x, weight), (*conv.shape[:2], *map(max, natural, wanted)), conv.dtype, "conv")
+    pooled = Tensor(op, (x, weight), (*conv.shape[:2], *map(max, wanted, natural)), conv.dtype, "conv")
     for axis, count in enumerate(wanted, 2):
         pooled = build.narrow(pooled, axis, 0, count)
     return pooled
