@@ -90,7 +90,8 @@ def test_a_method_is_correct(judge, name, method):
 def test_a_split_reduction_counts_each_term_once(judge, forward, shape, method):
     source = task(forward, shape)
     compiler = compiled(judge, source)
-    assert "partial_" in (answer := compiler.answer(choosing(compiler, method)))
+    answer = compiler.answer(choosing(compiler, method))
+    assert "partial_" in answer
     assert_correct(judge, source, answer)
 
 
