@@ -11,6 +11,7 @@ import transformers
 from kernelloop.core.errors import UserError
 from kernelloop.tasks import decoder
 from kernelloop.tasks.decoder.config import DENSE, WIDE
+from kernelloop.tasks.decoder.invented import one_task
 from kernelloop.tasks.decoder.reading import read_config
 from kernelloop.tasks.decoder.spec import KINDS, RUNGS
 from kernelloop.tasks.decoder.suites import COPIES, H100_BYTES
@@ -169,6 +170,16 @@ def test_drawn_features_leave_out_the_combinations_that_are_named():
     assert normed_only_after(kept) and not any(spec.variant.wide_norms for spec in normed_only_after(kept))
     with pytest.raises(UserError, match="the architectures are llama"):
         load_suite("decoder-train", leave_out=["gpt"])
+
+
+def test_drawn_models_vary_too_much_to_be_recalled_and_have_no_suites_widths():
+    rng = random.Random(0)
+    drawn = [one_task(rng, "stack", "drawn", "full", True, []) for _ in range(300)]
+    assert len({spec.config.features.score_cap for spec in drawn}) > 20
+    assert len({spec.config.features.window for spec in drawn}) > 20
+    assert sum(not spec.config.features.combination for spec in drawn) > 50
+    assert {spec.config.hidden for spec in drawn}.isdisjoint(config.hidden for config in (*DENSE, *WIDE))
+    assert max(spec.nbytes for spec in drawn) <= 4 << 30
 
 
 def test_a_synthesised_task_gets_the_answer_for_its_own_features():

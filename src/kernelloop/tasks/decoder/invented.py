@@ -8,13 +8,15 @@ from typing import Any
 
 from kernelloop.compiler.decoder import Features
 from kernelloop.core.errors import UserError
-from kernelloop.tasks.decoder.config import DENSE, WIDE, Config
+from kernelloop.tasks.decoder.config import DENSE, MIXTURES, WIDE, Config
 from kernelloop.tasks.decoder.spec import KINDS, WHOLE_STEP, Spec
 from kernelloop.tasks.decoder.suites import Size
 
 MAX_TRAINING_TASKS = 5000
-CHANCE = 0.25
-"""Of each feature."""
+CHANCES = {"tiny": (0.25,), "full": (0.0, 0.1, 0.25, 0.4)}
+"""Of each feature. A model has one of these, so at full size plain models are as common as rich ones."""
+MAX_BYTES = 4 << 30
+"""Of a task whose features are drawn."""
 
 
 def training(
@@ -44,7 +46,11 @@ def one_task(rng: random.Random, kind: str, name: str, size: Size, features: boo
     while True:
         spec = _invent(rng, kind, name, size)
         if features:
-            spec = replace(spec, config=replace(spec.config, features=_draw_features(rng, spec)))
+            spec = _resized(rng, spec) if size == "full" else spec
+            drawn = _draw_features(rng, spec, rng.choice(CHANCES[size]))
+            spec = replace(spec, config=replace(spec.config, features=drawn))
+            if spec.nbytes > MAX_BYTES:
+                continue
         own = _combination(spec.config)
         if not any(other <= own if other else not own for other in barred):
             return spec
@@ -61,34 +67,69 @@ def _combination(config: Config) -> frozenset[str]:
     return config.features.combination | ({"qk_norm"} if config.qk_norm else set())
 
 
-def _draw_features(rng: random.Random, spec: Spec) -> Features:
-    """Each by itself, so that combinations turn up which no real model has."""
-    window: dict[str, Any] = {"window": rng.choice([spec.context // 2, spec.context // 3 + 1])}
-    alternating = window | {"sliding": rng.choice([(True, False), (False, True), (True, False, True)])}
+def _draw_features(rng: random.Random, spec: Spec, chance: float) -> Features:
+    """Each by itself, so that combinations turn up which no real model has.
+
+    An answer repeats their numbers. Those vary widely, so that a model learns to copy them and not to recall them.
+    """
+
+    def between(low: float, high: float) -> float:
+        return float(f"{low * (high / low) ** rng.random():.{rng.choice([1, 2, 2, 3, 5])}g}")
+
+    span = rng.randint(spec.context // 4, spec.context - 1)
+    window: dict[str, Any] = {"window": rng.choice([span, 1 << span.bit_length() - 1])}
+    mostly = (*[True] * rng.randint(1, min(spec.config.layers - 1, 7)), False)
+    alternating = window | {"sliding": rng.choice([mostly, mostly, (True, False), (False, True), (True, False, True)])}
     choices: list[list[dict[str, Any]]] = [
         [{"activation": "gelu"}, {"activation": "gelu_tanh"}],
         [{"qkv_bias": True}, {"qkv_bias": True, "out_bias": True}],
         [{"post_norm": True}, {"post_norm": True, "pre_norm": False}],
         [{"unit_offset": True}],
         [{"norm_across_heads": spec.config.qk_norm}],
-        [{"score_scale": rng.choice([0.0625, 0.1, 0.15])}],
-        [{"score_cap": rng.choice([5.0, 20.0])}],
-        [{"logit_cap": rng.choice([15.0, 30.0])}],
+        [{"score_scale": between(0.01, 0.2)}],
+        [{"score_cap": between(5, 60)}],
+        [{"logit_cap": between(15, 50)}],
         [window, alternating, alternating | {"local_theta": 5000.0}],
         [{"rotary_share": rng.choice([0.25, 0.5, 0.75])}],
         [{"slowdown": (rng.choice([2.0, 4.0, 8.0]),)}],
-        [{"embedding_scale": rng.choice([12.0, 32.0])}],
-        [{"branch_scale": rng.choice([0.25, 0.5])}],
-        [{"logit_scale": rng.choice([0.125, 0.5])}],
+        [{"embedding_scale": between(8, 70)}],
+        [{"branch_scale": between(0.2, 0.7)}],
+        [{"logit_scale": between(0.06, 0.7)}],
         [{"tied": True}],
         [{"mixture": True}, {"mixture": True, "renormalised": False}, {"gated": False}, {"mlp_bias": True}],
         [{"weights": "int8"}, {"weights": "int4"}],
     ]
     drawn: dict[str, Any] = {}
     for options in choices:
-        if rng.random() < CHANCE:
+        if rng.random() < chance:
             drawn |= rng.choice(options)
     return Features(**drawn)
+
+
+def _resized(rng: random.Random, spec: Spec) -> Spec:
+    """With sizes as varied as real models' are. Its widths, context and experts are still none of the suites'."""
+
+    def unlike(name: str, sizes: range) -> int:
+        taken = {getattr(config, name) for config in (*DENSE, *MIXTURES, *WIDE)}
+        return rng.choice([size for size in sizes if size not in taken])
+
+    head_dim, group = rng.choice([64, 64, 96, 128, 128, 256]), rng.choice([1, 2, 2, 3, 4, 4, 7, 8])
+    kv_heads = rng.choice([count for count in (1, 2, 4, 8, 8, 16, 32) if count * group * head_dim <= 4096])
+    experts = unlike("experts", rng.choice([range(4, 17), range(16, 161, 2)]))
+    config = replace(
+        spec.config,
+        layers=rng.randint(2, rng.choice([4, 6, 8, 8, 40])),  # Tracing takes time for each.
+        hidden=unlike("hidden", range(512, 5121, 128)),
+        intermediate=unlike("intermediate", range(512, rng.choice([4096, 20_000]), 128)),
+        heads=kv_heads * group,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        vocab=rng.randrange(30_000, 270_000, rng.choice([1, 64, 128])),
+        experts=experts,
+        top_k=rng.randint(2, min(experts - 1, 9)),
+    )
+    context = rng.choice([size for size in range(256, 8192, 128) if size not in (512, 4096)])
+    return replace(spec, config=config, context=context)
 
 
 def _invent(rng: random.Random, kind: str, name: str, size: Size) -> Spec:
