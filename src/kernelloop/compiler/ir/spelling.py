@@ -8,6 +8,8 @@ from typing import NamedTuple
 from kernelloop.compiler.ir.scalars import ATOM, PRODUCT, SIGN, SUM
 from kernelloop.compiler.ir.sizes import Size
 
+SMALL = 8
+"""A quotient of a number up to this is given as its value."""
 MAX_DEPTH = 24
 MAX_TERMS = 8
 """A longer derivation is given as its value."""
@@ -24,7 +26,7 @@ class Text(NamedTuple):
 
 
 class Factor(NamedTuple):
-    """What a product cannot take apart: a number of the task's, or a quotient."""
+    """What a product cannot take apart: a number of the task's, a quotient, or a sum in brackets."""
 
     value: int
     text: str
@@ -64,7 +66,7 @@ def _printed(terms: Terms) -> Text:
         binding = SUM if text else PRODUCT if len(words) > 1 else SIGN if times < 0 else ATOM
         sign = (" - " if times < 0 else " + ") if text else "-" if times < 0 else ""
         text += sign + " * ".join(words)
-    return Text(text[1:-1], PRODUCT) if binding == ATOM and text.startswith("(") else Text(text or "0", binding)
+    return Text(text[1:-1], SUM) if binding == ATOM and text.startswith("(") else Text(text or "0", binding)
 
 
 def _expanded(value: int, rename: Callable[[str], str], depth: int) -> Terms:
@@ -74,8 +76,13 @@ def _expanded(value: int, rename: Callable[[str], str], depth: int) -> Terms:
     if value.origin and depth < MAX_DEPTH:
         symbol, a, b = value.origin
         left, right = _expanded(a, rename, depth + 1), _expanded(b, rename, depth + 1)
-        if symbol != "//":
-            terms = _product(left, right) if symbol == "*" else _sum(left, right, 1 if symbol == "+" else -1)
+        if symbol == "*":
+            is_scaled = [*left] == [()] or [*right] == [()]
+            terms = _product(left, right) if is_scaled else _product(_bracketed(left, a), _bracketed(right, b))
+        elif symbol != "//":
+            terms = _sum(left, right, 1 if symbol == "+" else -1)
+        elif abs(a) <= SMALL and not getattr(b, "name", ""):
+            terms = _expanded(Size(number), rename, depth)
         elif b == 1:
             terms = left
         elif a < 0 < b:  # Rounding up is written `-(-size // block)`.
@@ -94,6 +101,11 @@ def _sum(left: Terms, right: Terms, sign: int) -> Terms:
         known = next((each for each in terms if sorted(each) == sorted(factors)), factors)
         terms[known] = terms.get(known, 0) + sign * times
     return {factors: times for factors, times in terms.items() if times}
+
+
+def _bracketed(terms: Terms, value: int) -> Terms:
+    """A sum as one factor."""
+    return {(Factor(int(value), f"({_printed(terms).text})"),): 1} if len(terms) > 1 else terms
 
 
 def _product(left: Terms, right: Terms) -> Terms:
