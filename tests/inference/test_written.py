@@ -330,3 +330,17 @@ def test_the_writer_answers_first_and_the_file_says_so(judge):
     torch.save(load_source(written.source).ModelNew(), io.BytesIO())
     with pytest.raises(Unsolved, match="the writer declines it"):
         write(lambda x: torch.fft.fft(x).real, [torch.randn(4, 8)], proposers=["writer"], judge=judge)
+
+
+def test_a_module_that_only_holds_the_weights_may_be_loaded(cpu_as_gpu, judge):
+    module, x = nn.Sequential(nn.Sequential(nn.Linear(8, 8)), nn.Tanh()), torch.randn(4, 8)
+    with torch.no_grad():
+        assert_close(written_for(module, [x], {}, judge).load(nn.ModuleList(module))(x), module(x))
+
+
+@pytest.mark.slow
+def test_with_extra_shapes_the_writer_gives_a_kernel_for_any_size(judge):
+    module = nn.Sequential(nn.LayerNorm(32), nn.GELU())
+    with judge.variant(extra_shapes=2) as resizing:
+        written = write(module, [torch.randn(12, 32)], proposers=["writer"], judge=resizing)
+    assert written.origin == "writer" and "also on 2 further shapes" in written.verdict.message

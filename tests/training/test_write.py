@@ -15,7 +15,6 @@ from kernelloop.inference import Budget, Unsolved, Written, write
 from kernelloop.inference.calls import CallArguments
 from kernelloop.inference.capture import capture
 from kernelloop.inference.solving import Search
-from kernelloop.inference.standalone.runtime import load_source
 from kernelloop.policy import Completion, format_reply
 from kernelloop.sandbox.service import running
 from kernelloop.sandbox.types import StepProfile
@@ -191,9 +190,8 @@ def test_a_module_is_answered_and_gets_its_weights_back(double, judge):
     )
     module = Scale()
     written = write(module, [torch.randn(4, 16)], model=Replies(lambda _: answer), judge=judge)
-    assert written.load(module).gain is module.gain
-    kernels = load_source(written.source).build_kernels(weights := {"gain": module.gain})
-    assert torch.equal(kernels.bound_to(weights, module.gain.device).w, module.gain.flatten())
+    assert torch.equal(written.load(module).w, module.gain.flatten())
+    assert written.load(module).gain is module.gain and not hasattr(written.load(module), "kernel")
 
 
 def test_a_module_that_cannot_be_traced_is_refused():

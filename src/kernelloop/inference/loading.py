@@ -1,5 +1,6 @@
 """`Written.load`: the user's module, with kernels for the calls that compute just what the task does."""
 
+import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -33,12 +34,19 @@ def load(task: Task, source: str, module: Any, captured: Captured | None) -> nn.
 
 def _with_weights(task: Task, holder: nn.Module) -> nn.Module:
     """The task's own model, for a module that only holds weights."""
-    model, given = _model_of(task), weights_in(holder, every_name=True)
+    model, held = _model_of(task), weights_in(holder, every_name=True)
+    flattened = {_flat(path): tensor for path, tensor in held.items()}
+    given = {path: held.get(path, flattened.get(_flat(path))) for path in model.state_dict()}
     for path, tensor in model.state_dict().items():
-        if path not in given or given[path].shape != tensor.shape:
+        if (found := given[path]) is None or found.shape != tensor.shape:
             raise UserError(f"the module has no weight {path} of shape {list(tensor.shape)}")
-    model.load_state_dict({path: given[path] for path in model.state_dict()}, assign=True)
+    model.load_state_dict(given, assign=True)
     return model
+
+
+def _flat(path: str) -> str:
+    """As a task that is made from a module names its weights."""
+    return re.sub(r"^(?=\d)", "layer_", path.replace(".", "_"))
 
 
 def _model_of(task: Task) -> nn.Module:
@@ -46,6 +54,10 @@ def _model_of(task: Task) -> nn.Module:
         names = load_source(task.source)
         model: nn.Module = construct(names.Model, names.get_init_inputs())
     return model.eval()
+
+
+def _renamed(weights: dict[str, Tensor], paths: dict[str, str]) -> dict[str, Tensor]:
+    return {path: weights[own] for path, own in paths.items()}
 
 
 class _Route:
@@ -71,6 +83,7 @@ class WrittenRunner(Runner):
         self._task, self._source = task, source
         self._routes: dict[Hashable, _Route | str] = {}
         self._kernels: Any = None
+        self._example_paths: dict[str, str] | None = None
         self._from_module = captured is not None
         if captured:
             self._example, self._digest, self._paths = captured.call, captured.digest, captured.weights
@@ -99,6 +112,8 @@ class WrittenRunner(Runner):
         with in_eval_mode(self.module):
             if isinstance(found := self._compared(self._example.on(device)), str):
                 self.warn(found)
+            else:
+                self._example_paths = found.paths
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call, weights = CallArguments(args, kwargs).canonical(self.module), weights_in(self.module)
@@ -107,6 +122,16 @@ class WrittenRunner(Runner):
             self.warn(route)
             return self.in_pytorch(*args, **kwargs)
         return self._run(route, call, weights)
+
+    def attribute(self, name: str) -> Any:
+        """The answer's own, such as a weight under the name and in the shape that its kernels have for it."""
+        if self._example_paths is None or name not in self._source:
+            return super().attribute(name)
+        kernels, weights = self._built(), weights_in(self.module)
+        if not hasattr(kernels, "bound_to") or not hasattr(kernels.module, name):  # Fragments have no one module.
+            return super().attribute(name)
+        device = next((each.device for each in weights.values()), torch.device("cpu"))
+        return getattr(kernels.bound_to(_renamed(weights, self._example_paths), device), name)
 
     def _route(self, call: CallArguments, weights: dict[str, Tensor]) -> _Route | str:
         """Or why the call runs in PyTorch."""
@@ -156,11 +181,14 @@ class WrittenRunner(Runner):
         return route if gap(got, expected) <= whole_limit(precision) else "its kernels give other values on this call"
 
     def _run(self, route: _Route, call: CallArguments, weights: dict[str, Tensor]) -> Any:
-        if self._kernels is None:
-            self._kernels = self._build()
         given = iter(call.tensors)
         args = call.tensors if self._from_module else self._example.map(lambda _: next(given)).args
-        return route.shaped(self._kernels({path: weights[own] for path, own in route.paths.items()}, *args))
+        return route.shaped(self._built()(_renamed(weights, route.paths), *args))
+
+    def _built(self) -> Any:
+        if self._kernels is None:
+            self._kernels = self._build()
+        return self._kernels
 
     def _build(self) -> Any:
         with registration_order() as order:

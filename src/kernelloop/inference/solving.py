@@ -9,6 +9,8 @@ from typing import ClassVar, NamedTuple, Self
 
 from pydantic import Field
 
+from kernelloop.compiler import NoRule
+from kernelloop.compiler.chains.writer import Writer
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
 from kernelloop.policy import SHIPPED, Generator, Messages, ModelSpec, open_model
@@ -18,10 +20,10 @@ from kernelloop.sandbox import Judge, Status
 from kernelloop.sandbox.types import Device
 from kernelloop.search import MemoryArchive, ModelProposer, WriterProposer, ranked, refine_best, search
 from kernelloop.search.types import Candidate, Scored
-from kernelloop.search.writer import BUDGET, MAX_BUDGET, graphs_or_reasons
+from kernelloop.search.writer import BUDGET, MAX_BUDGET, declining, graphs_or_reasons
 from kernelloop.tasks import Task
 
-WRITER = "writer"
+WRITER, CHAINS = "writer", "writer for chains"
 Model = str | Path | ModelSpec | Generator
 
 
@@ -75,7 +77,9 @@ class Search:
 
     def ask(self, authors: Authors, tracer: Judge) -> None:
         """`tracer` is the judge that already knows the task."""
-        if authors.writer:
+        if authors.writer and self._judge.settings.extra_shapes:
+            self.ask_chain_writer()
+        if authors.writer and not self._correct():
             self.ask_writer()
         for name, model in authors.models.items():
             if not (self._correct() and self._done()):
@@ -94,8 +98,22 @@ class Search:
             return
         search([writer], self._archive, writer.rounds, done=self._done)
         self._note("the writer's {} answers", writer.author)
-        if self._judge.settings.extra_shapes:
-            self._failures.append("the writer's answers are for exact sizes, and seldom pass on extra shapes")
+
+    def ask_chain_writer(self) -> None:
+        """The writer for chains knows fewer ops than the compiler, but its kernels read their sizes at run time."""
+        (graph,) = graphs_or_reasons([self._task], self._judge)
+        try:
+            if isinstance(graph, str):
+                raise NoRule(graph)
+            with declining():
+                writer = Writer(graph, self._task.source, library=self._judge.settings.policy != "strict")
+                answers = [*map(writer.answer, writer.schedules()[: self._budget.verdicts if self._judge.gpu else 1])]
+        except NoRule as error:
+            self._failures.append(f"the writer has kernels only for exact sizes, since it is no simple chain: {error}")
+            return
+        self._archive.add([Candidate(self._task, CHAINS, number, 0, "", code) for number, code in enumerate(answers)])
+        self._archive.judge()
+        self._note("the {} answers for any size", CHAINS)
 
     def ask_model(self, name: str, model: Generator, prompt: Messages) -> None:
         def own() -> list[Candidate]:

@@ -28,6 +28,10 @@ class Runner:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
+    def attribute(self, name: str) -> Any:
+        """One that the module lacks."""
+        raise AttributeError(f"'{type(self.module).__name__}' object has no attribute '{name}'")
+
     def in_pytorch(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.module).forward(self.module, *args, **kwargs)
 
@@ -61,11 +65,20 @@ def _twin_class(base: Any) -> Any:
             return base.forward(self, *args, **kwargs)
         return self._runner(*args, **kwargs)
 
+    def attribute(self: Any, name: str) -> Any:
+        try:
+            return base.__getattr__(self, name)
+        except AttributeError:
+            if name.startswith("_") or torch.compiler.is_compiling():
+                raise
+        return self._runner.attribute(name)
+
     members = {
         "__slots__": ("_runner",),
         "__module__": base.__module__,
         "__doc__": base.__doc__,
         "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),  # As when a `Sequential` is sliced.
+        "__getattr__": attribute,
         "__reduce_ex__": lambda self, _: (twin_of, (self._runner,)),
         "__deepcopy__": lambda self, memo: twin_of(copy.deepcopy(self._runner, memo)),
         "_replicate_for_data_parallel": lambda self: self._runner.module._replicate_for_data_parallel(),
