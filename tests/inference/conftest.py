@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch._dynamo.backends.debugging import aot_eager
 
-from kernelloop import Verdict
+from kernelloop import Settings, Verdict
 from kernelloop.inference import gpu
 from kernelloop.inference.optimizing import solutions
 from kernelloop.inference.standalone.runtime import load_source
@@ -40,7 +40,9 @@ def cpu_as_gpu(monkeypatch, tmp_path):
 
     monkeypatch.setenv("KERNELLOOP_CACHE", str(tmp_path))
     monkeypatch.setattr(solutions, "tune", tune)
-    monkeypatch.setattr(solutions.Solutions, "_judge", lambda *_: SimpleNamespace(gpu="a stand-in"))
+    monkeypatch.setattr(
+        solutions.Solutions, "_judge", lambda *_: SimpleNamespace(gpu="a stand-in", settings=Settings())
+    )
     monkeypatch.setattr(gpu, "runs_kernels", lambda device: device.type == "cpu")
     monkeypatch.setattr(gpu, "kernel_module", kernel_module)
     monkeypatch.setattr(gpu, "inductor", lambda module, inputs, settings: module.forward)

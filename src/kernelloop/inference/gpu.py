@@ -1,6 +1,7 @@
 """All that `optimize` and `Written.load` ask of a GPU in the user's process."""
 
 import copy
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,6 +22,10 @@ def runs_kernels(device: torch.device) -> bool:
 
 def kernel_module(answer: str, device: torch.device) -> nn.Module:
     """The answer to a task that has no weights."""
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+    # Inductor sets this at its first kernel, so what ran before would decide where a later process looks.
+    os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(device.index or 0))
     model: nn.Module = load_source(answer).ModelNew()
     return model.eval().to(device)
 

@@ -29,8 +29,11 @@ def compile_graph(
     if settings.pop("triton.cudagraphs", False):
         warnings.warn("kernelloop makes no CUDA graphs: capture calls yourself, with cuda_graphs=True", stacklevel=1)
 
+    def new_planner() -> Planner:
+        return Planner(chosen, Solutions(chosen), settings)
+
     def plan(module: fx.GraphModule, args: Sequence[Any], plain: Compiled) -> Compiled:
-        planner = Planner(chosen, Solutions(chosen), settings)
+        planner = new_planner()
         try:
             return planner.plan(module, args, plain)
         finally:
@@ -38,12 +41,24 @@ def compile_graph(
             if not chosen.quiet and (planner.report or planner.report.notes):
                 show(planner.report)
 
-    return PlannedGraph(module, inputs, plan, settings)
+    return PlannedGraph(module, inputs, plan, new_planner())
 
 
 def show(report: Report) -> None:
     for line in str(report).splitlines():
         say(line)
+
+
+def _compiled_when_called(module: fx.GraphModule, settings: Mapping[str, Any]) -> Compiled:
+    compiled: list[Compiled] = []
+
+    def call(*args: Any) -> Any:
+        if not compiled:
+            with torch.set_grad_enabled(torch.is_grad_enabled()):  # Tracing leaves the mode that the graph ends in.
+                compiled.append(gpu.inductor(module, args, settings))
+        return compiled[0](*args)
+
+    return call
 
 
 class PlannedGraph:
@@ -54,12 +69,18 @@ class PlannedGraph:
         module: fx.GraphModule,
         inputs: Sequence[Any],
         plan: Callable[[fx.GraphModule, Sequence[Any], Compiled], Compiled],
-        settings: Mapping[str, Any],
+        planner: Planner,
     ) -> None:
         self._module, self._plan = gpu.copy_of(module), plan
         on_gpu = any(gpu.runs_kernels(each.device) for each in leaves(inputs))
-        self._plain: Compiled = gpu.inductor(module, inputs, settings) if on_gpu else module.forward
         self._dynamic = any(isinstance(each, torch.SymInt) for each in inputs)
+        self._plain: Compiled
+        if not on_gpu:
+            self._plain = module.forward
+        elif not self._dynamic and planner.was_faster(self._module, inputs):
+            self._plain = _compiled_when_called(self._module, planner.inductor_settings)
+        else:
+            self._plain = gpu.inductor(module, inputs, planner.inductor_settings)
         self._by_sizes: dict[Hashable, Compiled] = {}
         self._warned = False
 

@@ -63,7 +63,29 @@ def lower(module: fx.GraphModule, args: Sequence[Any], device: torch.device) -> 
     autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
     with same_draws(), autocast, torch.inference_mode():
         lowering.run(*copies_of(args))
-    return Lowered(fx.GraphModule(module, lowering.flat), [*map(lowering.graph_of, filter(None, lowering.stretches))])
+    stretches = [lowering.graph_of(_sunk(stretch)) for stretch in lowering.stretches if stretch]
+    return Lowered(fx.GraphModule(module, lowering.flat), stretches)
+
+
+def _sunk(stretch: list[tuple[fx.Node, Node]]) -> list[tuple[fx.Node, Node]]:
+    """Move each elementwise op that only one other reads past the products between them, as a gate's SiLU is.
+
+    Inductor fuses the two. In separate fragments each would be held to a kernel that Inductor never launches.
+    """
+    nodes = dict(stretch)
+    elementwise = {call for call, node in stretch if _is_elementwise(call, node)}
+    products = [call for call, node in stretch if ops.family([node.name]) in PRODUCTS]
+    for call in reversed(nodes):
+        if call not in elementwise or len(call.users) != 1 or (reader := next(iter(call.users))) not in elementwise:
+            continue
+        if any(call < product < reader for product in products):
+            reader.prepend(call)
+    return [(call, nodes[call]) for call in sorted(nodes)]
+
+
+def _is_elementwise(call: fx.Node, node: Node) -> bool:
+    scales = node.name == "batch_norm" and not node.args["training"]
+    return len(node.results) == 1 and (scales or torch.Tag.pointwise in getattr(call.target, "tags", ()))
 
 
 def copies_of(args: Sequence[Any]) -> list[Any]:

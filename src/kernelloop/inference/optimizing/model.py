@@ -112,7 +112,7 @@ class OptimizedRunner(Runner):
         return self._compiled(*args, **kwargs)
 
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
-        return PlannedGraph(module, inputs, self._plan, {})
+        return PlannedGraph(module, inputs, self._plan, self._planner)
 
     def _plan(self, module: fx.GraphModule, args: Sequence[Any], plain: Compiled) -> Compiled:
         if not self._prepared:

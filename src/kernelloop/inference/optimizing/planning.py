@@ -1,7 +1,9 @@
 """Which of a graph's fragments get a kernel: one that passed the judge, agrees on the real values, and is faster."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,9 +18,10 @@ from kernelloop.inference.optimizing.kernel import FragmentKernel, run_fragment,
 from kernelloop.inference.optimizing.lowering import Lowered, copies_of, lower, precision_of
 from kernelloop.inference.optimizing.options import OptimizeOptions
 from kernelloop.inference.optimizing.report import FragmentReport, Report
-from kernelloop.inference.optimizing.solutions import Solution, Solutions, Times
+from kernelloop.inference.optimizing.solutions import GraphTimes, Solution, Solutions, Times
 from kernelloop.inference.optimizing.survey import DistinctFragment, survey
-from kernelloop.sandbox.record.tensors import leaves
+from kernelloop.sandbox.process.cgroup import cores
+from kernelloop.sandbox.record.tensors import leaves, spec_of
 
 FASTER = 0.98
 """A kernel must take at most this share of Inductor's time."""
@@ -37,8 +40,7 @@ class Planner:
 
     def plan(self, module: fx.GraphModule, args: Sequence[Any], plain: Compiled) -> Compiled:
         """What to call at these sizes: the graph with kernels in it, or else `plain`, which is Inductor's own."""
-        devices = [each.device for each in leaves(args)] or [torch.device("cpu")]
-        device = next(filter(gpu.runs_kernels, devices), devices[0])
+        device = _device_of(args)
         with torch.cuda.device(device if device.type == "cuda" else -1), same_draws():
             with self._failure_noted("A graph goes to PyTorch whole") as failed:
                 lowered = lower(module, args, device)
@@ -57,6 +59,17 @@ class Planner:
                 row.kept, row.note = False, "the graph as a whole is better without"
         return plain if failed else fast
 
+    def was_faster(self, module: fx.GraphModule, args: Sequence[Any]) -> bool:
+        """Whether an earlier process found this graph faster with kernels, so that Inductor's own may not be needed."""
+        saved = self.solutions.times(GraphTimes, self._graph_key(module, args), _device_of(args))
+        return saved is not None and saved.faster
+
+    def _graph_key(self, module: fx.GraphModule, args: Sequence[Any]) -> str:
+        kind = _device_of(args).type
+        given = [(repr(spec_of(each)), each.requires_grad) for each in leaves(args)]
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        return repr((module.code, given, modes, self.options.cuda_graphs, self.inductor_settings))
+
     @contextlib.contextmanager
     def _failure_noted(self, what: str) -> Iterator[list[Exception]]:
         failed: list[Exception] = []
@@ -71,17 +84,24 @@ class Planner:
     ) -> tuple[list[FragmentReport], list[tuple[DistinctFragment, FragmentKernel]]]:
         with torch.autocast(device.type, enabled=False):
             parts = sorted(parts, key=lambda part: -len(part.copies) * (times[part].eager if times else part.traffic))
-            found = self.solutions.find({key: task for part in parts for key, task in part.tasks.items()}, device)
-            rows, kernels = [], []
-            for part in parts:
-                solutions = [found[key] for key in part.tasks]
-                rows.append(row := _row(part, solutions, times[part].eager if times else None))
+            fused = {part: functools.cache(functools.partial(self._fused, part)) for part in parts}
+            # With a mode of its own, Inductor times kernels as it compiles, and would disturb the judge.
+            chores = (fused[part] for part in parts if times and not times[part].compile and not self.inductor_settings)
+            tasks = {key: task for part in parts for key, task in part.tasks.items()}
+            found = self.solutions.find(tasks, device, chores)
+            solutions = {part: [found[key] for key in part.tasks] for part in parts}
+            rows = {part: _row(part, solutions[part], times[part].eager if times else None) for part in parts}
+            for row in rows.values():
                 row.note = row.note or ("" if times else NO_GPU)
-                if not row.note:
-                    row.note = self._tried(part, kernel := _kernel(part, solutions), times[part], row)
-                    row.kept = not row.note
-                    kernels += [(part, kernel)] if row.kept else []
-        return rows, kernels
+            kernels = {part: _kernel(part, solutions[part]) for part in parts if not rows[part].note}
+            _compile({part: kernel for part, kernel in kernels.items() if times[part].kernel_key != kernel.key})
+            for part, kernel in kernels.items():
+                rows[part].note = self._tried(part, kernel, fused[part], times[part], rows[part])
+                rows[part].kept = not rows[part].note
+        return [*rows.values()], [(part, kernel) for part, kernel in kernels.items() if rows[part].kept]
+
+    def _fused(self, part: DistinctFragment) -> Compiled:
+        return gpu.inductor(part.reference, part.arguments(), self.inductor_settings)
 
     def _times_key(self, part: DistinctFragment) -> str:
         return f"{[*part.tasks]} {self.inductor_settings}"
@@ -92,14 +112,21 @@ class Planner:
         if not gpu.runs_kernels(device):
             return {}
         for part, key in keys.items():
-            if not (times := self.solutions.times(key, device)):
+            if not (times := self.solutions.times(Times, key, device)):
                 with torch.autocast(device.type, enabled=False):
                     times = Times(eager=_time(part.reference, part))
                 self.solutions.save_times(key, device, times)
             found[part] = times
         return found
 
-    def _tried(self, part: DistinctFragment, kernel: FragmentKernel, times: Times, row: FragmentReport) -> str:
+    def _tried(
+        self,
+        part: DistinctFragment,
+        kernel: FragmentKernel,
+        fused: Callable[[], Compiled],
+        times: Times,
+        row: FragmentReport,
+    ) -> str:
         """Why the kernel is of no use, if it is not."""
 
         def call(*tensors: Tensor) -> Any:
@@ -107,8 +134,8 @@ class Planner:
 
         try:
             if times.kernel_key != kernel.key or not times.kernel or not times.compile:
-                fused = gpu.inductor(part.reference, part.arguments(), self.inductor_settings)
-                measured = {"kernel": _time(call, part), "compile": _time(fused, part), "kernel_key": kernel.key}
+                baseline = fused()
+                measured = {"kernel": _time(call, part), "compile": _time(baseline, part), "kernel_key": kernel.key}
                 times = times.model_copy(update=measured)
                 self.solutions.save_times(self._times_key(part), part.values[0].device, times)
             row.kernel_ms, row.compile_ms = times.kernel, times.compile
@@ -128,6 +155,11 @@ class Planner:
         plain: Compiled,
     ) -> Compiled:
         """Raises an error unless the graph with its kernels gives the original's results, sooner than `plain`."""
+        key, device, used = self._graph_key(module, args), _device_of(args), tuple(each.key for _, each in kernels)
+        saved = self.solutions.times(GraphTimes, key, device)
+        times = saved if saved is not None and set(saved.kernels) == set(used) else None
+        if times is not None and not times.faster:
+            raise ValueError(f"with them the graph takes {times}")
         hybrid = swapped(lowered.module, [(copy, kernel) for part, kernel in kernels for copy in part.copies])
         specs = [spec for graph in lowered.stretches for spec in graph.specs().values()]
         limit = whole_limit(precision_of(specs, [node.name for graph in lowered.stretches for node in graph.nodes]))
@@ -146,16 +178,33 @@ class Planner:
             result_of(plain), expected
         ):
             raise ValueError(f"compiled with them, the graph's results are off by {off:.2g}")
-        clocks = {"in a CUDA graph": gpu.device_ms} | ({} if self.options.cuda_graphs else {"called": gpu.wall_ms})
-        figures = []
-        for how, clock in clocks.items():
-            with torch.set_grad_enabled(torch.is_grad_enabled()):
-                ours, theirs = (clock(_work(each, copies_of(args))) for each in (fast, plain))
-            figures.append(f"{ours:.4g} ms against torch.compile's {theirs:.4g} ms {how}")
-            if ours > theirs:
-                raise ValueError(f"with them the graph takes {figures[-1]}")
-        self.report.notes.append(f"With its kernels a graph is within {gap:.1g} of the original: {'; '.join(figures)}")
+        if times is None:
+            times = GraphTimes(kernels=used, clocks=self._raced(fast, plain, args))
+            self.solutions.save_times(key, device, times)
+        if not times.faster:
+            raise ValueError(f"with them the graph takes {times}")
+        self.report.notes.append(f"With its kernels a graph is within {gap:.1g} of the original: {times}")
         return fast
+
+    def _raced(self, fast: Compiled, plain: Compiled, args: Sequence[Any]) -> dict[str, tuple[float, float]]:
+        def timed(clock: Callable[[Callable[[], object]], float], function: Compiled) -> float:
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                return clock(_work(function, copies_of(args)))
+
+        clocks = {"in a CUDA graph": gpu.device_ms} | ({} if self.options.cuda_graphs else {"called": gpu.wall_ms})
+        return {how: (timed(clock, fast), timed(clock, plain)) for how, clock in clocks.items()}
+
+
+def _device_of(args: Sequence[Any]) -> torch.device:
+    devices = [each.device for each in leaves(args)] or [torch.device("cpu")]
+    return next(filter(gpu.runs_kernels, devices), devices[0])
+
+
+def _compile(kernels: Mapping[DistinctFragment, FragmentKernel]) -> None:
+    """A first call of each, side by side: Triton compiles without Python's lock. A failure shows in the next call."""
+    with ThreadPoolExecutor(cores()) as threads:
+        for part, kernel in kernels.items():
+            threads.submit(kernel.run, part.values)
 
 
 def _row(part: DistinctFragment, solutions: Sequence[Solution], eager_ms: float | None) -> FragmentReport:

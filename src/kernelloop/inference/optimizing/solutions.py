@@ -3,10 +3,10 @@
 import contextlib
 import hashlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 import triton
@@ -22,10 +22,11 @@ from kernelloop.sandbox import Judge, Settings, Status, Verdict
 from kernelloop.sandbox.runtime.disk_cache import default_folder
 from kernelloop.sandbox.runtime.identity import code_digest
 from kernelloop.search import tune
-from kernelloop.search.writer import compiler_digest
+from kernelloop.search.writer import TASKS_AT_A_TIME, compiler_digest
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task
 
-TASKS_AT_A_TIME = 6
+FEWEST_AT_A_TIME = 6
+"""A round has one candidate for each task, so it takes as many tasks as cores to keep the judge busy."""
 PASSING = (Status.JUDGE_ERROR, Status.TIMEOUT)
 """Another run may well find otherwise, so these are not saved."""
 
@@ -62,6 +63,40 @@ class Times(Record):
     compile: float | None = None
 
 
+class GraphTimes(Record):
+    """Milliseconds for a whole graph by each clock: with these kernels, and as Inductor compiles it."""
+
+    version: Literal[1] = 1
+    kernels: tuple[str, ...]
+    clocks: dict[str, tuple[float, float]]
+
+    @property
+    def faster(self) -> bool:
+        return all(ours <= theirs for ours, theirs in self.clocks.values())
+
+    def __str__(self) -> str:
+        figures = self.clocks.items()
+        return "; ".join(f"{a:.4g} ms against torch.compile's {b:.4g} ms {how}" for how, (a, b) in figures)
+
+
+T = TypeVar("T", Times, GraphTimes)
+Chores = Iterator[Callable[[], object]]
+
+
+class _Overlapping(Judge):
+    """The same judge, whose caller does chores while it waits. Inductor may not run on a thread beside the writer."""
+
+    def __init__(self, judge: Judge, chores: Chores) -> None:
+        vars(self).update(vars(judge), _chores=chores)
+
+    def judge_many(self, pairs: Iterable[tuple[Task, str]]) -> Iterator[Verdict]:
+        verdicts = [self.submit(*pair) for pair in pairs]
+        while not all(each.done() for each in verdicts) and (chore := next(vars(self)["_chores"], None)):
+            with contextlib.suppress(Exception):  # Whoever needs its result will meet the error again.
+                chore()
+        return (each.result() for each in verdicts)
+
+
 def unanswered(task: Task, reason: str) -> Solution:
     return Solution(task=task.source, verdict=Verdict(status=Status.NO_CODE, engine="interpret", message=reason[:2000]))
 
@@ -90,35 +125,36 @@ class Solutions:
         self._seconds, self._given, self._model = 0, None, None
         self.close()
 
-    def find(self, tasks: Mapping[str, Task], device: torch.device) -> dict[str, Solution]:
-        """For tasks by a key that tells them apart, the most important first."""
+    def find(self, tasks: Mapping[str, Task], device: torch.device, chores: Chores) -> dict[str, Solution]:
+        """For tasks by a key that tells them apart, the most important first. `chores` fill the waits for verdicts."""
         names = {key: f"{task.name}-{_hash(key, _hardware(device))[:16]}" for key, task in tasks.items()}
         for name in names.values():
             if name not in self._known and (saved := self._read(name)):
                 self._known[name] = saved
         missing = {names[key]: task for key, task in tasks.items() if names[key] not in self._known}
         if missing and self._seconds > 0:
-            self._search(missing, device)
+            self._search(missing, device, chores)
         late = "it has no saved kernel, and no time was left to search"
         return {key: self._known.get(names[key]) or unanswered(task, late) for key, task in tasks.items()}
 
-    def times(self, key: str, device: torch.device) -> Times | None:
+    def times(self, kind: type[T], key: str, device: torch.device) -> T | None:
         try:
-            return Times.model_validate_json(read_text(self._times_file(key, device), MAX_SOURCE_BYTES))
+            return kind.model_validate_json(read_text(self._times_file(key, device), MAX_SOURCE_BYTES))
         except (UserError, ValueError):
             return None
 
-    def save_times(self, key: str, device: torch.device, times: Times) -> None:
+    def save_times(self, key: str, device: torch.device, times: Times | GraphTimes) -> None:
         with contextlib.suppress(UserError):  # They are only measured again.
             write_atomic(self._times_file(key, device), times.model_dump_json())
 
     def _times_file(self, key: str, device: torch.device) -> Path:
         return self.folder / "times" / f"{_hash(key, _hardware(device), _verifier())[:32]}.json"
 
-    def _search(self, tasks: Mapping[str, Task], device: torch.device) -> None:
-        judge, waiting = self._judge(device), iter(tasks.items())
+    def _search(self, tasks: Mapping[str, Task], device: torch.device, chores: Chores) -> None:
+        judge, waiting = _Overlapping(self._judge(device), chores), iter(tasks.items())
+        at_a_time = min(max(judge.settings.jobs or 0, FEWEST_AT_A_TIME), TASKS_AT_A_TIME)
         with Progress("Searching fragments", len(tasks)) as progress:
-            while self._seconds > 0 and (some := dict(islice(waiting, TASKS_AT_A_TIME))):
+            while self._seconds > 0 and (some := dict(islice(waiting, at_a_time))):
                 start = time.monotonic()
                 for name, solution in zip(some, self._answers([*some.values()], judge), strict=True):
                     self._known[name] = solution if solution.verdict.status in PASSING else self._save(name, solution)

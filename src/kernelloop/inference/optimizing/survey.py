@@ -64,7 +64,8 @@ class DistinctFragment:
     @cached_property
     def tasks(self) -> dict[str, Task]:
         """Its task, and then its gradients' if they are needed. No key depends on the examples' values."""
-        printed = print_task(self.fragment.graph, dict(zip(self.fragment.graph.inputs, self.values, strict=True)))
+        examples = dict(zip(self.fragment.graph.inputs, self.values, strict=True))
+        printed = print_task(self.fragment.graph, examples, pinned=True)
         key, task = f"{self.fragment.digest} {printed.kinds}", Task(self.fragment.name, printed.source)
         if not self.differentiated:
             return {key: task}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kernelloop.graph import Graph, TensorSpec
+from kernelloop.graph import Graph, TensorSpec, ops
 from kernelloop.graph.types import weight_path
 from kernelloop.inference.printing import draws
 from kernelloop.inference.printing.calls import CallPrinter, literal, tensor_literal
@@ -56,10 +56,12 @@ def print_task(
     examples: Mapping[str, Tensor],
     parameters: Sequence[str] = (),
     unsaved: Collection[str] = (),
+    pinned: bool = False,
 ) -> PrintedTask:
     """The task that computes `graph`. Inputs and weights are drawn like those of `examples` that there are.
 
     `parameters` name the inputs. The `unsaved` weights are in no state dict, so the text must hold their values.
+    If `pinned`, the text states how attention's results lie in memory, since that depends on the device.
     """
     specs, uses, variables = graph.specs(), draws.uses_of(graph), set(RESERVED | graph.specs().keys())
     names = {name: _fresh(wanted, variables) for name, wanted in zip(graph.inputs, parameters, strict=False)}
@@ -78,7 +80,9 @@ def print_task(
         else:
             lines += printer.lines(node)
     lines += [f"{name_of(name)}.copy_({name_of(ref.name)})" for name, ref in graph.updates.items()]
-    lines.append(f"return {', '.join(name_of(ref.name) for ref in graph.outputs)}")
+    attends = ops.family([node.name for node in graph.nodes]) == "attention"
+    results = (name_of(ref.name) + (_in_order(specs[ref.name]) if pinned and attends else "") for ref in graph.outputs)
+    lines.append(f"return {', '.join(results)}")
     inputs = [draws.draw(spec, examples.get(name), uses.get(name, draws.Use())) for name, spec in graph.inputs.items()]
     source = TASK.format(
         functional="import torch.nn.functional as F\n" if any("F." in line for line in lines) else "",
@@ -89,6 +93,13 @@ def print_task(
         inputs=inputs[0] if len(inputs) == 1 else "\n" + indented((f"{text}," for text in inputs), 2) + "    ",
     )
     return PrintedTask(source, constructor.paths, tuple(map(draws.kind_of, inputs)), constructor.faint)
+
+
+def _in_order(spec: TensorSpec) -> str:
+    """Calls that give a tensor the order of axes in memory that `spec` has."""
+    axes = [*range(len(spec.shape))]
+    order = sorted(axes, key=lambda axis: -spec.stride[axis])
+    return "" if order == axes else f".permute({order}).contiguous().permute({[*map(order.index, axes)]})"
 
 
 def indented(lines: Iterable[str], depth: int) -> str:
