@@ -1,13 +1,13 @@
 """Times generation on a GPU, with random weights of real shapes: tokens a second by the wall clock, after the prefill.
 
-    python scripts/bench_generate.py [--model NAME] [--weights int4] [--parts looped,stages,...] [--tune ROUNDS]
+    python scripts/bench_generate.py [--model NAME[:int4]]... [--parts looped,stages,...] [--tune ROUNDS]
 
 Prints one JSON object a line. A prompt has 32 tokens and gains 128, unless a part says otherwise.
 """
 
 import argparse
 import contextlib
-import json
+import gc
 import multiprocessing
 import statistics
 import sys
@@ -19,14 +19,16 @@ from typing import Any
 import torch
 import transformers
 import triton
+from limited import LimitedRun, add_limit_options, limited_run
 from triton.backends.compiler import GPUTarget
 from triton.errors import TritonError
 
 from kernelloop.compiler.decoder import LoopSchedule
 from kernelloop.inference.generation import Decoding, LoopedModel
 from kernelloop.inference.generation.kernel import InterpretedKernel, empty_step
-from kernelloop.inference.generation.model import generating_variant
+from kernelloop.inference.generation.model import description, generating_variant
 from kernelloop.inference.generation.request import context_for
+from kernelloop.sandbox.runtime import gpus
 from kernelloop.tasks.decoder import Config
 
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -37,6 +39,7 @@ MODELS = {
     "gemma-2-2b": ("gemma2", (26, 2304, 9216, 8, 4), {}),
     "qwen3-30b-a3b": ("qwen3_moe", (48, 2048, 6144, 32, 4), {"head_dim": 128, "norm_topk_prob": True}),
 }
+WEIGHTS = "float", "int8", "int4"
 NEW_TOKENS = 128
 REPEATS = 3
 
@@ -95,6 +98,11 @@ def precompile(config: Config, load: Load, capability: int) -> None:
             step(tokens, tokens)
 
 
+def start_compiling(pool: Any, config: Config, loads: Iterable[Load]) -> Any:
+    major, minor = torch.cuda.get_device_capability()
+    return pool.starmap_async(precompile, [(config, load, 10 * major + minor) for load in loads], chunksize=1)
+
+
 def build(name: str, device: str) -> Any:
     kind, sizes, keys = MODELS[name]
     keys = dict(zip(SIZES, sizes, strict=True)) | keys | {"max_position_embeddings": 8192, "eos_token_id": None}
@@ -106,16 +114,12 @@ def build(name: str, device: str) -> Any:
 class GenerateBench:
     """One model on the GPU."""
 
-    def __init__(self, name: str, weights: str, pool: Any) -> None:
-        self.looped, self.pool = LoopedModel(build(name, "cuda"), weights=weights), pool
+    def __init__(self, name: str, weights: str, pool: Any, run: LimitedRun) -> None:
+        self.looped, self.pool, self.run = LoopedModel(build(name, "cuda"), weights=weights), pool, run
         self.common = {"model": name, "weights": weights, "gpu": torch.cuda.get_device_name()}
 
     def report(self, part: str, rate: float, **figures: Any) -> None:
-        print(json.dumps({"part": part, "tokens_per_second": round(rate, 1), **figures, **self.common}), flush=True)
-
-    def compile(self, loads: Iterable[Load]) -> None:
-        major, minor = torch.cuda.get_device_capability()
-        self.pool.starmap(precompile, [(self.looped.config, load, 10 * major + minor) for load in loads])
+        self.run.report({"part": part, "tokens_per_second": round(rate, 1), **figures, **self.common})
 
     def rate(self, load: Load) -> float:
         self.looped.schedule, prompts = load.scheduled(self.looped.config), load.prompts(self.looped.config)
@@ -154,7 +158,7 @@ class GenerateBench:
 
     def tune(self, load: Load, rounds: int) -> None:
         def compile_all(schedules: list[LoopSchedule]) -> None:
-            self.compile(replace(load, schedule=schedule) for schedule in schedules)
+            start_compiling(self.pool, self.looped.config, (replace(load, schedule=each) for each in schedules)).get()
 
         self.looped.schedule, prompts = load.scheduled(self.looped.config), load.prompts(self.looped.config)
         for schedule, rate in self.looped.tune(prompts, rounds=rounds, prepare=compile_all, **load.options).items():
@@ -184,32 +188,49 @@ def transformers_rate(model: Any, compiled: bool) -> float:
 
 
 @torch.no_grad()
+def measure(run: LimitedRun, models: list[tuple[str, str]], parts: list[str], rounds: int) -> None:
+    """All the models' kernels compile side by side while the first is built, and before anything is timed."""
+    with multiprocessing.get_context("fork").Pool() as pool:  # Before CUDA starts.
+        loads = [LOADS[part] for part in parts if part in LOADS]
+        configs = [description(build(name, "meta"), weights) for name, weights in models]
+        compiling = [start_compiling(pool, config, loads) for config in configs]
+        for name, weights in models:
+            bench = GenerateBench(name, weights, pool, run)
+            for each in compiling:
+                each.get()
+            for part in parts:
+                if part in LOADS:
+                    bench.report(part, bench.rate(LOADS[part]), error=bench.error(LOADS[part]))
+                else:
+                    compiled = part != "transformers"
+                    transformers_rate(bench.looped.model, compiled)  # It compiles, or cuDNN plans for each length.
+                    bench.report(part, transformers_rate(bench.looped.model, compiled))
+            if rounds:
+                bench.tune(LOADS[parts[0]], rounds)
+            del bench
+            torch.compiler.reset()
+            gc.collect()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", choices=MODELS, default="llama-3.2-1b")
-    parser.add_argument("--weights", choices=("float", "int8", "int4"), default="float")
+    parser.add_argument("--model", action="append", help=f"{', '.join(MODELS)}; by default the first")
+    parser.add_argument("--weights", choices=WEIGHTS, default="float", help="of the models that name none")
     parser.add_argument("--parts", default=",".join(PARTS), help="default: %(default)s")
     parser.add_argument("--tune", type=int, default=0, metavar="ROUNDS", help="search for the first part's schedule")
+    add_limit_options(parser)
     options = parser.parse_args()
-    parts = options.parts.split(",")
+    parts, named = options.parts.split(","), (each.partition(":") for each in options.model or [*MODELS][:1])
+    models = [(name, weights or options.weights) for name, _, weights in named]
+    if not all(name in MODELS and weights in WEIGHTS for name, weights in models):
+        parser.error(f"--model takes one of {', '.join(MODELS)}, and after a colon one of {', '.join(WEIGHTS)}")
     if not set(parts) <= set(PARTS) or (options.tune and parts[0] not in LOADS):
         parser.error(f"--parts takes some of {','.join(PARTS)}, and with --tune the first must be one of ours")
-    with multiprocessing.get_context("fork").Pool() as pool:  # Before CUDA starts.
-        if not torch.cuda.is_available():
-            print("error: this benchmark needs an NVIDIA GPU", file=sys.stderr)
-            return 2
-        bench = GenerateBench(options.model, options.weights, pool)
-        bench.compile(LOADS[part] for part in parts if part in LOADS)
-        for part in parts:
-            if part in LOADS:
-                bench.report(part, bench.rate(LOADS[part]), error=bench.error(LOADS[part]))
-            else:
-                model, compiled = bench.looped.model, part != "transformers"
-                transformers_rate(model, compiled)  # It compiles, or cuDNN plans attention for each length.
-                bench.report(part, transformers_rate(model, compiled))
-        if options.tune:
-            bench.tune(LOADS[parts[0]], options.tune)
-    return 0
+    if not gpus.find():
+        parser.error("this benchmark needs an NVIDIA GPU")
+    with limited_run(options) as run:
+        run.run("generation", measure, models, parts, options.tune)
+    return int(run.failed)
 
 
 if __name__ == "__main__":

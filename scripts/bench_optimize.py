@@ -2,34 +2,43 @@
 
     python scripts/bench_optimize.py modules [NAME...]    # Needs no GPU.
     python scripts/bench_optimize.py models [NAME...]
-    python scripts/bench_optimize.py training
-    python scripts/bench_optimize.py startup
+    python scripts/bench_optimize.py training [NAME...]   # With Liger-Kernel, if it is installed.
+    python scripts/bench_optimize.py startup [NAME...]    # `models`, and warm starts of the first, or of ResNet-50.
 
-Weights are random. Each prints a line a case, and then the figure that sums them up.
+Weights are random. It prints one JSON object a case. Each model or op has its own process; imports are not timed.
 """
 
 import argparse
+import functools
 import importlib.util
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 import transformers
+from limited import LimitedRun, add_limit_options, limited_run
 from torch import Tensor, nn
 from transformers.models.llama import modeling_llama as llama
 
 import kernelloop
 from kernelloop import Judge, Settings, UserError
 from kernelloop.inference import gpu, write
+from kernelloop.inference.agreement import gap
+from kernelloop.inference.optimizing.options import OptimizeOptions
 from kernelloop.inference.optimizing.pretrained import examples_for
+from kernelloop.sandbox.check.baselines import waits_for_host
+from kernelloop.sandbox.record.tensors import leaves
+from kernelloop.sandbox.runtime import gpus
 
+DEVICE = "cuda"
+TURNS = 7
+OPS = "rms-norm", "swiglu", "rope", "cross-entropy"
 Case = tuple[Any, tuple[Any, ...], dict[str, Any]]
 WIDTH, TOKENS = 64, 16
 MODELS = {
@@ -102,25 +111,25 @@ def modules() -> Iterator[tuple[str, Case]]:
     }.items()
 
 
-def bench_modules(names: list[str]) -> None:
-    solved = []
+def bench_modules(run: LimitedRun, names: list[str]) -> None:
+    torch.manual_seed(0)
+    cases = dict(modules())
     with Judge(Settings(profile=True, sanitize=True)) as judge:
-        for name, (module, args, kwargs) in modules():
-            if names and name not in names:
-                continue
+        for name in names or cases:
             try:
-                written = write(module, args, kwargs, judge=judge)
-                print(f"{name}: {written.origin}. {written.summary}", flush=True)
+                written = write(*cases[name], judge=judge)
+                run.report({"module": name, "solved": True, "origin": written.origin, "summary": written.summary})
             except UserError as error:
-                written = None
-                print(f"{name}: UNSOLVED: {error}", flush=True)
-            solved.append(written is not None)
-    print(f"{sum(solved)} of {len(solved)} solved")
+                run.report({"module": name, "solved": False, "summary": str(error)})
 
 
 def built(name: str) -> tuple[nn.Module, dict[str, Any]]:
-    with torch.device("cuda"):
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
         model, batch = MODELS[name]()
+    if name == "mobilenet-v2":  # With its own initialisation, its values shrink to 1e-22.
+        for layer in (each for each in model.modules() if isinstance(each, nn.Conv2d)):
+            nn.init.kaiming_normal_(layer.weight, a=0.75)
     examples = examples_for(model.bfloat16().eval(), batch, 512)
     if "pixel_values" in examples:
         model.to(memory_format=torch.channels_last)
@@ -128,17 +137,46 @@ def built(name: str) -> tuple[nn.Module, dict[str, Any]]:
     return model, examples
 
 
+def raced(clock: Callable[..., float], works: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Median milliseconds. The contenders take turns, so that none has the cooler GPU."""
+    turns = [{who: clock(work) for who, work in works.items()} for _ in range(TURNS)]
+    return {f"{who}_ms": round(statistics.median(turn[who] for turn in turns), 4) for who in works}
+
+
+def kept(report: Any) -> dict[str, Any]:
+    return {"fragments": len(report), "kept": sum(row.kept for row in report), "notes": report.notes}
+
+
 @torch.no_grad()
-def bench_models(names: list[str]) -> None:
-    speedups = []
-    for name in names or MODELS:
-        model, examples = built(name)
-        contenders = kernelloop.optimize(model, (), examples, cuda_graphs=True), torch.compile(model, dynamic=False)
-        ours, theirs = (gpu.device_ms(lambda each=each, given=examples: each(**given)) for each in contenders)
-        speedups.append(theirs / ours)
-        print(f"{name}: {ours:.3f} ms against torch.compile's {theirs:.3f} ms, {theirs / ours:.3f}x", flush=True)
-        torch.compiler.reset()
-    print(f"least {min(speedups):.3f}, geometric mean {statistics.geometric_mean(speedups):.3f}")
+def bench_model(run: LimitedRun, name: str, options: dict[str, Any]) -> None:
+    model, examples = built(name)
+    start = time.monotonic()
+    ours = functools.partial(fast := kernelloop.optimize(model, (), examples, cuda_graphs=True, **options), **examples)
+    error = gap(leaves(ours()), leaves(model(**examples)))
+    row = {"model": name, "optimize_s": round(time.monotonic() - start, 1), "error": round(error, 4)}
+    run.report(row | kept(fast.report), fast.report.as_json())
+    works = {"kernelloop": ours, "compile": functools.partial(torch.compile(model, dynamic=False), **examples)}
+    times = raced(gpu.device_ms, works)
+    speedup = round(times["compile_ms"] / times["kernelloop_ms"], 3)
+    graphed = not any(map(waits_for_host, works.values()))
+    run.report({"model": name, **times, "speedup": speedup, "graphed": graphed, "gpu": torch.cuda.get_device_name()})
+
+
+@torch.no_grad()
+def bench_warm_start(run: LimitedRun, name: str, how: str, options: dict[str, Any]) -> None:
+    """Up to the first result, in a process that finds the caches that `bench_model` left."""
+    model, examples = built(name)
+    torch.cuda.synchronize()
+    start = time.monotonic()
+    if how == "compile":
+        fast = torch.compile(model, dynamic=False)
+    else:
+        fast = kernelloop.optimize(model, (), examples, cuda_graphs=True, quiet=True, **options | {"seconds": 0})
+    fast(**examples)
+    torch.cuda.synchronize()
+    row = {"model": name, f"warm_{how}_s": round(time.monotonic() - start, 2)}
+    row |= {"cache_misses": torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_miss"]}
+    run.report(row | ({} if how == "compile" else kept(fast.report)))
 
 
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
@@ -159,69 +197,78 @@ def liger_ops() -> dict[str, Callable[..., Any]]:
     }
 
 
-def bench_training() -> None:
+def training_case(name: str, rows: int = 2048) -> tuple[Callable[..., Any], list[Tensor]]:
     def drawn(*shape: int) -> Tensor:
-        return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+        return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
 
-    def with_backward(function: Callable[..., Any], args: tuple[Tensor, ...], count: int) -> None:
-        sources = [each.detach().requires_grad_() for each in args[:count]]
-        results = function(*sources, *args[count:])
-        results = results if isinstance(results, tuple) else (results,)
-        torch.autograd.grad(results, sources, [each.detach() for each in results])
-
-    heads = drawn(4, 2048, 32, 128).transpose(1, 2), drawn(4, 2048, 8, 128).transpose(1, 2)
-    angles, labels = drawn(1, 2048, 64).repeat(1, 1, 2), torch.randint(32_000, (8192,), device="cuda")
-    cases = {
-        "rms-norm": (rms_norm, (drawn(8192, 4096), drawn(4096)), 2),
-        "swiglu": (lambda gate, up: F.silu(gate) * up, (drawn(8192, 14_336), drawn(8192, 14_336)), 2),
-        "rope": (llama.apply_rotary_pos_emb, (*heads, angles.cos(), angles.sin()), 2),
-        "cross-entropy": (F.cross_entropy, (drawn(8192, 32_000), labels), 1),
-    }
-    liger = liger_ops()
-    for name, (function, args, count) in cases.items():
-        examples = [each.detach().requires_grad_(place < count) for place, each in enumerate(args)]
-        contenders = {"kernelloop": kernelloop.optimize(function, examples), "torch.compile": torch.compile(function)}
-        contenders |= {"Liger-Kernel": liger[name]} if liger else {}
-        # Liger's cross-entropy waits for the host, so none of them is timed in a CUDA graph.
-        times = {
-            who: gpu.wall_ms(lambda each=each, args=args, count=count: with_backward(each, args, count))
-            for who, each in contenders.items()
-        }
-        print(f"{name}: " + ", ".join(f"{who} {ms:.3f} ms" for who, ms in times.items()), flush=True)
+    if name == "rms-norm":
+        return rms_norm, [drawn(4 * rows, 4096).requires_grad_(), drawn(4096).requires_grad_()]
+    if name == "swiglu":
+        return lambda gate, up: F.silu(gate) * up, [drawn(4 * rows, 14_336).requires_grad_() for _ in range(2)]
+    if name == "rope":
+        heads = (drawn(4, rows, count, 128).transpose(1, 2).requires_grad_() for count in (32, 8))
+        angles = drawn(1, rows, 64).repeat(1, 1, 2)
+        return llama.apply_rotary_pos_emb, [*heads, angles.cos(), angles.sin()]
+    labels = torch.randint(32_000, (4 * rows,), device=DEVICE)
+    return F.cross_entropy, [drawn(4 * rows, 32_000).requires_grad_(), labels]
 
 
-def bench_startup() -> None:
-    """Each figure is from a new process, and each contender starts with empty caches."""
-    for how in "optimize", "compile":
-        with tempfile.TemporaryDirectory() as folder:
-            caches = {name: f"{folder}/{name}" for name in ("KERNELLOOP_CACHE", "TORCHINDUCTOR_CACHE_DIR")}
-            for state in "cold", "warm":
-                print(f"{how}, {state}: ", end="", flush=True)
-                subprocess.run([sys.executable, __file__, "first-call", how], env=os.environ | caches, check=True)
+def bench_training(run: LimitedRun, name: str, options: dict[str, Any]) -> None:
+    """Liger's cross-entropy waits for the host, so nothing is timed in a CUDA graph."""
+    function, args = training_case(name)
+
+    def with_backward(contender: Callable[..., Any], given: list[Tensor]) -> list[Tensor]:
+        results = leaves(contender(*given))
+        return [*torch.autograd.grad(results, [each for each in given if each.requires_grad], upstream)]
+
+    upstream = [torch.randn_like(each) for each in leaves(function(*args))]
+    expected, fast = with_backward(function, args), kernelloop.optimize(function, args, **options)
+    contenders = {"kernelloop": fast, "compile": torch.compile(function, dynamic=False)}
+    works = {who: functools.partial(with_backward, each, args) for who, each in contenders.items()}
+    errors = {who: round(gap(work(), expected), 4) for who, work in works.items()}
+    row = {"op": name, **raced(gpu.wall_ms, works), "errors": errors, "gpu": torch.cuda.get_device_name()}
+    run.report(row | kept(fast.report), fast.report.as_json())
+    if liger := liger_ops():  # It comes last, since it writes over its inputs and the gradients that it is given.
+        work = functools.partial(with_backward, liger[name], args)
+        error = round(gap(work(), expected), 4)
+        run.report({"op": name, "error": error, **raced(gpu.wall_ms, {"liger": work})})
 
 
-@torch.no_grad()
-def first_call(how: str) -> None:
-    model, examples = built("resnet-50")
-    start = time.monotonic()
-    fast = torch.compile(model) if how == "compile" else kernelloop.optimize(model, (), examples, quiet=True)
-    fast(**examples)
-    torch.cuda.synchronize()
-    print(f"{time.monotonic() - start:.1f} s")
+def bench_each(run: LimitedRun, what: str, names: Iterable[str], chosen: argparse.Namespace) -> None:
+    options = {"seconds": chosen.search_seconds, "verdicts": chosen.verdicts}
+    for cache in "KERNELLOOP_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR":
+        os.environ[cache] = str((chosen.cache or run.folder).absolute() / cache.lower())
+    for place, name in enumerate(names):
+        run.run(name, bench_training if what == "training" else bench_model, name, options)
+        for how in ("optimize", "compile") if what == "startup" and not place else ():
+            run.run(f"{name}, warm", bench_warm_start, name, how, options)
+    if speedups := [row["speedup"] for row in run.rows if "speedup" in row]:
+        mean = round(statistics.geometric_mean(speedups), 3)
+        run.report({"models": len(speedups), "least": min(speedups), "geometric_mean": mean})
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["modules", "models", "training", "startup"])
+    parser.add_argument("names", nargs="*")
+    add_limit_options(parser)
+    parser.add_argument("--search-seconds", type=float, default=OptimizeOptions().seconds, help="for each model or op")
+    parser.add_argument("--verdicts", type=int, default=OptimizeOptions().verdicts, help="for each fragment")
+    parser.add_argument("--cache", type=Path, help="keep the caches here, and continue from them; by default, none")
+    chosen = parser.parse_args()
+    known = OPS if chosen.what == "training" else MODELS
+    if chosen.what != "modules" and not set(chosen.names) <= set(known):
+        parser.error(f"{chosen.what} takes some of {', '.join(known)}")
+    if chosen.what != "modules" and not gpus.find():
+        parser.error(f"{chosen.what} needs a GPU")
+    with limited_run(chosen) as run:
+        if chosen.what == "modules":
+            run.run("modules", bench_modules, chosen.names)
+            run.report({"modules": len(run.rows), "solved": sum(row["solved"] for row in run.rows)})
+        else:
+            bench_each(run, chosen.what, chosen.names or (["resnet-50"] if chosen.what == "startup" else known), chosen)
+    return int(run.failed)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["modules", "models", "training", "startup", "first-call"])
-    parser.add_argument("names", nargs="*")
-    chosen = parser.parse_args()
-    if chosen.what != "modules" and not torch.cuda.is_available():
-        parser.error(f"{chosen.what} needs a GPU")
-    torch.manual_seed(0)
-    {
-        "modules": lambda: bench_modules(chosen.names),
-        "models": lambda: bench_models(chosen.names),
-        "training": bench_training,
-        "startup": bench_startup,
-        "first-call": lambda: first_call(*chosen.names),
-    }[chosen.what]()
+    sys.exit(main())
