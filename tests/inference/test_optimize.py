@@ -4,7 +4,9 @@ import json
 import subprocess
 import sys
 import warnings
+from concurrent.futures import Future
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,7 +20,7 @@ from kernelloop.inference import gpu
 from kernelloop.inference.optimizing import model as optimizing
 from kernelloop.inference.optimizing.lowering import allows_tf32
 from kernelloop.inference.optimizing.options import OptimizeOptions
-from kernelloop.inference.optimizing.solutions import Solutions
+from kernelloop.inference.optimizing.solutions import Solutions, _Overlapping
 from kernelloop.inference.twin import FallbackWarning
 from kernelloop.sandbox.check.tolerance import tf32
 
@@ -207,6 +209,53 @@ def test_saved_kernels_load_without_a_search_unless_they_are_damaged_or_stale(cp
     for path, text in (file, "raise SystemExit"), (record, "{"), (record, record.read_text().replace("torch ", "old ")):
         path.write_text(text)
         assert (searches()[1], searches()[1]) == (1, 0)
+
+
+@torch.no_grad()
+def test_a_graph_that_was_timed_loads_without_inductors_own_and_is_still_checked(cpu_as_gpu, monkeypatch):
+    def load(x):
+        compiled.clear()
+        fast = optimize(lambda x: F.gelu(x + 1), x)
+        assert_close(fast(x), F.gelu(x + 1))
+        return [row.kept for row in fast.report], ["kernelloop" in code for code in compiled]
+
+    compiled, x = [], torch.randn(4, 8)
+    monkeypatch.setattr(gpu, "inductor", lambda module, *_: compiled.append(module.code) or module.forward)
+    assert load(x) == ([True], [False, False, True])
+    monkeypatch.setattr(gpu, "device_ms", None)
+    assert load(x) == ([True], [True])
+    monkeypatch.setattr(gpu, "kernel_module", lambda *_: torch.sin)
+    assert load(x) == ([False], [False])
+
+
+def test_a_graph_that_was_slower_with_kernels_is_not_compiled_with_them_again(cpu_as_gpu, monkeypatch):
+    device_ms, compiled = gpu.device_ms, []
+    monkeypatch.setattr(gpu, "wall_ms", lambda work: -device_ms(work))
+    assert not optimize(torch.sin, torch.randn(4, 8)).report[0].kept
+    monkeypatch.setattr(gpu, "inductor", lambda module, *_: compiled.append(module.code) or module.forward)
+    report = optimize(torch.sin, torch.randn(4, 8)).report
+    assert not report[0].kept and "with them the graph takes" in report.notes[0] and len(compiled) == 1
+
+
+def test_chores_are_done_only_while_verdicts_are_awaited():
+    verdict, done = Future(), []
+    chores = iter([lambda: 1 / 0, lambda: verdict.set_result("correct"), lambda: done.append(1)])
+    judge = _Overlapping(SimpleNamespace(submit=lambda *_: verdict), chores)
+    assert list(judge.judge_many([("task", "answer")])) == ["correct"] and not done and next(chores)
+
+
+def test_a_gates_activation_is_cut_with_the_op_that_inductor_fuses_it_with(cpu_as_gpu):
+    gate, up, x = nn.Linear(8, 16).eval(), nn.Linear(8, 16).eval(), torch.randn(4, 8)
+    fast = optimize(gated := lambda x: F.silu(gate(x) * 2) * up(x), x)
+    assert {(row.name, row.kept) for row in fast.report} == {("linear", True), ("linear_mul_silu", True)}
+    assert kernel_calls(cpu_as_gpu, lambda: assert_close(fast(x), gated(x))) == 2
+
+
+def test_an_attention_kernel_writes_in_the_order_that_this_device_does(cpu_as_gpu, judge):
+    heads = [torch.randn(2, 8, 3, 16).transpose(1, 2) for _ in range(3)]
+    optimize(F.scaled_dot_product_attention, *heads)
+    graph, expected = judge.graph(cpu_as_gpu.searched[0]), F.scaled_dot_product_attention(*heads)
+    assert graph.specs()[graph.outputs[0].name].stride == expected.stride() and not expected.is_contiguous()
 
 
 def test_what_cannot_be_captured_is_named_with_its_line(cpu_as_gpu):
