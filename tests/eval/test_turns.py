@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from kernelloop import Task, Verdict
+from kernelloop import Judge, Settings, Task, Verdict
 from kernelloop.core.journal import read_journal
 from kernelloop.eval import Answers, Sample, evaluate, summary_lines, write_report
 from kernelloop.policy import Completion, format_reply
+from kernelloop.search.writer import compiler_for
 
 VERDICTS = Path(__file__).parents[1] / "verdicts"
 TASK = Task.load(VERDICTS / "tasks/relu_scale.py")
@@ -94,3 +95,46 @@ def test_the_command_puts_ready_answers_before_models(judge, tmp_path, monkeypat
         main()
     (gain,) = json.loads(capsys.readouterr().out)["gains"]
     assert (gain["model"], gain["over"], gain["correct"]) == ("m", str(tmp_path), 1)
+
+
+def test_a_report_counts_mended_failures_and_compares_each_model_with_the_first(timed, tmp_path):
+    models = {"writer": Answers({TASK.name: {"a.py": "2"}}), "sft": Learner("0", "1"), "grpo": Learner("4", "0")}
+    report = write_report(tmp_path, evaluate([TASK], models, timed, tmp_path, turns=2))
+    mended = [report["models"][name]["mended"] for name in ("sft", "grpo")]
+    assert mended == [{"failed": 1, "mended": 1}, {"failed": 0, "mended": 0}]
+    ratios = {(gain["model"], gain["over"]): gain["speedup"] for gain in report["gains"]}
+    assert ratios == pytest.approx({("sft", "writer"): 0.5, ("grpo", "sft"): 4, ("grpo", "writer"): 2})
+    assert "  grpo over writer: 2.000x on the 1 tasks that both solve" in summary_lines(report)
+
+
+LAYER = """\
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.unused = torch.nn.Linear(3, 3)
+        self.layers = torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.ReLU())
+
+    def forward(self, x):
+        return self.layers(x)
+
+def get_inputs():
+    return [torch.randn(4, 16)]
+
+def get_init_inputs():
+    return [16]
+"""
+
+
+@pytest.mark.slow
+def test_an_answer_to_a_graph_gets_the_seeded_weights_under_kernelbenchs_protocol(judge, tmp_path):
+    task = Task("layer", LAYER)
+    right = compiler_for(task, judge.graph(task), "library", "graph").answer()
+    answers = {"bare": right, "right": right, "wrong": right.replace("tl.maximum", "tl.minimum")}
+    models = {name: Learner(answer, prompt_style="graph") for name, answer in answers.items()}
+    models["bare"].prompt_style = "source"
+    with Judge(Settings(device="cpu", protocol="kernelbench")) as theirs:
+        report = write_report(tmp_path, evaluate([task], models, theirs, tmp_path))
+    assert [score["statuses"] for score in report["models"].values()] == [{"wrong": 1}, {"correct": 1}, {"wrong": 1}]
+    assert report["seeded"] == ["right", "wrong"] and "may only allocate" in models["right"].asked[0][0]["content"]

@@ -1,26 +1,30 @@
 """Recipes with pre-training and rounds of expert iteration."""
 
 import json
+import math
 import shutil
 from itertools import islice
 
 import pytest
 
-from kernelloop import UserError
+from kernelloop import Task, UserError
 from kernelloop.core.journal import read_journal
 from kernelloop.data import CurateConfig, curate
 from kernelloop.data.folder import curated_rows
 from kernelloop.data.stream import PairStream
+from kernelloop.data.synthesis import SynthesisConfig, fresh_pairs
 from kernelloop.graph.hashing import keys_of
 from kernelloop.pipeline import load_recipe, run
 from kernelloop.pipeline.inspection import inspect_run
 from kernelloop.pipeline.pretraining import judge_sample
 from kernelloop.policy import LocalModel
-from kernelloop.policy.prompt import style_of_prompt
+from kernelloop.policy.prompt import graph_prompt, style_of_prompt
 from kernelloop.sandbox.service import running
 from kernelloop.sft import stream as pretraining
-from kernelloop.sft.stream import StreamBatches
+from kernelloop.sft.stream import StreamBatches, even_batches
+from kernelloop.tasks.synthesis.splits import draw_tasks
 from kernelloop.training.card import card_files
+from kernelloop.training.card_scores import scores
 from kernelloop.training.config import Scratch
 from kernelloop.training.scratch import train_tokenizer
 
@@ -74,6 +78,23 @@ def test_a_batch_follows_from_its_number_and_no_block_is_drawn_by_two_workers(st
     first_block = [f"{pair.reply}<|end|>" for pair in islice(stream.block(0), 4)]
     replies = [tokenizer.decode(row).rpartition("<|assistant|>")[2] for row in [*whole[0], *whole[2]]]
     assert sorted(reply.replace("<|pad|>", "") for reply in replies) == sorted(first_block)
+
+
+def test_batches_have_about_as_many_tokens_each_and_a_block_may_be_repeated(stream):
+    assert even_batches([100, 90, 50, 50, 40, 40, 20, *[10] * 9], 3) == [2, 6, 16]
+    assert even_batches([900, 10, 10, 10], 2) == [2, 4] and even_batches([5, 4], 2) == [1, 2]
+    tokenizer = train_tokenizer([next(stream.block(0)).reply], Scratch())
+    draw = StreamBatches(stream, tokenizer, batch_size=1, block_batches=2, lanes=1, max_length=4096, repeats=2)
+    rows = [draw([{"number": number}])["input_ids"].tolist() for number in range(5)]
+    assert sorted(rows[:2]) == sorted(rows[2:4]) and rows[0] != rows[1] and rows[4] not in rows[:4]
+
+
+def test_a_stream_may_mix_sizes_and_rl_may_have_fewer_families():
+    keys = {"families": ["pointwise", "softmax"], "rl_families": ["softmax"], "length": [1, 3]}
+    config = SynthesisConfig(**keys, tasks=16, test_tasks=1, rl_tasks=1, size_shares={"huge": 0.5})
+    assert [task.group for split, task, _ in draw_tasks(config) if split == "rl"] == ["softmax"]
+    counts = [math.prod(pair.graph.inputs["x0"].shape) for pair in fresh_pairs(config, stop=12)]
+    assert {"tiny" if count <= 1 << 14 else count >= 1 << 24 for count in counts} == {"tiny", True}
 
 
 def test_a_stream_must_pass_at_99_percent(stream, judge, tmp_path):
@@ -160,3 +181,22 @@ def test_every_stage_stops_and_continues_in_the_models_style(judge, tmp_path, mo
     assert "style is `graph`" in card and "unjudged. Of a sample of 2, the judge accepted 2" in card
     assert "| Pre-training | 6 | 12 |" in card and "Round 1 added 2 rule-generated pairs" in card
     assert "Round 2" not in card
+
+
+def test_a_card_scores_held_out_architectures_apart_and_beside_the_writer():
+    def model(*passes):
+        tasks = [("gemma-2-2b", "looped"), ("gemma-2-2b", "block"), ("qwen3-8b", "layer")]
+        best = {a + r: {"architecture": a, "rung": r, "correct": p} for (a, r), p in zip(tasks, passes, strict=True)}
+        score = {"tasks": 3, "correct": sum(passes) / 3, "speedup": None}
+        return score | {"groups": {"looped": score}, "best": best}
+
+    report = {"protocol": "kernelloop", "policy": "library", "gpu": None}
+    text = "\n".join(scores(report | {"models": {"writer": model(1, 1, 1), "m": model(0, 1, 0)}}, ["gemma-2"]))
+    assert "| m | near | 2 | 50.0% |\n| m | far | 1 | 0.0% |" in text
+    assert "| writer | looped | 3 | 100.0% | - | - |\n| m | looped | 3 | 33.3%" in text
+
+
+def test_a_graph_prompt_has_no_detach_and_no_endless_slice(judge, double):
+    task = Task("noisy", double.task.source.replace("x * 2.0", "x.detach()[:, 1:] * torch.arange(15)"))
+    prompt = graph_prompt(judge.graph(task), policy="library", target=judge.target)[0]["content"]
+    assert "slice(x0, dim=1, start=1): float32[4, 15]" in prompt and "detach" not in prompt

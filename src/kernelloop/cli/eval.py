@@ -1,6 +1,8 @@
 """`kernelloop eval`."""
 
+import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +21,7 @@ from kernelloop.policy.prompt import Language
 from kernelloop.sandbox import Judge
 from kernelloop.sandbox.runtime import gpus
 from kernelloop.search.writer import BUDGET, MAX_BUDGET
+from kernelloop.tasks import Task
 from kernelloop.tasks.decoder import Size
 from kernelloop.tasks.suite import load_suite
 
@@ -60,6 +63,9 @@ def command(
     ] = None,
     levels: Annotated[str, typer.Option(help="KernelBench levels, such as 1,2.", show_default="1,2,3")] = "",
     limit: Annotated[int | None, typer.Option(help="Take this many tasks, from each group in turn.")] = None,
+    draw: Annotated[
+        int | None, typer.Option(min=1, help="Take this many tasks of each group, at random but always the same.")
+    ] = None,
     samples: Annotated[int | None, typer.Option(help="Replies for each task.", show_default="1")] = None,
     temperature: Annotated[float | None, typer.Option(show_default="0 for one sample, else 0.8")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(help="The longest reply.", show_default="8192")] = None,
@@ -112,6 +118,8 @@ def command(
         draw_features=draw_features,
         leave_out=leave_out or (),
     )
+    if draw:
+        tasks = _drawn(tasks, draw)
     sources: dict[str, Generator | Answers] = {
         name: common.opened(name, model_url, vllm, device) for name in model or ()
     }
@@ -133,6 +141,14 @@ def command(
     for line in summary_lines(report):
         (say if as_json else typer.echo)(line)
     say(f"Wrote {output / 'report.html'}, report.json and samples.jsonl")
+
+
+def _drawn(tasks: Sequence[Task], count: int) -> list[Task]:
+    """By a hash of their names, so that a larger draw holds a smaller one."""
+    shuffled = sorted(tasks, key=lambda task: hashlib.sha256(task.name.encode()).digest())
+    groups = {task.group for task in tasks}
+    chosen = {name for group in groups for name in [task.name for task in shuffled if task.group == group][:count]}
+    return [task for task in tasks if task.name in chosen]
 
 
 def _levels(text: str) -> list[int]:

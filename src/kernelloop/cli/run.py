@@ -10,7 +10,10 @@ import typer
 
 from kernelloop import pipeline
 from kernelloop.cli import common
+from kernelloop.core.progress import say
 from kernelloop.eval import summary_lines
+from kernelloop.pipeline import packing
+from kernelloop.training import stopping
 
 
 @common.judging("outage_seconds")
@@ -22,13 +25,34 @@ def run(
     overrides: Annotated[
         list[str] | None, typer.Option("--set", help="KEY=VALUE over the recipe, such as sft.max_steps=100.")
     ] = None,
+    stop_after: Annotated[
+        float | None, typer.Option(min=0.001, max=1e8, metavar="SECONDS", help="Save and exit 75 after this long.")
+    ] = None,
+    pack: Annotated[
+        Path | None, typer.Option(help="On ending, write a small copy of the run there, to move to another machine.")
+    ] = None,
+    unpack: Annotated[Path | None, typer.Option(help="Continue from such a copy, unless --output holds a run.")] = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Curate, fine-tune, train with GRPO, and score each model on unseen tasks. Run again, it continues."""
     loaded = pipeline.load_recipe(recipe, overrides or ())
     judge = common.settings(loaded.judge, **judge_options)
+    if pack:
+        packing.check_target(pack, output)
+    if unpack and not packing.unpack(unpack, output):
+        say(f"{output} holds a run, which continues: {unpack} is not used")
+    report = stop = None
     with redirect_stdout(sys.stderr):  # Whatever a library prints.
-        report = pipeline.run(loaded.model_copy(update={"judge": judge}), output, until)
+        try:
+            with stopping.limited(stop_after):
+                report = pipeline.run(loaded.model_copy(update={"judge": judge}), output, until)
+        except stopping.Stopped as stopped:
+            stop = str(stopped)
+        if pack:
+            say(f"Packed the run into {pack}: {packing.pack(loaded, output, pack) / 2**20:.1f} MiB")
+    if stop:
+        print(json.dumps({"version": 1, "stopped": stop}) if as_json else stop)
+        sys.exit(stopping.EXIT_STATUS)
     if as_json:
         print(json.dumps(report or {"version": 1, "until": until}))
     elif report is None:

@@ -66,9 +66,9 @@ def curate_again(config: CurateConfig, tasks: Sequence[TaskRow], judge: Judge, p
     config = config.model_copy(update=only_pairs | {"format": "jsonl", "validation_share": 0.0, "plots": False})
     with opened(path, parquet=False) as folder:
         write_table(folder / records.TASKS, lambda: (row.model_dump(mode="json") | {"split": "train"} for row in tasks))
-        generate(config, judge, folder)
-        if writer:
+        if writer:  # First, so that its answers have verdicts even if the time for judging runs out.
             generate(config.model_copy(update={"teacher": None}), judge, folder)
+        generate(config, judge, folder)
         judge_samples(config, judge, folder)
         _select(config, folder)
         export(config, folder)

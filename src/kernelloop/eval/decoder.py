@@ -1,5 +1,6 @@
 """The scores that only decoder tasks have."""
 
+from statistics import fmean
 from typing import Any
 
 from kernelloop.eval.looping import looped_spec
@@ -18,6 +19,8 @@ def decoder_scores(tasks: list[Task], samples: list[Sample]) -> dict[str, Any]:
         if isinstance(task, DecoderTask):
             sample = min(by_task[task.name], key=rank)
             figures = sample.verdict.model_dump(mode="json", include={"status", "launches", "time_ms", "speedup"})
+            passed = fmean(each.verdict.correct for each in by_task[task.name])
+            figures |= {"architecture": task.spec.config.name, "rung": task.spec.rung, "correct": passed}
             best[task.name] = figures | {"looped": sample.looped} | against_baselines(task.spec, sample.verdict)
     looped = looped_share([by_task[task.name] for task in tasks if looped_spec(task)])
     return {"looped": looped, "best": best} if best else {}

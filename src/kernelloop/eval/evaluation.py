@@ -16,6 +16,7 @@ from kernelloop.eval.facets import facets
 from kernelloop.eval.kernelbench import write_results
 from kernelloop.eval.looping import find_looped
 from kernelloop.eval.saved import generate_once, judge_once
+from kernelloop.eval.seeding import with_seeded_weights
 from kernelloop.eval.turns import Conversation, check_turns, converse
 from kernelloop.eval.types import Evaluation, Sample, Turn, deciding_turn
 from kernelloop.graph.canonical import PromptStyle
@@ -64,6 +65,9 @@ def evaluate(
     }
     generators = {name: source for name, source in sources.items() if not isinstance(source, Answers)}
     styles = {name: prompt_style or style_of(model) for name, model in generators.items()}
+    seeded = tuple(name for name in styles if styles[name] == "graph" and judge.settings.protocol == "kernelbench")
+    if seeded and turns > 1:
+        raise UserError(f"under the kernelbench protocol, {seeded[0]} gets one turn, since it is shown only graphs")
 
     with Journal(output / "replies.jsonl") as replies, Journal(output / "verdicts.jsonl") as verdicts:
         traces = dict(zip(tasks, track(judge.trace_many(tasks), "Tracing tasks", len(tasks)), strict=True))
@@ -76,6 +80,9 @@ def evaluate(
             else _generated(replies, name, source, prompts[styles[name]], sampling, judge)
             for name, source in sources.items()
         }
+        for task, graph in zip(tasks, judge.graph_many(tasks), strict=True) if seeded else ():
+            for draft in (draft for name in seeded for draft in drafts[name][task.name] if "answer" in draft):
+                draft["answer"] = with_seeded_weights(draft["answer"], task, graph)
         # Task by task, so that the judge prepares each reference once for all models.
         waiting = [(task, d) for task in tasks for name in drafts for d in drafts[name][task.name] if "answer" in d]
         judged = judge_once(verdicts, judge, [(task, draft["answer"]) for task, draft in waiting])
@@ -103,7 +110,7 @@ def evaluate(
         write_results(output, tasks, samples)
     if not generators:
         return Evaluation(suite, list(tasks), samples, judge.settings, judge.gpu, None)
-    return Evaluation(suite, list(tasks), samples, judge.settings, judge.gpu, sampling, turns)
+    return Evaluation(suite, list(tasks), samples, judge.settings, judge.gpu, sampling, turns, seeded)
 
 
 def _conversations(tasks: Sequence[Task], drafts: Mapping[str, Mapping[str, list[Draft]]]) -> dict[Conversation, Draft]:

@@ -13,7 +13,7 @@ from kernelloop.eval.facets import FACETS
 from kernelloop.eval.gains import gain
 from kernelloop.eval.metrics import score, split
 from kernelloop.eval.page import render
-from kernelloop.eval.types import Evaluation
+from kernelloop.eval.types import Evaluation, Sample
 from kernelloop.tasks.suite import natural
 
 VERSION = 1
@@ -60,6 +60,9 @@ def _summarise(evaluation: Evaluation) -> dict[str, Any]:
                 score([sample.after(count) for sample in samples], timed=timed).model_dump(include=BY_TURN)
                 for count in range(1, evaluation.turns + 1)
             ]
+            failed = [sample for sample in samples if sample.turns and sample.turns[0].verdict.status.answers_fault]
+            mended = sum(sample.after(2).verdict.correct for sample in failed)
+            models[name]["mended"] = {"failed": len(failed), "mended": mended}
         if declined := {sample.task: sample.declined for sample in samples if sample.declined}:
             models[name]["declined"] = declined
         models[name] |= decoder_scores(evaluation.tasks, samples)
@@ -70,11 +73,21 @@ def _summarise(evaluation: Evaluation) -> dict[str, Any]:
         "sampling": sampling and sampling.model_dump() | {"temperature": sampling.effective_temperature},
         "turns": evaluation.turns,
         "models": models,
-        "gains": [
-            {"model": new, "over": old} | gain(evaluation.samples[old], evaluation.samples[new])
-            for old, new in pairwise(evaluation.samples)
-        ],
+        "seeded": list(evaluation.seeded),
+        "gains": _gains(evaluation.samples),
     }
+
+
+def _gains(samples: Mapping[str, list[Sample]]) -> list[dict[str, Any]]:
+    """Each model over the one before it, and then over the first, as a whole and by group."""
+    first, *others = samples
+    groups = {name: split(each, attrgetter("group")) for name, each in samples.items()}
+    return [
+        {"model": new, "over": old}
+        | gain(samples[old], samples[new])
+        | {"groups": {group: gain(groups[old][group], part) for group, part in groups[new].items() if group}}
+        for old, new in [*pairwise(samples), *((first, name) for name in others[1:])]
+    ]
 
 
 def _finite(value: Any) -> Any:

@@ -23,6 +23,10 @@ def _suite(suite: Mapping[str, Any]) -> Iterator[str]:
         if by_turn := score.get("by_turn"):
             shares = ", ".join(f"{after['correct']:.1%}" for after in by_turn)
             yield f"    the best of {len(by_turn)} turns with the judge's feedback; correct after each: {shares}"
+        if (mended := score.get("mended")) and mended["failed"]:
+            yield f"    the second turn mended {mended['mended']:,} of {mended['failed']:,} failures"
+        if name in suite.get("seeded", ()):
+            yield "    its answers were given the weights that the reference's constructor draws"
         if 1 < len(score["groups"]) <= MAX_GROUPS:
             yield from (f"    {group or '(none)'}: {_figures(part)}" for group, part in score["groups"].items())
         for why, tasks in score["gaps"].items():
@@ -31,6 +35,11 @@ def _suite(suite: Mapping[str, Any]) -> Iterator[str]:
         yield from (f"    declined {task}: {reason[:240]}" for task, reason in declined[:MAX_DECLINED])
         if len(declined) > MAX_DECLINED:
             yield f"    the reasons for {len(declined) - MAX_DECLINED:,} more are in the reports"
+    for gain in suite.get("gains", ()):
+        if gain["speedup"]:
+            interval = " ({:.3f} to {:.3f})".format(*gain["speedup_interval"]) if gain["speedup_interval"] else ""
+            both = f"on the {gain['timed_tasks']:,} tasks that both solve"
+            yield f"  {gain['model']} over {gain['over']}: {gain['speedup']:.3f}x{interval} {both}"
 
 
 def _figures(score: Mapping[str, Any]) -> str:

@@ -74,3 +74,5 @@ class Evaluation:
     """None if all answers were ready ones."""
     turns: int = 1
     """The most replies that a sample may have."""
+    seeded: tuple[str, ...] = ()
+    """The models whose answers were given the reference's seeded weights."""

@@ -1,5 +1,6 @@
 """A graph under names that owe nothing to its task's text, for the prompt style that shows only the graph."""
 
+import sys
 from typing import Literal
 
 from kernelloop.graph.arguments import Argument, Ref, map_refs
@@ -39,6 +40,23 @@ def canonical(graph: Graph) -> Graph:
         "signature": None,
     }
     return graph.model_copy(update=changes)
+
+
+def without_noise(graph: Graph) -> Graph:
+    """`graph` for a reader: with no `detach` between two ops, and no end for a slice that runs to the end."""
+    named = {ref.name for ref in (*graph.outputs, *graph.updates.values())}
+    named |= {name for node in graph.nodes for name in (*node.writes, node.stands_for) if name}
+    sources: dict[str, Ref] = {}
+    nodes = []
+    for node in graph.nodes:
+        args = {key: map_refs(lambda ref: sources.get(ref.name, ref), value) for key, value in node.args.items()}
+        if node.name == "detach" and named.isdisjoint(node.results) and isinstance(source := args["self"], Ref):
+            sources.update(dict.fromkeys(node.results, source))
+            continue
+        if node.name in ("slice", "slice_scatter") and args.get("end") == sys.maxsize:
+            args["end"] = None
+        nodes.append(node.model_copy(update={"args": args}))
+    return graph.model_copy(update={"nodes": tuple(nodes)})
 
 
 def as_shown(style: PromptStyle, graph: Graph, source: str) -> tuple[Graph, str]:

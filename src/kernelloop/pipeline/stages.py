@@ -12,8 +12,9 @@ from kernelloop.core.journal import Journal
 from kernelloop.core.resume import Change, Keys, guard
 from kernelloop.data import curate, read_tasks
 from kernelloop.data.records import RL_TASKS, SAMPLES, SFT_SAMPLES, TEST_TASKS
+from kernelloop.data.stages import MAY_CHANGE as CURATION_MAY_CHANGE
 from kernelloop.eval import evaluate, write_report
-from kernelloop.pipeline.pretraining import run_pretraining
+from kernelloop.pipeline.pretraining import prepare_stream, run_pretraining
 from kernelloop.pipeline.recipe import Recipe
 from kernelloop.pipeline.rounds import round_folder, run_round
 from kernelloop.rl import train_grpo
@@ -24,11 +25,11 @@ from kernelloop.training import launch
 from kernelloop.training.config import Scratch, TrainConfig, base_of, check_model
 from kernelloop.training.held_out import curated_tasks
 from kernelloop.training.inputs import LazyJudge, curated
-from kernelloop.training.output import Summary, has_progress, read_summary
+from kernelloop.training.output import Summary, has_progress, lost_weights, read_summary
 from kernelloop.training.ownership import finished, may_change
 from kernelloop.training.provenance import JUDGE_RULES
 
-Stage = Literal["curate", "pretrain", "sft", "rounds", "grpo", "evaluate"]
+Stage = Literal["prepare", "curate", "pretrain", "sft", "rounds", "grpo", "evaluate"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
 VALIDATION_CURVES = {
@@ -48,6 +49,7 @@ CURVES = {
     | VALIDATION_CURVES,
 }
 
+RECORD = "recipe.jsonl"
 FUNNEL = ("samples", "judged", "pairs", "rl_tasks", "test_tasks")
 MAY_CHANGE = {"grpo": LIMITS, "judge": dict.fromkeys(Settings.model_fields.keys() - set(JUDGE_RULES), True)}
 
@@ -77,27 +79,44 @@ def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[s
     """Do what is left of the stages up to `until`. Returns the report, if the run came that far."""
     folder, wanted = Path(output), STAGES[: STAGES.index(until) + 1]
     _check_recipe(recipe, until)
-    with Journal(folder / "recipe.jsonl") as journal, LazyJudge(recipe.grpo.judge_settings(recipe.judge)) as judge:
+    with Journal(folder / RECORD) as journal, LazyJudge(recipe.grpo.judge_settings(recipe.judge)) as judge:
         _record(recipe, folder, journal)
         chain = training_stages(recipe, folder)
         done = max((place + 1 for place, each in enumerate(chain) if finished(each.folder, each.config)), default=0)
         if todo := [each for each in chain[done:] if each.stage in wanted]:
             _check_trainers(recipe, todo, judge, first=not done)
-        if until == "curate" or (todo and todo[0].stage in ("pretrain", "sft")):
-            if _funnel(folder).get("judge_failed") and not any(has_progress(each.folder) for each in chain):
-                curate(recipe.curate, judge(), folder / "data")
-            curated(recipe.curate, judge, folder / "data", SFT_SAMPLES)
+        if until == "prepare" and not done:
+            _gather(recipe, judge, folder)
+            if recipe.pretrain:
+                prepare_stream(recipe, folder / "data", judge(), folder / "pretrain")
+        elif until == "curate":
+            _curate(recipe, judge, folder)
         for place, each in enumerate(todo, done):
             _train(recipe, each, chain[place - 1].folder if place else None, judge, folder)
         return _evaluate(recipe, chain, judge, folder) if until == "evaluate" else None
+
+
+def _gather(recipe: Recipe, judge: LazyJudge, folder: Path) -> None:
+    """Curation's tasks, which say what pre-training must leave out. Their answers can wait until SFT."""
+    if not (folder / "data" / TEST_TASKS).exists():
+        curate(recipe.curate, judge(), folder / "data", ["tasks"])
+
+
+def _curate(recipe: Recipe, judge: LazyJudge, folder: Path) -> None:
+    users = (each for each in training_stages(recipe, folder) if each.stage != "pretrain")
+    if _funnel(folder).get("judge_failed") and not any(has_progress(each.folder) for each in users):
+        curate(recipe.curate, judge(), folder / "data")
+    curated(recipe.curate, judge, folder / "data", SFT_SAMPLES)
 
 
 def _train(recipe: Recipe, stage: TrainingStage, before: Path | None, judge: LazyJudge, folder: Path) -> None:
     model, data = str(before) if before else recipe.model, folder / "data"
     match stage.stage:
         case "pretrain":
-            run_pretraining(recipe, data / SFT_SAMPLES, judge(), stage.folder)
+            _gather(recipe, judge, folder)
+            run_pretraining(recipe, data, judge(), stage.folder)
         case "sft":
+            _curate(recipe, judge, folder)
             train_sft(recipe.sft, model, data / SFT_SAMPLES, stage.folder, recipe.judge.device, judge)
         case "rounds":
             run_round(recipe, stage.round, str(model), judge, folder)
@@ -110,7 +129,7 @@ def _evaluate(recipe: Recipe, chain: Sequence[TrainingStage], judge: LazyJudge, 
     """Every model that the folder still holds, but of the rounds only the last."""
     tasks = read_tasks(curated(recipe.curate, judge, folder / "data", TEST_TASKS))
     summaries = [(each, summary) for each in chain if (summary := read_summary(each.folder))]
-    scored = {each.stage: each for each, _ in summaries}.values()
+    scored = {each.stage: each for each, _ in summaries if not lost_weights(each.folder)}.values()
     models = {"base": _base(recipe, folder)} | {each.name: each.folder for each in scored}
     scores = evaluate(tasks, models, judge(), folder / "eval", sampling=recipe.evaluate, suite="unseen tasks")
     training = {each.name: _curves(each, summary) for each, summary in summaries}
@@ -121,7 +140,7 @@ def _evaluate(recipe: Recipe, chain: Sequence[TrainingStage], judge: LazyJudge, 
 def _check_recipe(recipe: Recipe, until: Stage) -> None:
     if launch.ranks() > 1:
         raise UserError("kernelloop run is one process: start sft/train.py and rl/grpo.py on several")
-    if getattr(recipe, until) is None:
+    if until != "prepare" and getattr(recipe, until) is None:
         raise UserError(f"--until {until}: the recipe has no such section")
     check_model(recipe.model, None if recipe.pretrain else recipe.sft.lora)
     if recipe.grpo.lora and (recipe.sft.lora or (isinstance(recipe.model, str) and base_of(recipe.model))):
@@ -159,6 +178,7 @@ def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
 def _free_keys(recipe: Recipe, folder: Path, begun: Mapping[str, bool]) -> Keys:
     """What may change. A stage may be extended until a later one has begun to train on its model."""
     free = MAY_CHANGE | {
+        "curate": {} if begun["data"] else CURATION_MAY_CHANGE,
         "sft": may_change(folder / "sft", recipe.sft, extend=not (begun["rounds"] or begun["grpo"])),
         "grpo": {**LIMITS, **may_change(folder / "grpo", recipe.grpo)},
     }

@@ -1,4 +1,4 @@
-"""Batched sampling from a Hugging Face causal model. The only part of `policy` that imports torch."""
+"""Batched sampling from a Hugging Face causal model. Only this and `graphed` import torch in `policy`."""
 
 import gc
 import hashlib
@@ -125,6 +125,13 @@ def _sample(model: Any, batch: Sequence[EncodedPrompt], ends: set[int], sampling
     # Seeded by the batch itself, so that a run that continues after a kill draws what an unbroken one would.
     seed = hashlib.sha256(repr((sampling.seed, [row.key for row in batch])).encode()).digest()
     random = torch.Generator(device).manual_seed(int.from_bytes(seed[:7]))
+    if device.type == "cuda" and model.dtype == torch.bfloat16:
+        from kernelloop.policy import graphed
+
+        with sdpa_kernel(ATTENTION):
+            prompts, rooms = [row.prompt for row in batch], [row.room for row in batch]
+            if quick := graphed.sample(model, prompts, rooms, ends, temperature, random):
+                return quick
     takes = inspect.signature(model.forward).parameters
     options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
     cache_name = "cache" if "cache" in takes else "past_key_values"  # Later releases of transformers renamed it.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from kernelloop.graph import Graph
-from kernelloop.graph.canonical import PromptStyle, canonical
+from kernelloop.graph.canonical import PromptStyle, canonical, without_noise
 from kernelloop.graph.outline import outline
 from kernelloop.graph.trace import Precision, Trace
 from kernelloop.sandbox import Judge
@@ -60,7 +60,7 @@ def graph_prompt(graph: Graph, *, policy: Policy, target: str, language: Languag
         "It takes and ignores any constructor arguments, and holds each weight under the name that it has here.",
         _rule(policy, graph.library),
         f"Precision: {_PRECISIONS[graph.precision]}. GPU: {target}.",
-        *outline(canonical(graph)),
+        *outline(without_noise(canonical(graph))),
     ]
     return [{"role": "user", "content": "\n".join(lines)}]
 
@@ -71,6 +71,8 @@ def prompt_for(
     """The prompt under this judge's policy, for its GPU. A task that has no graph is shown by its source."""
     policy = judge.settings.policy or "library"
     if style == "graph" and (graph := next(judge.graph_many([task]))):
+        if policy == "mixed" and judge.settings.protocol == "kernelbench":
+            policy = "library"  # The protocol implies a rule that no training states, and that this one is within.
         return graph_prompt(graph, policy=policy, target=judge.target, language=language)
     return build_prompt(task, trace, policy=policy, target=judge.target, language=language)
 

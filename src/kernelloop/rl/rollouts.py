@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import StoppingCriteria
 
-from kernelloop.policy import Messages
+from kernelloop.policy import Messages, graphed
 from kernelloop.policy.feedback import follow_up
 from kernelloop.rewards import JudgeReward
 from kernelloop.rewards.groups import Rollout, chunks
@@ -103,11 +103,22 @@ class Endings(StoppingCriteria):
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
+def _samples_plainly(args: Any) -> bool:
+    """Whether one process samples in bfloat16, and nothing is asked for that only `transformers` can do."""
+    filtered = args.top_p != 1 or args.top_k or args.min_p or args.repetition_penalty != 1
+    return args.bf16 and args.world_size == 1 and not (filtered or args.generation_kwargs or args.cache_implementation)
+
+
 def generate(
     trainer: Any, prompts: list[list[int]], ended: Callable[[int, list[int]], None] | None = None
 ) -> tuple[list[list[int]], list[Any]]:
     """A reply to each prompt, sampled as TRL would sample it, and from vLLM its tokens' log-probabilities."""
-    if not trainer.args.use_vllm:
+    args = trainer.args
+    if not args.use_vllm:
+        if _samples_plainly(args):
+            rooms, ends = [args.max_completion_length] * len(prompts), trainer.eos_token_ids
+            if quick := graphed.sample(trainer.model, prompts, rooms, ends, args.temperature, ended=ended):
+                return quick, [None] * len(quick)
         watchers = [Endings(max(map(len, prompts)), trainer.eos_token_ids, ended)] if ended else []
         replies = trainers.generate(trainer, prompts, trainer.generation_config, trainer.generation_kwargs, watchers)
         return replies, [None] * len(replies)

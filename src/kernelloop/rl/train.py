@@ -14,7 +14,7 @@ from kernelloop.sandbox.types import Device
 from kernelloop.tasks import Task
 from kernelloop.tasks.suite import load_suite
 from kernelloop.training import launch, output, ownership
-from kernelloop.training.config import Scratch, check_model
+from kernelloop.training.config import Scratch, check_model, weights_to_load
 from kernelloop.training.held_out import curated_tasks, judged_names, set_aside, warn_of_overlap
 from kernelloop.training.provenance import Provenance
 
@@ -34,7 +34,7 @@ def train_grpo(
     `config.eval_data`, or else `held_out`, or else a few of `tasks`.
     """
     device = device or (judge.model_device if judge and launch.ranks() == 1 else None)
-    check_model(model, config.lora)
+    check_model(weights_to_load(model, folder), config.lora)
     config.check(device)
     if not tasks:
         raise UserError("GRPO has no tasks to train on")
@@ -50,7 +50,7 @@ def train_grpo(
         scorer = judge and _scorer(config, judge)
         from kernelloop.rl.trainer import run
 
-        return run(config, model, trained, scorer, folder, device, checked)
+        return run(config, weights_to_load(model, folder), trained, scorer, folder, device, checked)
 
 
 def _split(tasks: Sequence[Task], given: Sequence[Task], config: GrpoConfig) -> tuple[Sequence[Task], list[Task]]:

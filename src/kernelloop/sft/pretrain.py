@@ -29,6 +29,12 @@ class PretrainConfig(SftConfig):
     draw: dict[str, Any] = Field(default_factory=dict)
     """Keys of the synthesiser that differ from curation's."""
     judged_sample: int = Field(default=300, ge=1, le=100_000)
+    allow_unchecked: bool = False
+    """An answer of the sample that compiles, and is too large for this judge to run, counts neither way."""
+    examples: int | None = Field(default=None, ge=1, le=100_000)
+    """How many of the stream's pairs the tokenizer is trained on. At least the judged sample."""
+    repeats: int = Field(default=1, ge=1, le=16)
+    """How often each pair is trained on, for a GPU that outruns the cores that draw."""
     block_batches: int = Field(default=8, ge=1, le=256)
     """So many batches are drawn together and sorted by length, to save padding."""
 

@@ -1,14 +1,18 @@
 """The pre-training run itself. Its data set holds only numbers, and the data loader's workers draw the pairs."""
 
+import gc
+import os
 import random
+from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from datasets import Dataset
+from torch.utils.data import get_worker_info
 from transformers import PreTrainedTokenizerBase
 
 from kernelloop.core.errors import UserError
@@ -54,7 +58,7 @@ def run(
     args.train_sampling_strategy, args.remove_unused_columns = "sequential", False
     args.dataset_kwargs = {"skip_prepare_dataset": True}
     if args.dataloader_num_workers:  # A worker is silent while it draws a block, and then has all of its batches.
-        args.dataloader_prefetch_factor = args.dataloader_prefetch_factor or config.block_batches + 1
+        args.dataloader_prefetch_factor = args.dataloader_prefetch_factor or config.block_batches * config.repeats + 1
     batches = StreamBatches(
         stream,
         tokenizer,
@@ -62,6 +66,7 @@ def run(
         block_batches=config.block_batches,
         lanes=max(1, args.dataloader_num_workers),
         max_length=args.max_length,
+        repeats=config.repeats,
     )
     numbers = Dataset.from_dict({"number": np.arange(args.max_steps * config.pairs_a_step, dtype=np.int32)})
     policy = models.load_model(name, tokenizer, None, args, init)
@@ -72,7 +77,8 @@ def run(
             model=policy, args=args, train_dataset=numbers, data_collator=batches, processing_class=tokenizer
         )
     summary = loop.fit(trainer, config, "Pre-training", sft.SHOWN, too_long=too_long)
-    summary = summary.model_copy(update={"rows": summary.steps * config.pairs_a_step})  # The clock may have ended it.
+    pairs = summary.steps * config.pairs_a_step // config.repeats  # The clock may have ended it.
+    summary = summary.model_copy(update={"rows": pairs})
     write_atomic(folder / SUMMARY, summary.model_dump_json(indent=1))
     return summary
 
@@ -81,7 +87,8 @@ class StreamBatches:
     """A collator that turns the numbers of a batch's pairs into that batch of the stream.
 
     Workers take batches in turn, so a block holds every `lanes`-th batch, and only one worker draws it. A run that
-    continues skips numbers, and draws nothing that it has had but the rest of its open blocks.
+    continues skips numbers, and draws nothing that it has had but the rest of its open blocks. A block's batches
+    have about as many tokens each, and `batch_size` pairs on average.
     """
 
     def __init__(
@@ -93,14 +100,17 @@ class StreamBatches:
         block_batches: int,
         lanes: int,
         max_length: int,
+        repeats: int = 1,
     ) -> None:
-        self._stream, self._tokenizer, self._max_length = stream, tokenizer, max_length
+        self._stream, self._tokenizer, self._max_length, self._repeats = stream, tokenizer, max_length, repeats
         self._batch_size, self._block_batches, self._lanes = batch_size, block_batches, lanes
         self._number, self._batches = -1, list[list[dict[str, Any]]]()
 
     def __call__(self, rows: Sequence[dict[str, int]]) -> dict[str, torch.Tensor]:
+        if self._number < 0 and get_worker_info():
+            _settle_worker()
         turn, lane = divmod(rows[0]["number"] // self._batch_size, self._lanes)
-        lap, place = divmod(turn, self._block_batches)
+        lap, place = divmod(turn, self._block_batches * self._repeats)
         if (number := lap * self._lanes + lane) != self._number:
             self._number, self._batches = number, self._draw(number)
         return sft.collate(self._batches[place])
@@ -114,7 +124,31 @@ class StreamBatches:
             if (skipped := 0 if fitting else skipped + missing) > PATIENCE:
                 raise UserError(f"nearly every pair of the stream is over the limit of {self._max_length:,} tokens")
             rows += fitting
-        rows.sort(key=lambda row: len(row["input_ids"]))
-        batches = [rows[start : start + self._batch_size] for start in range(0, wanted, self._batch_size)]
-        random.Random(number).shuffle(batches)
-        return batches
+        rows.sort(key=lambda row: -len(row["input_ids"]))
+        ends = even_batches([len(row["input_ids"]) for row in rows], self._block_batches)
+        batches, rng = [rows[start:end] for start, end in pairwise([0, *ends])], random.Random(number)
+        return [batch for _ in range(self._repeats) for batch in rng.sample(batches, len(batches))]
+
+
+def even_batches(lengths: Sequence[int], count: int) -> list[int]:
+    """Where `count` batches end among falling `lengths`, so that the largest is as small as can be, once padded.
+
+    None has a single row if that can be helped, since compiled layers would be compiled anew for it.
+    """
+    least = min(2, len(lengths) // count)
+
+    def ends(tokens: int) -> list[int]:
+        found = [0]
+        for later in reversed(range(count)):
+            rows = max(least, tokens // lengths[found[-1]])
+            found.append(min(found[-1] + rows, len(lengths) - later * least))
+        return found[1:]
+
+    limits = range(lengths[0] * len(lengths) + 1)
+    return ends(bisect_left(limits, True, key=lambda tokens: ends(tokens)[-1] == len(lengths)))
+
+
+def _settle_worker() -> None:
+    os.setpgrp()  # A SIGTERM to the job's group leaves it to serve the trainer's last step. It ends with its parent.
+    os.nice(5)  # The trainer's own threads feed the GPU, so they go first.
+    gc.freeze()  # Going over the libraries' objects again and again takes a tenth of the time.

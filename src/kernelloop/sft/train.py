@@ -9,7 +9,7 @@ from kernelloop.sft.config import SftConfig
 from kernelloop.sft.samples import read_samples
 from kernelloop.sft.validation import split
 from kernelloop.training import launch, output, ownership
-from kernelloop.training.config import Scratch, check_model
+from kernelloop.training.config import Scratch, check_model, weights_to_load
 from kernelloop.training.inputs import LazyJudge
 from kernelloop.training.provenance import Provenance
 
@@ -26,7 +26,7 @@ def train_sft(
 
     `judge` gives the judge for validation, and is called only if one is needed. By default, one is started.
     """
-    check_model(model, config.lora)
+    check_model(weights_to_load(model, folder), config.lora)
     config.check(device)
     samples = read_samples(data)
     # Saved runs hold a hash of this very text.
@@ -41,4 +41,4 @@ def train_sft(
                 return finished
             from kernelloop.sft.trainer import run
 
-            return run(config, model, trained, folder, device, held, started)
+            return run(config, weights_to_load(model, folder), trained, folder, device, held, started)

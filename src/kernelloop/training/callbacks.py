@@ -16,11 +16,13 @@ from kernelloop.core.errors import UserError
 from kernelloop.core.files import write_atomic
 from kernelloop.core.journal import Journal, read_journal
 from kernelloop.core.progress import Progress, say
+from kernelloop.training import stopping
 from kernelloop.training.config import TrainConfig
-from kernelloop.training.output import LOG, seal
+from kernelloop.training.output import LOG, packings, seal
 
 STOP_FILE = "KERNELLOOP_STOP_FILE"
 """Names a file. Once that exists, training saves and stops. A signal would not get through every launcher."""
+REWARM_STEPS = 50
 VALIDATION_SHOWN = ("eval_loss", "eval_reward", "eval_judge/correct", "eval_judge/speedup")
 
 
@@ -30,7 +32,7 @@ class ClockCallback(TrainerCallback):
     def __init__(self, config: TrainConfig, spent: float, stride: int) -> None:
         self.budget, self.save_seconds, self.stride = config.max_seconds, config.save_seconds, stride
         self.seconds = self._saved = self._stride_began = spent
-        self._origin, self._stopping = 0.0, False
+        self._origin, self._stopping, self._due, self._strides = 0.0, False, False, 0
         self._saves_last = config.keep_optimizer or config.keeps_checkpoints
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -63,6 +65,10 @@ class ClockCallback(TrainerCallback):
                 self._stopping = any(gather_object([Path(os.environ[STOP_FILE]).exists()]))
                 if self._stopping:
                     control.should_save = True
+            # The first stride of a start may hold a compilation, and says nothing of the next.
+            if stopping.due(within=stride_seconds if self._strides else 0) and not control.should_training_stop:
+                self._due = control.should_save = True
+            self._strides += 1
         if control.should_training_stop:
             control.should_log, control.should_save = True, self._saves_last
             control.should_evaluate = args.eval_strategy == "steps"  # By the epoch, the trainer does so next.
@@ -78,6 +84,8 @@ class ClockCallback(TrainerCallback):
         wait_for_everyone()
         if args.should_save:
             seal(Path(args.output_dir) / f"checkpoint-{state.global_step}", self.seconds)
+        if self._due:
+            raise stopping.stopped(f"Step {state.global_step:,} is saved in {args.output_dir}. ")
         if self._stopping:
             wait_for_everyone()  # The launcher ends every rank as soon as one has left.
             raise UserError(
@@ -86,10 +94,28 @@ class ClockCallback(TrainerCallback):
             )
 
 
+class Rewarm(TrainerCallback):
+    """After a pack, the new optimiser knows nothing of the gradients, so the learning rate warms up again."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        scheduler = getattr(parts["lr_scheduler"], "scheduler", parts["lr_scheduler"])
+        moved = max((row.step for row in packings(Path(args.output_dir))), default=None)
+        steps = min(args.get_warmup_steps(state.max_steps), REWARM_STEPS) if hasattr(scheduler, "lr_lambdas") else 0
+        if moved == state.global_step and args.should_log:
+            warming = f", and {steps} steps of warm-up" if steps else ""
+            say(f"The run was packed at step {moved:,}: it goes on from 16-bit weights, with a new optimiser{warming}")
+        if moved is not None and steps:
+
+            def warmed(schedule: Callable[[int], float]) -> Callable[[int], float]:
+                return lambda step: schedule(step) * min(1.0, max(1, step - moved + 1) / steps)
+
+            scheduler.lr_lambdas = [warmed(schedule) for schedule in scheduler.lr_lambdas]
+
+
 class NewLimits(TrainerCallback):
     """A checkpoint holds the intervals and the learning rate of the settings that saved it. This puts today's in.
 
-    It comes after the clock, which changes the schedule.
+    It comes after the callbacks that change the schedule.
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:

@@ -15,7 +15,8 @@ from kernelloop.core.files import read_jsonl, read_text
 from kernelloop.core.markdown import plain, table
 from kernelloop.policy import LocalModel
 from kernelloop.tasks.suite import natural
-from kernelloop.training.output import read_summary
+from kernelloop.training.card_scores import READY, looped_sameness, scores
+from kernelloop.training.output import packings, read_summary
 
 CARD, RECIPE = "README.md", "recipe.yaml"
 USE = """\
@@ -59,6 +60,7 @@ def card_files(name: str, base: str | None, licence: str | None, reports: Sequen
     if not (licence or reports) and all(file.is_file() for file in own):  # It was exported before.
         return {file.name: read_text(file) for file in own}
     parts, files, folder = _opening(base, licence), {}, Path(name).resolve()
+    held_out = None
     parts.append(STYLES[LocalModel(name).prompt_style])
     if base:
         parts.append(f"It is a LoRA adapter merged into {plain(_on_the_hub(base) or Path(base).name)}.")
@@ -71,11 +73,18 @@ def card_files(name: str, base: str | None, licence: str | None, reports: Sequen
             recipe = _public([row["recipe"] for _, row in read_jsonl(journal)][-1])
             stages = _stages(run, recipe, folder)
             parts += _training(stages, recipe)
-            if (run / "data" / "funnel.json").exists():
+            if stages[-1].title == "Pre-training":
+                parts += ["## Data", FROM_RULES]
+            elif (run / "data" / "funnel.json").exists():
                 parts += _data(run / "data" / "funnel.json")
             parts += _further_data(stages, recipe)
+            if _draws_decoders(recipe):
+                held_out = recipe["curate"].get("decoder_leave_out") or []
+                parts.append(looped_sameness())
         files[RECIPE] = yaml.safe_dump(recipe, sort_keys=False, default_flow_style=None, width=120)
-    parts += [part for report in reports for part in _scores(report)] or ["No scores were given for this card."]
+    parts += [part for report in reports for part in _scores(report, held_out)] or [
+        "No scores were given for this card."
+    ]
     return files | {CARD: "\n\n".join(parts) + "\n"}
 
 
@@ -115,7 +124,14 @@ def _training(stages: list[_Stage], recipe: dict[str, Any]) -> list[str]:
     start = plain(recipe["model"]) if isinstance(recipe["model"], str) else "random weights"
     settings = f"[{RECIPE}]({RECIPE}) has every setting; curation's seed was {recipe['curate']['seed']}"
     head = ("stage", "steps", "rows", "minutes", "seed")
-    return ["## Training", f"It started from {start}. {settings}.", table(head, rows)]
+    moves = [
+        f"{stage.title} at step {row.step:,}"
+        for stage in stages
+        for row in packings(stage.folder)
+        if row.weights == "16-bit"
+    ]
+    moved = [f"The run was packed as 16-bit weights, and went on with a new optimiser: {'; '.join(moves)}."]
+    return ["## Training", f"It started from {start}. {settings}.", table(head, rows), *(moved if moves else [])]
 
 
 def _data(path: Path) -> list[str]:
@@ -147,6 +163,10 @@ def _further_data(stages: list[_Stage], recipe: dict[str, Any]) -> list[str]:
             with _reading(label):
                 sample = json.loads(read_text(label))["sample"]
                 parts[-1] += f" Of a sample of {sample['pairs']:,}, the judge accepted {sample['correct']:,}."
+                if unchecked := sample["statuses"].get("unchecked"):
+                    parts[-1] += f" It only compiled {unchecked:,} more, which were too large to run there."
+        if (repeats := recipe["pretrain"].get("repeats", 1)) > 1:
+            parts[-1] += f" Each pair was trained on {repeats} times."
     for stage in stages:
         if stage.title.startswith("Round") and (path := stage.folder.parent / "data" / "funnel.json").exists():
             with _reading(path):
@@ -158,6 +178,11 @@ def _further_data(stages: list[_Stage], recipe: dict[str, Any]) -> list[str]:
     return parts
 
 
+def _draws_decoders(recipe: dict[str, Any]) -> bool:
+    streamed = (recipe.get("pretrain") or {}).get("draw", {}).get("families", ())
+    return "decoder" in streamed or (recipe["curate"]["tasks"] > 0 and "decoder" in recipe["curate"]["families"])
+
+
 def _by_origin(funnel: dict[str, Any]) -> tuple[str, set[str]]:
     """The counts of pairs as text, and their origins."""
     origins = Counter[str]()
@@ -166,24 +191,17 @@ def _by_origin(funnel: dict[str, Any]) -> tuple[str, set[str]]:
     return " and ".join(f"{count:,} {plain(origin)}" for origin, count in origins.items()), set(origins)
 
 
-def _scores(path: Path) -> list[str]:
+def _scores(path: Path, held_out: Sequence[str] | None) -> list[str]:
     with _reading(path, "report.json"):
         report = json.loads(read_text(path))
-        rows = [
-            (_public(model), part, score["tasks"], *_figures(score))
-            for model, whole in report["models"].items()
-            for part, score in {"all": whole, **whole.get("groups", {}), **whole.get("difficulties", {})}.items()
-            if part == "all" or (model == [*report["models"]][-1] and whole["correct"])
-        ]
-        how = f"{report['protocol']} protocol, {report['policy']} policy, {report['gpu'] or 'no GPU'}"
-        title = f"## Scores on {plain(_public(report['suite']))}"
-    return [title, f"{plain(how)}.", table(("model", "part", "tasks", "correct", "best of k", "mean speedup"), rows)]
-
-
-def _figures(score: dict[str, Any]) -> tuple[str, str, str]:
-    most = max(map(int, score.get("pass_at", ())), default=1)
-    best = f"{score['pass_at'][str(most)]:.1%} of {most}" if most > 1 else "-"
-    return f"{score['correct']:.1%}", best, f"{score['speedup']:.2f}x" if score["speedup"] else "-"
+        names = [*report["models"]]
+        shown = dict(zip(names, map(_public, names), strict=True))
+        if len(set(shown.values())) < len(names):  # Such as two runs' last stages.
+            shown = {name: name if name in READY else f"{shown[name]} ({n})" for n, name in enumerate(names, 1)}
+        report["models"] = {shown[name]: whole for name, whole in report["models"].items()}
+        for gain in report.get("gains", ()):
+            gain["model"], gain["over"] = shown[gain["model"]], shown[gain["over"]]
+        return [f"## Scores on {plain(_public(report['suite']))}", *scores(report, held_out)]
 
 
 def _public(value: Any) -> Any:

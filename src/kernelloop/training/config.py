@@ -12,7 +12,7 @@ from kernelloop.core.errors import UserError
 from kernelloop.core.record import Record
 from kernelloop.policy import LocalModel
 from kernelloop.sandbox.types import Device
-from kernelloop.training import launch
+from kernelloop.training import launch, output
 from kernelloop.training.options import trainer_options
 
 
@@ -149,6 +149,13 @@ class TrainConfig(BaseModel):
                 raise UserError(f"report_to: {tracker} is not installed: pip install 'kernelloop[{tracker}]'")
         if self.options.get("fsdp") and launch.ranks() == 1:
             raise UserError("fsdp needs several processes: start the script with accelerate launch --multi_gpu")
+
+
+def weights_to_load(model: str | Scratch, folder: Path) -> str | Scratch:
+    """`model`, or if a pack left its weights out, what the run in `folder` has made of them."""
+    if isinstance(model, str) and output.lost_weights(Path(model)) and output.has_progress(folder):
+        return str(output.last_checkpoint(folder) or folder)
+    return model
 
 
 def check_model(model: str | Scratch, lora: Lora | None) -> None:

@@ -16,8 +16,8 @@ from transformers import PrinterCallback, ProgressCallback, TrainerControl, Trai
 from kernelloop.core.errors import JudgeOutage, UserError
 from kernelloop.core.files import replacing
 from kernelloop.core.progress import say
-from kernelloop.training import output
-from kernelloop.training.callbacks import ClockCallback, NewLimits, ProgressBar, RunLog, history
+from kernelloop.training import output, stopping
+from kernelloop.training.callbacks import ClockCallback, NewLimits, ProgressBar, Rewarm, RunLog, history
 from kernelloop.training.config import TrainConfig
 from kernelloop.training.muon import Muon
 from kernelloop.training.saving import KeptModels, save_checkpoint, save_final, saving
@@ -77,6 +77,7 @@ def refusals() -> Iterator[None]:
         raise UserError(f"the trainer cannot start: {str(error).strip()[:600]}") from None
 
 
+@stopping.deferred()
 def fit(
     trainer: Any,
     config: TrainConfig,
@@ -96,7 +97,7 @@ def fit(
         say("warning: eval_steps has no effect without eval_strategy: steps, so this run has no validation")
     clock = ClockCallback(config, output.seconds_spent(checkpoint), stride)
     prepare(trainer, config)
-    for callback in (clock, NewLimits(), KeptModels(trainer, config, getattr(trainer, "measured_on", ""))):
+    for callback in (clock, Rewarm(), NewLimits(), KeptModels(trainer, config, getattr(trainer, "measured_on", ""))):
         trainer.add_callback(callback)
     with ExitStack() as stack:
         if trainer.is_world_process_zero():

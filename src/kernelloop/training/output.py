@@ -9,12 +9,14 @@ from pydantic import ValidationError
 
 from kernelloop.core.errors import UserError, cannot
 from kernelloop.core.files import read_text, write_atomic
+from kernelloop.core.journal import read_journal
 from kernelloop.core.record import Record
 
 SETTINGS, SUMMARY, LOG = "settings.jsonl", "training.json", "log.jsonl"
 SEAL, TRAINER_STATE = "whole.json", "trainer_state.json"
 BEST, BEST_SCORE, KEPT, RESUME = "best", "best.json", "kept", "resume"
 ROLLOUTS, VALIDATED, STREAM = "rollouts", "validation", "stream.json"
+PACKED = "packed.jsonl"
 WAITING, GENERATING = "waiting for the judge", "generating"
 """Parts of a run's time, as its log names them."""
 _MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "*config.json", "tokenizer.*", "chat_template.*")
@@ -46,6 +48,15 @@ class BestScore(Record):
     """Identifies the held-out data and the judge's rules. Only scores that share it are compared."""
 
 
+class Packed(Record):
+    """A row of `packed.jsonl`: the run was moved at this step, without its optimiser, and with its weights thus."""
+
+    version: Literal[1] = 1
+    step: int
+    weights: Literal["16-bit", "left out"]
+    optimizer: Literal["left out"] = "left out"
+
+
 class Reached(NamedTuple):
     """How far the saved part of a run goes."""
 
@@ -68,6 +79,16 @@ def read_best(folder: Path) -> BestScore | None:
         return None
     with cannot(f"read {path}", ValidationError):
         return BestScore.model_validate_json(read_text(path))
+
+
+def packings(folder: Path) -> list[Packed]:
+    with cannot(f"read {folder / PACKED}", ValidationError):
+        return [*map(Packed.model_validate, read_journal(folder / PACKED))]
+
+
+def lost_weights(folder: Path) -> bool:
+    """Whether a pack left this model's weights out."""
+    return any(row.weights == "left out" for row in packings(folder)) and not any(folder.glob("*.safetensors"))
 
 
 def checkpoints(folder: Path) -> list[Path]:

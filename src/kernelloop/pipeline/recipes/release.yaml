@@ -1,6 +1,6 @@
-# A Llama of under 36 MiB, from scratch, for fused and looped decoder kernels and all that the compiler writes. It is meant
-# for one H100 with 16 cores. It has never been run at this size, so its counts and rates are first guesses.
-model: {layers: 8, width: 384, heads: 6, context: 16384, vocabulary: 6144, line_share: 0.01}
+# A Llama of under 36 MiB, from scratch, for fused and looped decoder kernels and all that the compiler writes. It is sized
+# for 55 minutes of one H100 with 16 cores, and `--until prepare` needs no GPU. It has never been run on a GPU.
+model: {layers: 9, width: 384, heads: 6, context: 16384, vocabulary: 5120, line_share: 0.01}
 
 judge:
   device: cuda
@@ -8,29 +8,41 @@ judge:
 
 curate:
   prompt_style: graph
-  size: gpu
-  tiny_share: 0.25
-  tasks: 4000
+  size: large
+  tiny_share: 0.1
+  tasks: 640
   test_tasks: 400
-  rl_tasks: 1024
+  rl_tasks: 512
   families: [pointwise, reduction, softmax, scan, norm, pool, loss, matmul, linear, linear, conv, conv, conv,
-             branches, branches, transformer, conv_block, decoder, decoder, decoder]
-  half_share: 0.2
+             branches, transformer, conv_block, decoder]
+  # Not the decoder's: its answers have no schedule to choose, and a whole batch would wait for one of them to compile.
+  rl_families: [pointwise, reduction, softmax, norm, pool, matmul, linear, linear, conv, conv, conv, conv, branches, transformer]
+  half_share: 0.15
   held_out_pairs: 0.05
   decoder_features: true
   decoder_leave_out: [gemma-2, olmo-2, granite]
   exclude: [kernelbench] # Not the decoder suite, whose graphs are trained on, at made-up shapes.
   dedupe: tests
   writer: search
-  search_budget: 16
+  search_budget: 6
+  judge_seconds: 150
   select: concur
 
 pretrain:
-  judged_sample: 500
-  max_steps: 40000
-  per_device_train_batch_size: 16
-  gradient_accumulation_steps: 4
+  draw:
+    tiny_share: 0.15
+    size_shares: {huge: 0.45}
+    families: [pointwise, reduction, softmax, scan, norm, pool, loss, matmul, linear, linear, linear, conv, conv, conv, conv,
+               conv, branches, branches, transformer, transformer, conv_block, decoder, decoder, decoder]
+  judged_sample: 600
+  allow_unchecked: true # So that a CPU can judge the sample: it runs the tiny pairs, and compiles the others.
+  examples: 4000
+  max_steps: 60000
+  max_seconds: 2160
+  per_device_train_batch_size: 32
+  gradient_accumulation_steps: 2
   block_batches: 16
+  repeats: 2 # 14 cores draw about half the tokens that the GPU can take.
   dataloader_num_workers: 14
   compile_layers: true
   logging_nan_inf_filter: false # It would wait for the GPU in every step.
@@ -45,36 +57,38 @@ pretrain:
 sft: &fine_tuning
   num_train_epochs: 2
   train_sampling_strategy: group_by_length
-  per_device_train_batch_size: 16
+  per_device_train_batch_size: 8
   gradient_accumulation_steps: 2
   muon: true
-  learning_rate: 2e-4
+  learning_rate: 1e-4
   warmup_steps: 10
   save_seconds: 60
 
 rounds: # Repair pairs start here, since they need the model's own mistakes.
-  count: 4
-  tasks: 256
-  samples: 8
-  max_new_tokens: 12288
-  search_budget: 16
+  count: 1
+  tasks: 384
+  samples: 4
+  max_new_tokens: 3072
+  writer: compiler
+  judge_seconds: 150
   repairs: 2
-  replay: 2
+  replay: 1
   sft: *fine_tuning
 
 grpo:
   turns: 2
   sampler: pass_rate
-  max_steps: 1024
+  max_steps: 256
+  max_seconds: 330
   # 16 tasks a batch, and four updates from it.
   num_generations: 8
   generation_batch_size: 128
-  per_device_train_batch_size: 4
-  gradient_accumulation_steps: 8
-  max_completion_length: 8192 # The rest of the context is for the prompt, the first answer and its feedback.
+  per_device_train_batch_size: 16
+  gradient_accumulation_steps: 2
+  max_completion_length: 3072
   compile_ahead: true
   learning_rate: 2e-5
-  warmup_steps: 8
+  warmup_steps: 4
   logging_steps: 4
   save_seconds: 60
   save_dtype: float16
@@ -82,4 +96,4 @@ grpo:
 
 evaluate:
   samples: 1
-  max_new_tokens: 12288
+  max_new_tokens: 6144

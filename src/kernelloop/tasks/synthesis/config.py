@@ -18,6 +18,7 @@ MAX_TASKS = 100_000
 
 Family = Literal[Kind, BlockFamily, "decoder"]
 Length = Annotated[int, Field(ge=1, le=8)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=16)]
 # Layers with tails are most of what people write, and have the most ways to differ.
 FAMILIES: tuple[Family, ...] = (*get_args(Kind), "decoder", "pointwise", "reduction", "norm")
@@ -34,7 +35,9 @@ class SynthesisConfig(Record):
     rl_tasks: int | None = Field(default=None, ge=1, le=MAX_TASKS)
     size: Size = "tiny"
     tiny_share: float = Field(default=0, ge=0, le=1)
+    size_shares: dict[Size, Share] = Field(default_factory=dict)
     families: tuple[Family, ...] = Field(default=FAMILIES, min_length=1)
+    rl_families: tuple[Family, ...] | None = Field(default=None, min_length=1)
     ops: tuple[str, ...] = tuple(OPS)
     length: tuple[Length, Length] = (1, 6)
     constants: int | None = Field(default=None, ge=1)
@@ -64,6 +67,10 @@ class SynthesisConfig(Record):
         for key, (least, most) in {"length": self.length, "schedules": self.schedules}.items():
             if least > most:
                 raise ValueError(f"{key}: expected [least, most], got [{least}, {most}]")
+        if sum(self.size_shares.values()) > 1 + 1e-9:
+            raise ValueError("size_shares: the shares add up to more than 1")
+        if stray := set(self.rl_families or ()) - set(self.families):
+            raise ValueError(f"rl_families: '{min(stray)}' is not among families")
         chains = [family for family in self.families if family in get_args(Kind)]
         for family in chains:
             if not self.of_kind(cast(Kind, family)):
@@ -79,7 +86,8 @@ class SynthesisConfig(Record):
     @property
     def writes_chains(self) -> bool:
         """Unless `writer` is set, the writer for chains answers as long as only chains that it knows are drawn."""
-        wide = self.half_share or self.backward_share or self.size == "large" or BUILDERS.keys() & set(self.families)
+        large = {"large", "huge"} & {self.size, *self.size_shares}
+        wide = self.half_share or self.backward_share or large or BUILDERS.keys() & set(self.families)
         return self.writer == "chains" or not (self.writer or wide)
 
     def of_kind(self, kind: Kind) -> tuple[str, ...]:

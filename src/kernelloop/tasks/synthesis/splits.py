@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections import Counter
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Literal, NamedTuple, cast
 
 from kernelloop.core.errors import UserError
@@ -14,7 +15,7 @@ from kernelloop.tasks.synthesis.op import Kind
 from kernelloop.tasks.synthesis.program import allows, draw, pairs, reserved
 from kernelloop.tasks.synthesis.render import render
 from kernelloop.tasks.synthesis.screen import sound
-from kernelloop.tasks.synthesis.types import Program, TaskForm
+from kernelloop.tasks.synthesis.types import Program, Size, TaskForm
 
 Split = Literal["train", "rl", "test"]
 
@@ -46,7 +47,7 @@ def draw_tasks(config: SynthesisConfig) -> Iterator[tuple[Split, Task, Drawn]]:
         uses: Counter[str] = Counter()
         for index in range(count):
             new_pair = bool(config.held_out_pairs) and split == "test" and index % 2 == 1
-            candidates = _candidates(config, f"{split} {index}", split, _tiny(config, split, index), uses, new_pair)
+            candidates = _candidates(config, f"{split} {index}", split, _size(config, split, index), uses, new_pair)
             if (drawn := next((each for each in candidates if each.source not in sources), None)) is None:
                 keys = "ops, length, held_out_pairs" if new_pair else "ops, length"
                 raise UserError(
@@ -60,7 +61,7 @@ def draw_tasks(config: SynthesisConfig) -> Iterator[tuple[Split, Task, Drawn]]:
 
 def draw_fresh(config: SynthesisConfig, index: int) -> tuple[Task, Drawn]:
     """One of an endless supply of training tasks. Each is drawn by itself, so a few may be equal."""
-    candidates = _candidates(config, f"fresh {index}", "train", _tiny(config, "train", index), Counter(), False)
+    candidates = _candidates(config, f"fresh {index}", "train", _size(config, "train", index), Counter(), False)
     if (drawn := next(candidates, None)) is None:
         raise UserError("these settings give no training task: widen ops, length or constants")
     return _task(f"fresh_{index}", drawn, False), drawn
@@ -70,8 +71,14 @@ def _task(stem: str, drawn: Drawn, new_pair: bool) -> Task:
     return Task(f"{stem}_{drawn.family}", drawn.source, NEW_PAIR if new_pair else drawn.family)
 
 
-def _tiny(config: SynthesisConfig, split: Split, index: int) -> bool:
-    return split == "train" and _chosen(config, f"tiny {index}", config.tiny_share)
+def _size(config: SynthesisConfig, split: Split, index: int) -> Size:
+    if split != "train":
+        return config.size
+    if _chosen(config, f"tiny {index}", config.tiny_share):
+        return "tiny"
+    shares = sorted(config.size_shares.items())
+    ends = zip(shares, accumulate(share for _, share in shares), strict=True)
+    return next((size for (size, _), end in ends if _chosen(config, f"size {index}", end)), config.size)
 
 
 def _form(config: SynthesisConfig, place: str) -> TaskForm:
@@ -82,12 +89,14 @@ def _form(config: SynthesisConfig, place: str) -> TaskForm:
 
 
 def _candidates(
-    config: SynthesisConfig, place: str, split: Split, tiny: bool, uses: Counter[str], new_pair: bool
+    config: SynthesisConfig, place: str, split: Split, size: Size, uses: Counter[str], new_pair: bool
 ) -> Iterator[Drawn]:
     rng, form = random.Random(f"{config.seed} {place}"), _form(config, place)
-    config = config.model_copy(update={"size": "tiny"}) if tiny else config
+    config = config.model_copy(update={"size": size})
     # The decoder has a suite of its own, and every kind of its tasks is trained on.
     families = [family for family in config.families if family != "decoder" or split != "test"] or ["decoder"]
+    if split == "rl" and config.rl_families:
+        families = list(config.rl_families)
     repeats = REPEATS[split]
     if split == "train" and config.surface == "varied":
         repeats = max(repeats, int(VARIED_REPEATS * config.tasks))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Shape = tuple[int, ...]
-Size = Literal["tiny", "gpu", "large"]
+Size = Literal["tiny", "gpu", "large", "huge"]
 Surface = Literal["plain", "tidy", "varied"]
 
 

@@ -16,7 +16,7 @@ BUILDERS = {"branches": branches, "transformer": transformer, "conv_block": conv
 
 def draw(rng: random.Random, family: str, size: Size, ops: tuple[str, ...], form: TaskForm) -> BlockDraft | None:
     """None if what was drawn does not fit together, or is of another size."""
-    block = BlockDraft(rng, size, ops, form)
+    block = BlockDraft(rng, "large" if size == "huge" else size, ops, form)  # Their own sizes reach no further.
     try:
         BUILDERS[family](block)
     except Misfit:

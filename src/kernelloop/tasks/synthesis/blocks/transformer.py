@@ -125,6 +125,11 @@ class _Transformer:
         if change == "library" and mask in ("", "causal"):
             causal = ", is_causal=True" if mask else ""
             return block.let("mixed", f"F.scaled_dot_product_attention({q}, {k}, {v}{causal})")
+        if mask == "causal" and change == "written_out" and (triangle := block.choose("", "triu", "tril")):
+            scores = block.let("scores", f"{q} @ {k}.transpose(-2, -1) * {q}.size(-1) ** -0.5")
+            ones = f"torch.ones({q}.size(2), {q}.size(2), dtype=torch.bool, device={q}.device)"
+            future = block.let("future", f"{ones}.triu(1)" if triangle == "triu" else f"~{ones}.tril()")
+            return block.let("mixed", f"{scores}.masked_fill({future}, float('-inf')).softmax(dim=-1) @ {v}")
         places = distance = ""
         if mask or change == "distance_bias":
             places = block.let("places", f"torch.arange({q}.size(2), device={q}.device)")

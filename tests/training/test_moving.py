@@ -1,0 +1,98 @@
+"""Stopping a whole run, and moving it as a pack."""
+
+import json
+import os
+import signal
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from kernelloop import UserError
+from kernelloop.cli import app
+from kernelloop.core.journal import read_journal
+from kernelloop.pipeline import load_recipe, packing
+from kernelloop.training import stopping
+from kernelloop.training.callbacks import ProgressBar
+from kernelloop.training.card import card_files
+
+SMALL = [
+    "curate.tasks=2",
+    "curate.test_tasks=1",
+    "pretrain={max_steps: 8, per_device_train_batch_size: 2, block_batches: 2, judged_sample: 2, logging_steps: 1}",
+    "pretrain.warmup_steps=2",
+    "pretrain.learning_rate=0.01",
+    "pretrain.lr_scheduler_type=constant_with_warmup",
+    "sft.max_steps=2",
+    "grpo={max_steps: 2, per_device_train_batch_size: 2, num_generations: 2, max_completion_length: 8}",
+    "evaluate.max_new_tokens=8",
+]
+
+
+def test_a_limit_interrupts_other_work_and_waits_for_a_trainer():
+    with pytest.raises(stopping.Stopped, match="time limit"), stopping.limited(0.01):
+        time.sleep(60)
+    went_on = []
+    with pytest.raises(stopping.Stopped, match="SIGTERM"), stopping.limited(None), stopping.deferred():
+        went_on.append(stopping.due(within=1e6))
+        os.kill(os.getpid(), signal.SIGTERM)
+        went_on.append(stopping.due())
+    assert went_on == [False, True] and not stopping.due()
+
+
+def test_a_pack_comes_in_parts_and_replaces_nothing_but_a_pack(tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "PART_BYTES", 1000)
+    recipe, run, target, noise = load_recipe("smoke"), tmp_path / "run", tmp_path / "pack", os.urandom(2500)
+    (run / "data").mkdir(parents=True)
+    (run / "data/tasks.jsonl").write_bytes(noise)
+    for _ in range(2):
+        size = packing.pack(recipe, run, target)
+    assert [part.stat().st_size for part in sorted(target.iterdir())] == [1000, 1000, size - 2000]
+    assert packing.unpack(target, tmp_path / "new") and not packing.unpack(target, tmp_path / "new")
+    assert (tmp_path / "new/data/tasks.jsonl").read_bytes() == noise
+    for place, message in ((tmp_path / "new", "something other"), (run / "pack", "inside the run")):
+        with pytest.raises(UserError, match=message):
+            packing.pack(recipe, run, place)
+    max(target.iterdir()).unlink()
+    with pytest.raises(UserError, match="needs every part"):
+        packing.unpack(target, tmp_path / "torn")
+    assert not (tmp_path / "torn").exists()
+
+
+@pytest.mark.slow
+def test_a_run_that_is_stopped_and_packed_in_every_stage_goes_on_elsewhere(tmp_path, monkeypatch):
+    stops = [("Pre-training", 4), ("SFT", 1), ("GRPO", 1)]
+
+    def go(name, *flags):
+        command = ["run", "smoke", "--device=cpu", "--json", f"--output={tmp_path / name}", f"--pack={tmp_path}/pack"]
+        result = CliRunner().invoke(
+            app, [*command, *(f"--set={item}" for item in SMALL), *flags], catch_exceptions=False
+        )
+        return result.exit_code, json.loads(result.stdout)
+
+    def terminate(self, args, state, control, **_):
+        if stops[:1] == [(self.title, state.global_step + 1)]:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(ProgressBar, "on_step_begin", terminate)
+    assert go("prepared", "--until=prepare") == (0, {"version": 1, "until": "prepare"})
+    monkeypatch.setattr("kernelloop.pipeline.pretraining.judge_sample", None)  # It is not judged again.
+    for stage in ("pretrain", "sft", "grpo"):
+        status, said = go(stage, f"--unpack={tmp_path}/pack")
+        step = stops.pop(0)[1]
+        assert status == 75 and f"Step {step} is saved in {tmp_path / stage / stage}" in said["stopped"]
+        packing.unpack(tmp_path / "pack", copy := tmp_path / f"{stage}-copy")
+        (weights,) = copy.rglob("*.safetensors")
+        trained = load_file(tmp_path / stage / stage / f"checkpoint-{step}/model.safetensors")
+        torch.testing.assert_close(load_file(weights), {k: v.half() for k, v in trained.items()}, rtol=0, atol=0)
+        assert not [*copy.rglob("optimizer.pt")]
+
+    status, report = go("last", f"--unpack={tmp_path}/pack")
+
+    assert (status, list(report["models"])) == (0, ["base", "grpo"])
+    rates = [row["learning_rate"] for row in read_journal(tmp_path / "last/pretrain/log.jsonl")]
+    assert rates == pytest.approx([0, 0.005, 0.01, 0.01, 0.005, 0.01, 0.01, 0.01])
+    card = card_files(str(tmp_path / "last/grpo"), None, None, [])["README.md"]
+    assert "new optimiser: Pre-training at step 4; SFT at step 1; GRPO at step 1" in card
