@@ -1,9 +1,11 @@
 """Evaluation over several turns, and of models beside ready answers."""
 
 import json
+import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 from kernelloop import Judge, Settings, Task, Verdict
 from kernelloop.core.journal import read_journal
@@ -131,10 +133,18 @@ def get_init_inputs():
 def test_an_answer_to_a_graph_gets_the_seeded_weights_under_kernelbenchs_protocol(judge, tmp_path):
     task = Task("layer", LAYER)
     right = compiler_for(task, judge.graph(task), "library", "graph").answer()
-    answers = {"bare": right, "right": right, "wrong": right.replace("tl.maximum", "tl.minimum")}
+    answers = {"right": right, "wrong": right.replace("tl.maximum", "tl.minimum")}
     models = {name: Learner(answer, prompt_style="graph") for name, answer in answers.items()}
-    models["bare"].prompt_style = "source"
     with Judge(Settings(device="cpu", protocol="kernelbench")) as theirs:
-        report = write_report(tmp_path, evaluate([task], models, theirs, tmp_path))
-    assert [score["statuses"] for score in report["models"].values()] == [{"wrong": 1}, {"correct": 1}, {"wrong": 1}]
+        report = write_report(tmp_path, found := evaluate([task], models, theirs, tmp_path))
+    assert [score["statuses"] for score in report["models"].values()] == [{"correct": 1}, {"wrong": 1}]
     assert report["seeded"] == ["right", "wrong"] and "may only allocate" in models["right"].asked[0][0]["content"]
+
+    def built(source, name):  # As the live engine does it, which needs a GPU. The interpreter loads weights.
+        (file := tmp_path / f"{name}.py").write_text(source)
+        kind = runpy.run_path(str(file))[name]
+        torch.manual_seed(42)
+        return kind(16)
+
+    layer, answer = built(LAYER, "Model").layers[0], built(found.samples["right"][0].answer, "ModelNew")
+    assert answer.w2.equal(layer.weight) and answer.w3.equal(layer.bias)

@@ -3,9 +3,11 @@
 import gc
 import os
 import random
+import threading
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
+from multiprocessing import parent_process
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +75,7 @@ def run(
     if config.compile_layers:
         models.compile_layers(policy)
     with loop.refusals():
-        trainer = sft.PairTrainer(
+        trainer = StreamTrainer(
             model=policy, args=args, train_dataset=numbers, data_collator=batches, processing_class=tokenizer
         )
     summary = loop.fit(trainer, config, "Pre-training", sft.SHOWN, too_long=too_long)
@@ -81,6 +83,14 @@ def run(
     summary = summary.model_copy(update={"rows": pairs})
     write_atomic(folder / SUMMARY, summary.model_dump_json(indent=1))
     return summary
+
+
+class StreamTrainer(sft.PairTrainer):
+    """Gets its batches as arrays. As tensors, the hundreds that wait could fill `/dev/shm` and the open files."""
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        batches = (sft.as_tensors(batch, device) for batch in epoch_iterator)
+        return super().get_batch_samples(batches, num_batches, device)
 
 
 class StreamBatches:
@@ -106,14 +116,14 @@ class StreamBatches:
         self._batch_size, self._block_batches, self._lanes = batch_size, block_batches, lanes
         self._number, self._batches = -1, list[list[dict[str, Any]]]()
 
-    def __call__(self, rows: Sequence[dict[str, int]]) -> dict[str, torch.Tensor]:
+    def __call__(self, rows: Sequence[dict[str, int]]) -> dict[str, np.ndarray]:
         if self._number < 0 and get_worker_info():
             _settle_worker()
         turn, lane = divmod(rows[0]["number"] // self._batch_size, self._lanes)
         lap, place = divmod(turn, self._block_batches * self._repeats)
         if (number := lap * self._lanes + lane) != self._number:
             self._number, self._batches = number, self._draw(number)
-        return sft.collate(self._batches[place])
+        return sft.padded(self._batches[place])
 
     def _draw(self, number: int) -> list[list[dict[str, Any]]]:
         wanted, pairs, rows = self._batch_size * self._block_batches, self._stream.block(number), list[dict[str, Any]]()
@@ -149,6 +159,12 @@ def even_batches(lengths: Sequence[int], count: int) -> list[int]:
 
 
 def _settle_worker() -> None:
-    os.setpgrp()  # A SIGTERM to the job's group leaves it to serve the trainer's last step. It ends with its parent.
+    def end_with_parent() -> None:
+        if parent := parent_process():
+            parent.join()
+            os._exit(0)  # It would wait for ever to hand over its last batches.
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    os.setpgrp()  # A SIGTERM to the job's group leaves it to serve the trainer's last step.
     os.nice(5)  # The trainer's own threads feed the GPU, so they go first.
     gc.freeze()  # Going over the libraries' objects again and again takes a tenth of the time.

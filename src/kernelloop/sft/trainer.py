@@ -177,11 +177,19 @@ def tokenize(tokenizer: PreTrainedTokenizerBase, samples: Sequence[TrainingPair]
 
 
 def collate(rows: Sequence[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    return as_tensors(padded(rows))
+
+
+def padded(rows: Sequence[dict[str, Any]]) -> dict[str, np.ndarray]:
     """Pads on the right, where no real token of a causal model can look: with no mask, attention is much faster."""
     width = max(len(row["input_ids"]) for row in rows)
-    ids, labels = np.zeros((len(rows), width), dtype=np.int64), np.full((len(rows), width), IGNORED, dtype=np.int64)
+    ids, labels = np.zeros((len(rows), width), dtype=np.int32), np.full((len(rows), width), IGNORED, dtype=np.int32)
     for index, row in enumerate(rows):
         ids[index, : len(row["input_ids"])] = row["input_ids"]
         labels[index, : len(row["labels"])] = row["labels"]
-    batch = {"input_ids": ids, "labels": labels, "attention_mask": np.ones_like(ids)}
-    return {key: torch.from_numpy(value) for key, value in batch.items()}
+    return {"input_ids": ids, "labels": labels}
+
+
+def as_tensors(batch: dict[str, np.ndarray], device: torch.device | None = None) -> dict[str, torch.Tensor]:
+    tensors = {key: torch.as_tensor(value, device=device).long() for key, value in batch.items()}
+    return tensors | {"attention_mask": torch.ones_like(tensors["input_ids"])}

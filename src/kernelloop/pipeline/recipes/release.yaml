@@ -10,9 +10,9 @@ curate:
   prompt_style: graph
   size: large
   tiny_share: 0.1
-  tasks: 640
-  test_tasks: 400
-  rl_tasks: 512
+  tasks: 512
+  test_tasks: 256
+  rl_tasks: 384
   families: [pointwise, reduction, softmax, scan, norm, pool, loss, matmul, linear, linear, conv, conv, conv,
              branches, transformer, conv_block, decoder]
   # Not the decoder's: its answers have no schedule to choose, and a whole batch would wait for one of them to compile.
@@ -34,7 +34,7 @@ pretrain:
     size_shares: {huge: 0.45}
     families: [pointwise, reduction, softmax, scan, norm, pool, loss, matmul, linear, linear, linear, conv, conv, conv, conv,
                conv, branches, branches, transformer, transformer, conv_block, decoder, decoder, decoder]
-  judged_sample: 600
+  judged_sample: 300
   allow_unchecked: true # So that a CPU can judge the sample: it runs the tiny pairs, and compiles the others.
   examples: 4000
   max_steps: 60000
@@ -42,7 +42,7 @@ pretrain:
   per_device_train_batch_size: 32
   gradient_accumulation_steps: 2
   block_batches: 16
-  repeats: 2 # 14 cores draw about half the tokens that the GPU can take.
+  repeats: 3 # 14 cores draw about a third of the tokens that the GPU can take.
   dataloader_num_workers: 14
   compile_layers: true
   logging_nan_inf_filter: false # It would wait for the GPU in every step.
