@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 import shutil
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -22,6 +24,8 @@ from kernelloop.policy.prompt import graph_prompt, style_of_prompt
 from kernelloop.sandbox.service import running
 from kernelloop.sft import stream as pretraining
 from kernelloop.sft.stream import StreamBatches, even_batches
+from kernelloop.tasks import decoder
+from kernelloop.tasks.decoder.config import DENSE
 from kernelloop.tasks.synthesis.splits import draw_tasks
 from kernelloop.training.card import card_files
 from kernelloop.training.card_scores import scores
@@ -200,3 +204,10 @@ def test_a_graph_prompt_has_no_detach_and_no_endless_slice(judge, double):
     task = Task("noisy", double.task.source.replace("x * 2.0", "x.detach()[:, 1:] * torch.arange(15)"))
     prompt = graph_prompt(judge.graph(task), policy="library", target=judge.target)[0]["content"]
     assert "slice(x0, dim=1, start=1): float32[4, 15]" in prompt and "detach" not in prompt
+
+
+@pytest.mark.slow
+def test_a_stack_of_40_layers_folds_into_one_loop(judge):
+    spec = decoder.Spec("stack", replace(DENSE[0].tiny(), layers=40), context=24, dtype="float32")
+    prompt = graph_prompt(judge.graph(spec.task), policy="library", target=judge.target)[0]["content"]
+    assert re.findall(r"for i in range\((\d+)\)", prompt) == ["40"]

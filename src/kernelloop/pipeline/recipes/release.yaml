@@ -4,7 +4,7 @@ model: {layers: 9, width: 384, heads: 6, context: 16384, vocabulary: 5120, line_
 
 judge:
   device: cuda
-  timeout: 30
+  timeout: 60 # A looped answer takes up to 15 s of an idle core to compile.
 
 curate:
   prompt_style: graph
