@@ -25,7 +25,7 @@ def looped_sameness() -> str:
     return (
         "Its looped answers imitate one kernel, printed for each architecture, which reads its sizes at run time. "
         f"Of the reference answers to the {len(answers)} stacks of layers in `decoder` and `decoder-wide`, "
-        f"{len(set(answers))} are distinct, and on average {share:.0%} of an answer's lines stand in every one of them. "
+        f"{len(set(answers))} are distinct, and on average {share:.0%} of an answer's lines stand in them all. "
         "Its answers to decoder tasks take the constructor arguments and weight names of those suites, which it has "
         "learned by the kind of graph: they do not fit the same graph in a module that is written otherwise."
     )
