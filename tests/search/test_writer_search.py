@@ -106,6 +106,13 @@ def test_a_method_that_is_slower_at_first_is_tuned_too(clock):
     assert found.verdict.time_ms < 0.51
 
 
+def test_a_deep_model_changes_the_method_of_all_its_layers_at_once(clock):
+    layers = "torch.nn.Sequential(*(torch.nn.Conv2d(32 * n, 32 * n + 32, 1) for n in range(1, 9)))"
+    deep = Task("deep", layer(32).source.replace("torch.nn.Conv2d(32, 64, 3)", layers))
+    (found,) = tune([deep], clock(lambda unit: 0.5 if unit.choice.method == "library" else 1.0), 5)
+    assert {choice.method for name, choice in found.candidate.schedule.items() if "conv" in name} == {"library"}
+
+
 def test_a_gain_within_the_clocks_noise_leaves_the_first_choice(clock):
     (found,) = tune([TASK], clock(likes(1, is_product, fast=0.99)), 8)
     assert (found.candidate.sample, found.candidate.parent, found.verdicts) == (0, None, 8)

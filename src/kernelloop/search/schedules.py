@@ -1,11 +1,13 @@
 """Which schedules to try next, from the verdicts on those so far.
 
 A new schedule is a good one with one unit changed. Methods come before tiles, and a unit gets tries in proportion to
-its share of the profile. Changes that each gained are then tried together.
+its share of the profile. A deep model first changes the method of many units at once. Changes that each gained are
+then tried together.
 """
 
 import heapq
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
@@ -22,6 +24,9 @@ RIVALS_TURN = 3
 """It gets one try in so many."""
 NEGLIGIBLE = 0.02
 """A unit with less than this share of the time is left as it is."""
+MANY_UNITS = 4
+"""With so many units of a kind, a change to one of them hardly shows in the time."""
+SWEEPS = 3
 
 
 class Proposal(NamedTuple):
@@ -46,6 +51,7 @@ def proposals(compiler: Compiler, history: Sequence[Scored]) -> Iterator[Proposa
         return
     best = correct[0]
     yield _combined(best, history)
+    yield from _sweeps(compiler, history[0][0])
     methods = _methods(best[0])
     rivals = (pair for pair in correct if _methods(pair[0]) != methods and _time(pair) <= RIVAL * _time(best))
     rival = next(rivals, None)
@@ -79,6 +85,22 @@ def _combined(best: Scored, history: Sequence[Scored]) -> Proposal:
                 if schedule.get(name) == before:
                     schedule[name] = child[0].schedule.get(name, before)
     return Proposal(schedule, best[0])
+
+
+def _sweeps(compiler: Compiler, base: Candidate) -> Iterator[Proposal]:
+    """One method for all the products of a kind that can take it. Those that the compiler ranks highest go first."""
+    units = [unit for unit in compiler.units(base.schedule) if ("fused", "") in map(_method, unit.alternatives)]
+    counts = Counter(unit.kind for unit in units)
+    sweeps: dict[tuple[str, ...], Schedule] = defaultdict(dict)
+    merit: dict[tuple[str, ...], float] = defaultdict(float)
+    for unit in (unit for unit in units if counts[unit.kind] >= MANY_UNITS):
+        for rank, choice in enumerate(unit.alternatives, 1):
+            key = unit.kind, *_method(choice)
+            if _method(choice) != _method(unit.choice) and unit.name not in sweeps[key]:
+                sweeps[key][unit.name] = choice
+                merit[key] += 1 / rank
+    for key in sorted(merit, key=lambda key: -merit[key])[:SWEEPS]:
+        yield Proposal(base.schedule | sweeps[key], base)
 
 
 def _changes(compiler: Compiler, base: Scored, history: Sequence[Scored]) -> Iterator[Proposal]:

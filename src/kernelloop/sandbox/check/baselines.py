@@ -1,7 +1,7 @@
 """Timing the reference, in the ways that an answer is held against it."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,35 +12,83 @@ from kernelloop.sandbox.check.gpu_lock import GpuLock
 from kernelloop.sandbox.check.reference import Reference
 from kernelloop.sandbox.check.timing import repeat, typical
 from kernelloop.sandbox.engines import clock
+from kernelloop.sandbox.engines.base import Tensors
 from kernelloop.sandbox.process.wire import MAX_BLOB
 from kernelloop.sandbox.protocol.jobs import BaselineTime, Variant
+from kernelloop.sandbox.record.tensors import spec_bytes
 from kernelloop.sandbox.types import Baseline, Baselines, Refusal
 
-COPIED_BYTES = 1 << 30
+COPIED_BYTES = LARGE_WEIGHTS = 1 << 30
 INDUCTOR_OPTIONS: dict[str, Any] = {"autotune_local_cache": False}
 """Saved code would keep that cache's path, in one worker's folder, and write to it from another worker's jail."""
 
 
 def time_one(reference: Reference, baseline: Baseline, gpu_lock: GpuLock, graph: bool) -> BaselineTime:
     clock.trim_memory()
-    model: Any = reference.model()
-    inputs = reference.inputs(Variant(seed=secret()))
-    if baseline == "compile":
-        model = compiled(model)
-
-    def work() -> None:
-        reference.forward(model, inputs)
-
+    variant = Variant(seed=secret())
     with tolerance.libraries(reference.info.trace.precision, reference.as_kernelbench):
-        # A job that is alone is large, and would leave its tensors in the way of the next.
-        with gpu_lock.away() if baseline == "compile" and not gpu_lock.is_alone else contextlib.nullcontext():
-            work()
+        if baseline == "compile":
+            model, inputs = compile_aside(reference, variant, gpu_lock)
+        else:
+            model, inputs = reference.model(), reference.inputs(variant)
+            reference.forward(model, inputs)
+
+        def work() -> None:
+            reference.forward(model, inputs)
+
         graphed = graph and not waits_for_host(work)
         clock.trim_memory()
         call = clock.TimedGraph(work).time if graphed else lambda: clock.wall(work)
         with gpu_lock.alone():
             times = repeat(call, reference.as_kernelbench)
     return BaselineTime(milliseconds=typical(times, reference.as_kernelbench), graphed=graphed)
+
+
+def compile_aside(reference: Reference, variant: Variant, gpu_lock: GpuLock) -> tuple[Any, Tensors]:
+    """The compiled model after its first call, and its inputs. Others have the GPU while the host compiles.
+
+    That call is made alone, since Inductor times its kernels in it. A job that needs the whole GPU would be in the way
+    of the next such job, so its inputs give up their memory meanwhile. With large weights it keeps the GPU.
+    """
+    large, model = gpu_lock.is_alone, reference.model()
+    stays = large and sum(map(spec_bytes, reference.info.trace.weights.values())) > LARGE_WEIGHTS
+    with contextlib.nullcontext() if stays else gpu_lock.away():
+        model = compiled(model)
+    inputs, compiling = reference.inputs(variant), contextlib.ExitStack()
+
+    def leave(_: object) -> None:
+        nonlocal stays
+        if stays:
+            return
+        if large:
+            compiling.enter_context(_emptied(inputs, lambda: reference.inputs(variant)))
+            stays = True  # After a graph break, the tensors between the graphs hold memory too.
+        compiling.enter_context(gpu_lock.away())
+
+    torch._dynamo.on_compile_start(leave)
+    torch._dynamo.on_compile_end(lambda _: compiling.close())
+    try:
+        with gpu_lock.alone():
+            reference.forward(model, inputs)
+    finally:
+        torch._dynamo.callback_handler.clear()
+    return model, inputs
+
+
+@contextlib.contextmanager
+def _emptied(tensors: Tensors, again: Callable[[], Tensors]) -> Iterator[None]:
+    """Within this they have their shapes and strides, but no memory. `again` gives their values anew."""
+    sizes = {name: tensor.untyped_storage().nbytes() for name, tensor in tensors.items()}
+    sizes = {name: size for name, size in sizes.items() if tensors[name].untyped_storage().resizable()}
+    for name in sizes:
+        tensors[name].untyped_storage().resize_(0)
+    torch.cuda.empty_cache()
+    try:
+        yield
+    finally:
+        values = again()
+        for name, size in sizes.items():
+            tensors[name].untyped_storage().resize_(size).copy_(values.pop(name).untyped_storage())
 
 
 def compiled(model: Any) -> Any:

@@ -105,6 +105,7 @@ class Worker:
         self._replying = threading.Lock()
         if self.gpu:
             torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
+            clock.share_memory(self.settings.workers_per_gpu)
             if self.settings.gpu_memory_gb:
                 torch.cuda.set_per_process_memory_fraction(
                     min(self.settings.gpu_memory_gb * 1e9 / self.target.memory, 1)

@@ -11,7 +11,9 @@ from torch import Tensor
 from kernelloop.sandbox.engines.driver import checked, cuda
 
 T = TypeVar("T")
-KEPT_MEMORY = 2 << 30
+KEPT_MEMORY, KEPT_BY_ALL = 2 << 30, 12 << 30
+"""Cached memory that a worker may keep between jobs, and that all of a GPU's may."""
+_kept = KEPT_MEMORY
 
 
 @functools.cache
@@ -93,9 +95,15 @@ def memory(kind: Literal["reserved", "allocated"]) -> int:
     return int(torch.cuda.memory_stats_as_nested_dict()[f"{kind}_bytes"]["all"]["current"])
 
 
+def share_memory(workers: int) -> None:
+    """So that more workers leave a large task no less room."""
+    global _kept
+    _kept = min(KEPT_MEMORY, KEPT_BY_ALL // workers)
+
+
 def trim_memory() -> None:
     """Hand back cached memory once there is much of it: graphs, other tensors and other workers cannot share it."""
-    if memory("reserved") > KEPT_MEMORY:
+    if memory("reserved") > _kept:
         _anchor.cache_clear()
         torch.cuda.empty_cache()
 
