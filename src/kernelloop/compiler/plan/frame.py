@@ -7,7 +7,7 @@ from kernelloop.compiler.ir import access, ops
 from kernelloop.compiler.ir.access import InRange, Read
 from kernelloop.compiler.ir.index import ZERO, Atom, Index, Indices, Mod, Var, offset, unflatten, vars_of, volume
 from kernelloop.compiler.ir.tensor import Tensor
-from kernelloop.compiler.plan.products import box_of
+from kernelloop.compiler.plan.products import box_of, extents
 from kernelloop.compiler.plan.strides import Strides
 from kernelloop.compiler.plan.survey import CannotFuse, Survey
 from kernelloop.compiler.schedule import cdiv
@@ -21,6 +21,8 @@ MIN_WHOLE = 32
 MAX_PADDING = 1.5
 LARGE_IMAGE = 2048
 """From this many pixels on, tiles stay inside one image: little is wasted, and offsets stay small."""
+FEW_RESULTS, LONG_CHAIN = 64 * 64 * 64, 2048
+"""With too few results to fill the GPU, a pool is not fused if each would wait for this many terms in turn."""
 
 
 @dataclass
@@ -140,6 +142,9 @@ def _around_products(survey: Survey) -> list[list[Var]]:
         if m & n or found[-1] != found[0] or not (alone or len(survey.products) == 1):
             raise CannotFuse(product)
     rows, columns = found[0]
+    chain = volume(survey.loops) * extents(first).k
+    if survey.loops and chain >= LONG_CHAIN and volume([*free, *survey.phases]) < FEW_RESULTS:
+        raise CannotFuse(first)
     if survey.across:
         reduction, count = survey.reductions[0].tensor, volume(survey.across)
         length = getattr(reduction.op, "chunk", 0) or count
@@ -216,7 +221,11 @@ def _around_memory(survey: Survey, places: list[Index], phases: list[Var]) -> li
     if not isinstance(survey.root.op, ops.Scatter):
         kept = _outermost_first(kept, places[0])
     if survey.across:
-        nearest = _innermost([*kept, *survey.across], places[0])
+        every = [*kept, *survey.across]
+        nearest = _innermost(every, places[0])
+        turned = (place for place in places if place.vars >= set(every) and _innermost(every, place) in kept)
+        if nearest not in kept:  # The tile's other axis can then follow a tensor that lies the other way.
+            kept = _outermost_first(kept, next(turned, places[0]))
         return [group for group in ([survey.across, kept] if nearest in kept else [kept, survey.across]) if group]
     while len(kept) > 1 and volume(kept) >= INT32_LIMIT:
         kept = kept[1:]

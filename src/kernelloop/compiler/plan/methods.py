@@ -96,7 +96,8 @@ class Methods:
         a, b = matmul.args
         copies = sum(arg.numel for arg in matmul.args if not self._strides.is_strided(arg))
         fits = copies <= 2 * (a.base.numel + b.base.numel) and a.dtype == b.dtype == matmul.dtype
-        around = Surroundings(self._left.get("matmul", 0) >= 1 and fits)
+        unpacked = sum(arg.numel for arg, axis in ((a, -1), (b, -2)) if self._strides(arg)[axis] != 1)
+        around = Surroundings(self._left.get("matmul", 0) >= 1 and fits, unpacked=unpacked)
         unit = self._choose("matmul", matmul, around, products.matmul_options(matmul, around))
         choice, name = unit.choice, unit.name
         if choice.method == "direct":
@@ -153,17 +154,25 @@ def _tails(computation: Computation) -> dict[tuple[object, ...], dict[str, Any]]
     """For each convolution, what its `Surroundings` say of its tail. Equal ones share that."""
     sources: dict[Tensor, set[tuple[object, ...]]] = defaultdict(set)
     found: dict[tuple[object, ...], dict[str, Any]] = defaultdict(dict)
+    sizes: dict[tuple[object, ...], int] = {}
     for tensor in computation.tensors():
         op, is_pool = tensor.op, isinstance(tensor.op, ops.Reduce) and tensor.op.serial
         if isinstance(op, ops.Conv):
-            sources[tensor] = {_identity(tensor)}
+            sources[tensor], sizes[_identity(tensor)] = {_identity(tensor)}, tensor.numel
         elif isinstance(op, ops.Map | ops.Reindex) or is_pool:
             sources[tensor] = set().union(*(sources[arg] for arg in tensor.args if arg.numel >= tensor.numel))
+        if isinstance(op, ops.Map):
+            whole = [arg for arg in tensor.args if arg.base.numel >= tensor.numel]
+            for key in (key for key in sources[tensor] if any(key not in sources[arg] for arg in whole)):
+                found[key]["joins"] = True
         if isinstance(op, ops.Reduce):
             terms = tensor.args[0].numel // tensor.numel
-            for tail in (found[key] for key in sources[tensor.args[0]]):
+            for key in sources[tensor.args[0]]:
+                tail = found[key]
                 if is_pool:
                     tail["pool"] = max(tail.get("pool", 1), terms)
+                    if tensor.args[0].numel <= sizes[key]:  # Windows that overlap read it from memory.
+                        tail["shrinks"] = max(tail.get("shrinks", 1), sizes[key] // tensor.numel)
                 elif op.dims == (1,):
                     tail["reduces_channels"] = True
                 elif terms > 256:

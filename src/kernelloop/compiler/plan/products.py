@@ -11,10 +11,14 @@ from kernelloop.compiler.schedule import KernelSchedule, cdiv, power_of_two
 
 SHARED_MEMORY = 200_000
 MULTIPROCESSORS = 132
+TWO_WAVES = 240
+"""Programs that give nearly every multiprocessor two."""
 MAX_FUSED_DEPTH = 1200
 """With more terms for each result, the library's faster arithmetic outweighs a pass over memory for the tail."""
 LONGEST_SUM = 1 << 16
 """Tensor cores round towards zero as they add, which a longer sum shows."""
+WORTH_A_COPY = 2000
+"""Operations of a product for each element that is packed first. With fewer, the copy adds half to its time."""
 DIRECT = KernelSchedule(method="direct")
 UNFOLDED = KernelSchedule(method="unfolded")
 LIBRARY = KernelSchedule(method="library")
@@ -50,6 +54,12 @@ class Surroundings(NamedTuple):
     """The taps of the pools in its tail."""
     reduces_channels: bool = False
     reduces_pixels: bool = False
+    shrinks: int = 1
+    """How many of its results the pools make one of. A program computes them all, so there are that many fewer."""
+    joins: bool = False
+    """Whether its tail takes a second tensor of its size, as a residual connection does."""
+    unpacked: int = 0
+    """The elements of a matmul's operands that do not lie along the summed axis."""
 
 
 def extents(product: Tensor) -> Extents:
@@ -80,7 +90,7 @@ def conv_options(conv: Tensor, around: Surroundings) -> list[KernelSchedule]:
     if size.k >= 8 * max(size.m, size.n, 512) and op.groups == 1 and not op.transposed:
         # A weight's gradient has few results, and a filter as large as an image.
         return [UNFOLDED, *library, *fused] if taps >= 128 else [*library, *fused[:2], UNFOLDED, *fused[2:]]
-    idle = _programs(fused[0], size) < MULTIPROCESSORS // 2 and size.k >= 1024
+    idle = _programs(fused[0], size, around.shrinks) < MULTIPROCESSORS // 2 and size.k >= 1024
     if idle or (size.k > MAX_FUSED_DEPTH and not (op.transposed and max(op.stride) > 1)):
         return library + fused
     return [*fused[:2], *library, *fused[2:]]
@@ -91,7 +101,8 @@ def _few_channels(conv: Tensor, op: ops.Conv, around: Surroundings) -> list[Kern
     size = extents(conv)
     # Triton gives a load the layout of a store of the same shape, which would scatter the lanes of a patch.
     depth = 32 if size.n <= 16 else 16
-    pixels = 64 if around.pool >= 9 and size.n >= 64 else 128
+    few = around.shrinks > 1 and size.batch * size.m // around.shrinks < 128 * TWO_WAVES
+    pixels = 64 if few or (around.pool >= 9 and size.n >= 64) else 128
     tiles: list[Tile] = [(pixels, 64, depth, 4, 1), (256, 64, depth, 4, 1), (192 - pixels, 64, depth, 4, 1)]
     tiles += [(128, 64, 48 - depth, 4, 1), (128, 64, depth, 4, 3)]
     kinds = [("fused", ""), ("swapped", ""), ("swapped", "channels_last"), ("fused", "channels_last")]
@@ -111,6 +122,8 @@ def _many_channels(conv: Tensor, op: ops.Conv, around: Surroundings) -> list[Ker
     tiles: list[Tile] = [(128, 128, depth, 4, 3), large, (64, 64, depth, 4, 3), (256, 128, depth, 4, 3)]
     if not (strided or around.normalised) if size.n <= 64 else around.reduces_channels and around.pool == 1:
         tiles[:2] = large, tiles[0]
+    # With a short sum the tail sets the pace, and two large tiles in it would spill registers.
+    tiles.insert(0 if around.joins and size.k <= 8 * depth else 2, (128, 64, depth, 4, 3))
     lengths = [cdiv(length, s) for length, s in zip(conv.shape[2:], op.stride, strict=True)][-2:]
     boxed = around.pool == 1 and not around.reduces_pixels and (op.transposed or max(op.stride) == 1)
     boxed = boxed and channels % depth == 0 and box_of(lengths, tiles[0][0] // (2 if strided else 1), 1.1) is not None
@@ -122,10 +135,13 @@ def _many_channels(conv: Tensor, op: ops.Conv, around: Surroundings) -> list[Ker
     if boxed and size.flops > 1e9 and (size.n <= 64 or (around.reduces_channels and not strided)):
         methods = ["tma_swapped", "tma", "fused", "swapped"] if strided else ["tma", "tma_swapped", "fused", "swapped"]
     found = [_fitted(method, "channels_last", tile, size, conv.dtype) for tile in tiles for method in methods]
-    found.sort(key=lambda option: -min(_programs(option, size), 2 * MULTIPROCESSORS))
+    found.sort(key=lambda option: -min(_programs(option, size, around.shrinks), TWO_WAVES))
     as_it_lies = [_fitted(method, "", (128, 128, depth, 4, 3), size, conv.dtype) for method in ("fused", "swapped")]
-    if math.prod(conv.args[1].shape[2:]) == 1 and not around.channels_last and _programs(as_it_lies[0], size) > 1024:
-        return as_it_lies + found
+    reads = math.prod(conv.args[1].shape[2:])  # Of each element. Where they are few, the copy is much of the time.
+    if isinstance(conv.args[0].base.op, ops.Source) and not op.transposed:
+        reads = cdiv(reads, math.prod(op.stride))
+    if reads <= 3 and not around.channels_last and _programs(as_it_lies[0], size) > 1024:
+        return as_it_lies + found if reads == 1 else [found[0], *as_it_lies, *found[1:]]
     return [*found[:8], *as_it_lies, *found[8:]]
 
 
@@ -152,7 +168,8 @@ def matmul_options(matmul: Tensor, around: Surroundings) -> list[KernelSchedule]
     methods = ["tma", "fused"] if size.k % depth == 0 and size.flops > 1e9 and size.m > 128 else ["fused"]
     ordered = [tiles[1], tiles[0], *tiles[2:]] if size.k <= 8 * depth else tiles
     own = [_fitted(method, layout, tile, size, dtype) for tile in ordered for method in methods]
-    own += [_fitted(method, "", tiles[1], size, dtype) for method in ("fused", "swapped")]
+    as_they_lie = [_fitted(method, "", tiles[1], size, dtype) for method in (*methods, "swapped")]
+    own = as_they_lie + own if layout and size.flops < WORTH_A_COPY * around.unpacked else own + as_they_lie
     own.sort(key=lambda option: -min(_programs(option, size), MULTIPROCESSORS - 4))
     split = []
     for tile, method, waves in itertools.product((tiles[1], tiles[-2]), ("fused", "swapped"), (2, 1)):
@@ -190,6 +207,7 @@ def _fitted(method: str, layout: str, tile: Tile, size: Extents, dtype: str) -> 
     m, n, k, warps, stages = tile
     m, n, k = _clipped(m, size.m), _clipped(n, size.n), _clipped(k, size.k)
     warps = 4 if m * n <= 64 * 64 else warps
+    stages = min(stages, max(2, cdiv(size.k, k)))  # More would only take shared memory from other programs.
     stages = max(1, min(stages, SHARED_MEMORY // ((m + n) * k * ITEM_SIZE[dtype])))
     return KernelSchedule(method=method, layout=layout, tiles=(m, n, k), warps=warps, stages=stages)
 
@@ -198,5 +216,5 @@ def _clipped(block: int, size: int) -> int:
     return max(16, min(block, power_of_two(size)))
 
 
-def _programs(option: KernelSchedule, size: Extents) -> int:
-    return size.batch * cdiv(size.m, option.tiles[0]) * cdiv(size.n, option.tiles[1])
+def _programs(option: KernelSchedule, size: Extents, shrinks: int = 1) -> int:
+    return size.batch * cdiv(size.m, shrinks * option.tiles[0]) * cdiv(size.n, option.tiles[1])
