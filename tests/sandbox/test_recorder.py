@@ -26,7 +26,7 @@ from kernelloop.sandbox.engines.launchers import Interpreter
 from kernelloop.sandbox.engines.replay import Replay
 from kernelloop.sandbox.protocol.jobs import Assignment, Calibration, Target
 from kernelloop.sandbox.protocol.plan import Plan
-from kernelloop.sandbox.record import calls, compiling, meta, recorder, survival, tracer
+from kernelloop.sandbox.record import calls, compiling, meta, recorder, repeats, survival, tracer
 from kernelloop.sandbox.record.tape import Tape
 from kernelloop.sandbox.types import Refusal
 
@@ -355,6 +355,22 @@ def test_repeated_ops_keep_their_own_tensors_and_arguments(record):
     assert [(step.tensors[0].offset, repr(step.args[1])) for step in plan.forward[1:]] == [
         (101 * row, repr(fill)) for row, fill in enumerate(fills)
     ]
+
+
+def test_a_repeated_launch_is_noted_as_triton_would_note_it(record, monkeypatch):
+    launches = """
+out = torch.empty_like(x)
+for target in out, out, out[1:], out[4:], x, out.view(torch.int32), out:
+    for count in 16, 16, 1, 16:
+        k[lambda meta: (count, meta["BLOCK"] // 256)](x, target, count, BLOCK=256)
+        k[(count,)](x, target, 16, BLOCK=256)
+return out"""
+    text, asked, run = mapped(RELU_OF_X, after=launches), [], triton.JITFunction.run
+    monkeypatch.setattr(calls, "STEPS_IN_ALL", 2)
+    monkeypatch.setattr(triton.JITFunction, "run", lambda *a, **k: (asked.append(1), run(*a, **k))[1])
+    quick, count = record(RELU, text)[0], len(asked)
+    monkeypatch.setattr(repeats, "TENSORS", set())
+    assert record(RELU, text)[0] == quick and len(asked) - count == 3 * len(quick.launches) > 5 * count
 
 
 def test_a_descriptor_is_passed_in_parts_before_hopper(record, monkeypatch):

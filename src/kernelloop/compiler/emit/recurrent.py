@@ -38,21 +38,22 @@ def step_kernel(name: str, cell: str) -> str:
         "state = tl.load(previous_ptr + row * WIDTH + k[None, :], mask=known, other=0.0)",
         "weights, inside = weight_ptr + col * WIDTH + k[:, None], (col < WIDTH) & (k[:, None] < WIDTH)",
     ]
-    tail = ["place, mask = row * WIDTH + col, (row < BATCH) & (col < WIDTH)"]
-    tail.append(f"given = gates_ptr + row * ({len(gates)} * WIDTH) + col")
+    early = ["place, mask = row * WIDTH + col, (row < BATCH) & (col < WIDTH)"]  # Their latency hides in the loop.
+    early.append(f"given = gates_ptr + row * ({len(gates)} * WIDTH) + col")
     for number, gate in enumerate(gates):
         weights = f"tl.load(weights{shifted(number, 'WIDTH * WIDTH')}, mask=inside, other=0.0)"
         loop.append(f"{gate} = tl.dot(state, {weights}, {gate})")
-        tail.append(f"{gate} += tl.load(bias_ptr{shifted(number, 'WIDTH')} + col, mask=col < WIDTH).to(tl.float32)")
-        tail.append(f"given_{gate} = tl.load(given{shifted(number, 'WIDTH')}, mask=mask).to(tl.float32)")
+        early.append(f"bias_{gate} = tl.load(bias_ptr{shifted(number, 'WIDTH')} + col, mask=col < WIDTH)")
+        early.append(f"given_{gate} = tl.load(given{shifted(number, 'WIDTH')}, mask=mask).to(tl.float32)")
     body = [
         '"""One time step. `gates_ptr` holds the inputs\' share of each gate."""',
         "row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]",
         "col = tl.program_id(0) * COLS + tl.arange(0, COLS)[None, :]",
         *(f"{gate} = tl.zeros((ROWS, COLS), tl.float32)" for gate in gates),
+        *early,
         "for start in range(0, WIDTH, DEPTH):",
         *indented(loop),
-        *tail,
+        *(f"{gate} += bias_{gate}" for gate in gates),
         *CELLS[cell],
         "tl.store(out_ptr + place, hidden, mask=mask)",
     ]

@@ -104,6 +104,8 @@ def _few_channels(conv: Tensor, op: ops.Conv, around: Surroundings) -> list[Kern
     few = around.shrinks > 1 and size.batch * size.m // around.shrinks < 128 * TWO_WAVES
     pixels = 64 if few or (around.pool >= 9 and size.n >= 64) else 128
     tiles: list[Tile] = [(pixels, 64, depth, 4, 1), (256, 64, depth, 4, 1), (192 - pixels, 64, depth, 4, 1)]
+    if size.n > 64:  # Each tile of channels gathers the patches anew, which a long sum spends most of its time on.
+        tiles.insert(0 if size.k > 128 and around.pool == 1 else 2, (128, 128, depth, 4, 1))
     tiles += [(128, 64, 48 - depth, 4, 1), (128, 64, depth, 4, 3)]
     kinds = [("fused", ""), ("swapped", ""), ("swapped", "channels_last"), ("fused", "channels_last")]
     if around.channels_last or (around.normalised and size.n >= 64):
@@ -136,7 +138,8 @@ def _many_channels(conv: Tensor, op: ops.Conv, around: Surroundings) -> list[Ker
         methods = ["tma_swapped", "tma", "fused", "swapped"] if strided else ["tma", "tma_swapped", "fused", "swapped"]
     found = [_fitted(method, "channels_last", tile, size, conv.dtype) for tile in tiles for method in methods]
     found.sort(key=lambda option: -min(_programs(option, size, around.shrinks), TWO_WAVES))
-    as_it_lies = [_fitted(method, "", (128, 128, depth, 4, 3), size, conv.dtype) for method in ("fused", "swapped")]
+    plain: Tile = (128, 64 if around.joins else 128, depth, 4, 3)
+    as_it_lies = [_fitted(method, "", plain, size, conv.dtype) for method in ("fused", "swapped")]
     reads = math.prod(conv.args[1].shape[2:])  # Of each element. Where they are few, the copy is much of the time.
     if isinstance(conv.args[0].base.op, ops.Source) and not op.transposed:
         reads = cdiv(reads, math.prod(op.stride))

@@ -14,7 +14,7 @@ from kernelloop.sandbox.engines.replay import Replay
 from kernelloop.sandbox.interpreter.memory import untouched
 from kernelloop.sandbox.process.wire import Channel
 from kernelloop.sandbox.protocol.jobs import Calibration, Variant
-from kernelloop.sandbox.protocol.plan import Launch, Plan
+from kernelloop.sandbox.protocol.plan import Launch, Plan, Steps
 from kernelloop.sandbox.protocol.sanitizing import ConfirmSuspect, SanitizePlan, SanitizerJob, SanitizerReport
 from kernelloop.sandbox.types import Refusal
 
@@ -76,13 +76,13 @@ def sanitize(job: SanitizePlan, blob: bytes) -> SanitizerReport:
 def _untuned(plan: Plan, number: int) -> Plan:
     """The plan with one configuration for each launch. Tuning would run them all on each other's results."""
     prepare, forward = (
-        tuple(
+        Steps(
             step.model_copy(update={"configs": (step.configs[number % len(step.configs)],)})
             if isinstance(step, Launch)
             else step
             for step in steps
         )
-        for steps in (plan.prepare, plan.forward)
+        for steps in (plan.prepare.entries, plan.forward.entries)
     )
     return plan.model_copy(update={"prepare": prepare, "forward": forward})
 

@@ -3,7 +3,9 @@
 It comes from the answer's own process, so it is hostile input: every size is bounded and every reference checked.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -187,63 +189,86 @@ Repeat = Annotated[tuple[Size, ...], Field(min_length=1)]
 """An earlier step again: that step's place, then a storage and an offset for each of its tensors."""
 
 
-def _unpack(entries: Sequence[Call | Launch | Repeat]) -> tuple[Call | Launch, ...]:
-    steps: list[Call | Launch] = []
-    views: dict[tuple[Any, ...], View] = {}
-    for entry in entries:
-        if isinstance(entry, tuple):
-            _require(entry[0] < len(steps), "a repeat names no earlier step")
-            first, moved = steps[entry[0]], []
-            for view, storage, offset in zip(first.tensors, entry[1::2], entry[2::2], strict=True):
-                key = (storage, offset, view.dtype, view.shape, view.stride)
-                if key not in views:
-                    views[key] = View(
-                        storage=storage, dtype=view.dtype, offset=offset, shape=view.shape, stride=view.stride
-                    )
-                moved.append(views[key])
-            steps.append(first.model_copy(update={"tensors": tuple(moved)}))
-        else:
+class Steps(Sequence[Call | Launch]):
+    """Steps with their repeats packed, as they travel. They are unpacked when they are first read.
+
+    An RNN has a hundred thousand, and the judge's own process needs only `forms`.
+    """
+
+    def __init__(self, entries: Iterable[Call | Launch | Repeat]) -> None:
+        self.entries = tuple(entries)
+        self.forms: list[Call | Launch] = []
+        """For each step, the one that it equals but for its tensors' storages and offsets."""
+        for entry in self.entries:
+            if isinstance(entry, tuple):
+                _require(entry[0] < len(self.forms), "a repeat names no earlier step")
+                _require(len(entry) == 1 + 2 * len(self.forms[entry[0]].tensors), "a repeat has other tensors")
+            self.forms.append(self.forms[entry[0]] if isinstance(entry, tuple) else entry)
+
+    @functools.cached_property
+    def _unpacked(self) -> list[Call | Launch]:
+        steps, view = [], functools.cache(View)
+        for form, entry in zip(self.forms, self.entries, strict=True):
+            if isinstance(entry, tuple):
+                places = zip(form.tensors, entry[1::2], entry[2::2], strict=True)
+                moved = (
+                    view(storage=storage, dtype=like.dtype, offset=offset, shape=like.shape, stride=like.stride)
+                    for like, storage, offset in places
+                )
+                entry = form.model_copy(update={"tensors": tuple(moved)})
             steps.append(entry)
-    return tuple(steps)
+        return steps
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __iter__(self) -> Iterator[Call | Launch]:
+        return iter(self._unpacked)
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._unpacked[place]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Steps) and self.entries == other.entries
 
 
-def _pack(steps: Sequence[Call | Launch]) -> list[Any]:
-    entries: list[Any] = []
-    firsts: dict[tuple[Any, ...], int] = {}
-    for place, step in enumerate(steps):
-        key = (step.form(), *[(view.dtype, view.shape, view.stride) for view in step.tensors])
-        if firsts.setdefault(key, place) == place:
-            entries.append(step)
-        else:
-            entries.append([firsts[key], *[number for view in step.tensors for number in (view.storage, view.offset)]])
-    return entries
+def _storages(entries: Sequence[Storage | int]) -> tuple[Storage, ...]:
+    scratch = functools.cache(lambda nbytes: Storage(nbytes=nbytes, role="scratch"))
+    return tuple(scratch(entry) if isinstance(entry, int) else entry for entry in entries)
 
 
-Entry = Annotated[Repeat | AnyStep, Field(union_mode="left_to_right")]
-Entries = Annotated[tuple[Entry, ...], Field(max_length=MAX_STEPS)]
-Steps = Annotated[
-    tuple[Call | Launch, ...],
-    GetPydanticSchema(lambda _, handler: handler.generate_schema(Entries)),
-    AfterValidator(_unpack),
-    PlainSerializer(_pack),
+def _travels_as(entry: Any, most: int) -> GetPydanticSchema:
+    entries = Annotated[tuple[Annotated[entry, Field(union_mode="left_to_right")], ...], Field(max_length=most)]  # type: ignore[valid-type]
+    return GetPydanticSchema(lambda _, handler: handler.generate_schema(entries))
+
+
+PackedSteps = Annotated[
+    Steps, _travels_as(Repeat | AnyStep, MAX_STEPS), AfterValidator(Steps), PlainSerializer(lambda steps: steps.entries)
 ]
-"""Steps travel with their repeats packed, so that a long plan is small and quick to check."""
+PackedStorages = Annotated[
+    tuple[Storage, ...],
+    _travels_as(Size | Storage, 4 * MAX_STEPS),
+    AfterValidator(_storages),
+    PlainSerializer(lambda storages: [each.nbytes if each.role == "scratch" else each for each in storages]),
+]
+"""A scratch storage travels as its size."""
 
 
 class Plan(Record):
     """An answer's storages and kernels, and the steps that use them."""
 
     version: Literal[1] = 1
-    storages: Annotated[tuple[Storage, ...], Field(max_length=4 * MAX_STEPS)]
+    storages: PackedStorages
     kernels: Annotated[tuple[Kernel, ...], Field(max_length=MAX_KERNELS)]
-    prepare: Steps
+    prepare: PackedSteps
     """Runs once for each set of weights, and never sees an input."""
-    forward: Steps
+    forward: PackedSteps
     outputs: Annotated[tuple[View, ...], Field(max_length=1024)]
 
     @property
     def launches(self) -> list[Launch]:
-        return [step for step in self.forward if isinstance(step, Launch) and 0 not in step.configs[0].grid]
+        """The form of each."""
+        return [step for step in self.forward.forms if isinstance(step, Launch) and 0 not in step.configs[0].grid]
 
     def spans(self) -> list[Span]:
         spans = [storage.data for storage in self.storages if storage.data]
@@ -257,26 +282,47 @@ class Plan(Record):
                 == (storage.nbytes if storage.role == "constant" else None),
                 "a constant lacks its data",
             )
-        steps = (*self.prepare, *self.forward)
-        for view in (*self.outputs, *{id(view): view for step in steps for view in step.tensors}.values()):
-            _require(view.dtype in ITEM_SIZE and len(view.shape) == len(view.stride), "a view is malformed")
-            _require(view.storage < len(self.storages), "a view names no storage")
-            _require(view.end() <= self.storages[view.storage].nbytes, "a view reaches beyond its storage")
-        for step in {step.form(): step for step in steps}.values():
-            for ref in step.refs():
-                _require(
-                    not isinstance(ref, TensorArg) or ref.tensor < len(step.tensors), "an argument names no tensor"
-                )
-                _require(not isinstance(ref, Symbol) or ref.symbol in SYMBOLS, "an argument is an unknown symbol")
-            if isinstance(step, Launch):
-                _require(all(config.kernel < len(self.kernels) for config in step.configs), "a launch names no kernel")
-        for step in steps:
-            if isinstance(step, Call):
-                roles = {self.storages[step.tensors[ref.tensor].storage].role for ref in step.results if ref}
-                _require(roles <= {"scratch", "kept"}, "a result is not in new storage")
-        for view in (view for step in self.prepare for view in step.tensors):
-            _require(self.storages[view.storage].role != "input", "preparation uses an input")
+        for view in self.outputs:
+            self._check_places([_reach(view)], [view.storage], [view.offset])
+        for steps in self.prepare, self.forward:
+            reaches, results = {}, {}
+            for form, entry in zip(steps.forms, steps.entries, strict=True):
+                if isinstance(entry, tuple):
+                    numbers, offsets = entry[1::2], entry[2::2]
+                else:
+                    self._check_form(form)
+                    reaches[id(form)] = [*map(_reach, form.tensors)]
+                    results[id(form)] = {ref.tensor for ref in form.results if ref} if isinstance(form, Call) else ()
+                    numbers, offsets = (tuple(map(attrgetter(name), form.tensors)) for name in ("storage", "offset"))
+                self._check_places(reaches[id(form)], numbers, offsets)
+                for place in results[id(form)]:
+                    role = self.storages[numbers[place]].role
+                    _require(role in ("scratch", "kept"), "a result is not in new storage")
+                if steps is self.prepare:
+                    _require(all(self.storages[each].role != "input" for each in numbers), "preparation uses an input")
         return self
+
+    def _check_form(self, step: Call | Launch) -> None:
+        for ref in step.refs():
+            _require(not isinstance(ref, TensorArg) or ref.tensor < len(step.tensors), "an argument names no tensor")
+            _require(not isinstance(ref, Symbol) or ref.symbol in SYMBOLS, "an argument is an unknown symbol")
+        if isinstance(step, Launch):
+            _require(all(config.kernel < len(self.kernels) for config in step.configs), "a launch names no kernel")
+
+    def _check_places(self, reaches: list[tuple[int, int]], numbers: Sequence[int], offsets: Sequence[int]) -> None:
+        storages = self.storages
+        for (start, step), number, offset in zip(reaches, numbers, offsets, strict=True):
+            if number >= len(storages):
+                raise ValueError("a view names no storage")
+            if start + step * offset > storages[number].nbytes:
+                raise ValueError("a view reaches beyond its storage")
+
+
+def _reach(view: View) -> tuple[int, int]:
+    """Where a view of this layout ends with no offset, and how many bytes each element of offset adds."""
+    _require(view.dtype in ITEM_SIZE and len(view.shape) == len(view.stride), "a view is malformed")
+    step = 0 if 0 in view.shape else ITEM_SIZE[view.dtype]
+    return view.end() - step * view.offset, step
 
 
 def _require(condition: bool, problem: str) -> None:

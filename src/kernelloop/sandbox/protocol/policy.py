@@ -15,9 +15,9 @@ ONLY_COPIES = "the answer's kernels only copy what PyTorch computed"
 
 def inspect(plan: Plan, trace: Trace, policy: Policy) -> None:
     """Refuse a plan that breaks the policy, or that holds an op from outside the list."""
-    calls = [(step.op, step.line) for step in plan.forward if isinstance(step, Call)]
+    calls = [(step.op, step.line) for step in plan.forward.forms if isinstance(step, Call)]
     check_calls(calls, len(plan.launches), trace, policy)
-    for step in (*plan.prepare, *plan.forward):
+    for step in (*plan.prepare.entries, *plan.forward.entries):
         if isinstance(step, Call) and kind_of(step.op) is None:
             message = f"{_where(step.op, step.line)} cannot be replayed; the `live` engine can run it"
             raise Refusal(Status.UNSUPPORTED, message)

@@ -34,7 +34,7 @@ def dot_types(ir: str) -> set[str]:
 
 def products_of(plan: Plan, blob: bytes) -> Iterator[Product]:
     dots = [dot_types(kernel.ir.of(blob).decode(errors="replace")) for kernel in plan.kernels]
-    for step in {step.form(): step for step in (*plan.prepare, *plan.forward)}.values():
+    for step in {id(form): form for form in (*plan.prepare.forms, *plan.forward.forms)}.values():
         if not isinstance(step, Call):
             for number in {config.kernel for config in step.configs}:
                 yield from (

@@ -85,7 +85,7 @@ def assemble(
             needed.update(storages_of(step.views))
             kept.append(step)
 
-    def storage(number: int) -> Storage:
+    def storage(number: int) -> Storage | int:
         nbytes = tape.storages[number].nbytes()
         if number in call.inputs:
             return Storage(nbytes=nbytes, role="input", name=call.inputs[number])
@@ -93,15 +93,17 @@ def assemble(
             return Storage(nbytes=nbytes, role="weight", name=weights[number])
         if number in tape.constants:
             return Storage(nbytes=nbytes, role="constant", data=tape.constants[number])
-        return Storage(nbytes=nbytes, role="kept" if number in used and number < call.first_new else "scratch")
+        return Storage(nbytes=nbytes, role="kept") if number in used and number < call.first_new else nbytes
 
     numbers = {old: new for new, old in enumerate(sorted(needed | set(call.inputs)))}
-    return Plan(
-        storages=tuple(map(storage, numbers)),
-        kernels=tuple(kernels),
-        prepare=_packed(reversed(kept), numbers),
-        forward=_packed(call.steps, numbers),
-        outputs=_views(call.outputs, numbers),
+    return Plan.model_validate(
+        {
+            "storages": tuple(map(storage, numbers)),
+            "kernels": tuple(kernels),
+            "prepare": _packed(reversed(kept), numbers),
+            "forward": _packed(call.steps, numbers),
+            "outputs": _views(call.outputs, numbers),
+        }
     )
 
 

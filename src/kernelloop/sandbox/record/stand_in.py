@@ -23,7 +23,7 @@ AUTOCAST_HIGH = re.compile(r"(log_)?softmax|(layer_|group_)?norm|(cum)?(sum|prod
 
 
 def is_cuda(value: object) -> bool:
-    return isinstance(value, (str, torch.device)) and str(value).startswith("cuda")
+    return value.type == "cuda" if isinstance(value, torch.device) else isinstance(value, str) and value[:4] == "cuda"
 
 
 class Redirect(TorchFunctionMode):
@@ -67,6 +67,8 @@ class StandIn(Redirect):
         self._special = {*self._answers, *FROM_DATA, Tensor.cuda, Tensor.pin_memory, Tensor.to, tensor.data.__set__}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not kwargs and func in self._answers and args[0].is_meta:
+            return self._answers[func](*args)
         kwargs = kwargs or {}
         if "device" in kwargs or "pin_memory" in kwargs or func in self._special or torch.is_autocast_enabled("cuda"):
             return super().__torch_function__(func, types, args, kwargs)

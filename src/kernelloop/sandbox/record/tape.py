@@ -42,6 +42,8 @@ READS_VALUES = {
     "unique_dim",
     "bincount",
 }
+ALWAYS_VIEWS = {"chunk"}
+"""Composites that never copy, and so need not be looked into."""
 TAKES_HOST_TENSORS = {"copy", "_to_copy", "to", "index", "index_put", "_index_put_impl"}
 
 
@@ -75,9 +77,22 @@ def does_work(func: Any, given: list[Tensor], results: list[Tensor]) -> bool:
     return func._schema.is_mutable or not {*map(storage_key, results)} <= {*map(storage_key, given)}
 
 
-@functools.cache
-def _only_views(func: Any) -> bool:
-    return bool(func.is_view or torch.Tag.inplace_view in func.tags)
+_ROUTES: dict[int, tuple[Any, str]] = {}
+
+
+def _route(func: Any) -> str:
+    """How an op on the GPU's tensors is recorded. It is looked up by identity, since an op's hash is slow Python."""
+    if id(func) not in _ROUTES:
+        if func.namespace != "aten":
+            route = "custom"
+        elif is_composite(func) and func._opname not in ALWAYS_VIEWS:
+            route = "composite"
+        elif func._opname in READS_VALUES:
+            route = "reads values"
+        else:
+            route = "view" if func.is_view or torch.Tag.inplace_view in func.tags else "work"
+        _ROUTES[id(func)] = func, route
+    return _ROUTES[id(func)][1]
 
 
 def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
@@ -155,23 +170,27 @@ class Tape(Mode):
     def number(self, tensor: Tensor, anew: bool = False) -> int:
         """Its storage's number. `anew` cuts the storage off from all that was recorded of it."""
         storage = tensor.untyped_storage()
-        if anew or storage._cdata not in self._numbers:
-            self._numbers[storage._cdata] = len(self.storages)
+        if anew or (number := self._numbers.get(storage._cdata)) is None:
+            number = self._numbers[storage._cdata] = len(self.storages)
             self.storages.append(storage)
-        return self._numbers[storage._cdata]
+        return number
 
     def address(self, tensor: Tensor) -> int:
         return ADDRESSES + (self.number(tensor) << 38) + int(tensor.storage_offset()) * tensor.element_size()
 
     def view(self, tensor: Tensor) -> NotedView:
-        if tensor.dtype not in DTYPES or tensor.layout is not torch.strided or tensor.is_conj():
+        layout = meta.layout_of(tensor) if tensor.layout is torch.strided else None
+        if layout is None or layout[0] not in DTYPES or tensor.is_conj():
             self.unsupported(f"uses a {torch_name(tensor.layout)} tensor of {torch_name(tensor.dtype)}")
-        return self.number(tensor), int(tensor.storage_offset()), meta.layout_of(tensor)
+        return self.number(tensor), int(tensor.storage_offset()), layout
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
+        kwargs, route = dict(kwargs or {}), _route(func)
         given = tensors_in((*args, *kwargs.values()))
         on_device = [tensor.is_meta for tensor in given]
+        if not kwargs and given and all(on_device) and route in ("view", "work") and self._count < MAX_OPS:
+            self._count += 1  # Nearly every op of a long call ends here.
+            return func(*args) if route == "view" else self._note(func, args, kwargs, given)
         if is_cuda(kwargs.get("device")) or (self.building and not given and _makes_much(args, kwargs)):
             kwargs["device"] = META
         if not any(on_device) and META not in [kwargs.get("device"), *_devices(args)]:
@@ -179,14 +198,14 @@ class Tape(Mode):
         self._count += 1
         if self._count > MAX_OPS:
             self.fail(Status.TIMEOUT, f"{at_line(current_line())}one call ran more than {MAX_OPS:,} PyTorch ops")
-        if func.namespace != "aten":
+        if route == "custom":
             return self._custom(func, args, kwargs)
-        if is_composite(func):
+        if route == "composite":
             with self:
                 return func.decompose(*args, **kwargs)
         to_host = not all(on_device) and func._schema.is_mutable and isinstance(args[0], Tensor) and not args[0].is_meta
         made_on_host = kwargs.get("device") not in (None, META)
-        if func._opname in READS_VALUES or to_host or (made_on_host and func._opname == "_to_copy"):
+        if route == "reads values" or to_host or (made_on_host and func._opname == "_to_copy"):
             self.reads_values()
         if made_on_host:
             return func(*args, **kwargs)
@@ -194,7 +213,7 @@ class Tape(Mode):
             name = ops.base_name(func._opname)
             args, kwargs = map_tensors(lambda tensor: self._on_device(tensor, name), (args, kwargs))
             given = leaves((args, kwargs))
-        return func(*args, **kwargs) if _only_views(func) else self._note(func, args, kwargs, given)
+        return func(*args, **kwargs) if route == "view" else self._note(func, args, kwargs, given)
 
     def _custom(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Look through an op that the answer registered with `torch.library`."""
@@ -227,8 +246,8 @@ class Tape(Mode):
         if func._opname in ALLOCATIONS and not given:  # These have quick kernels.
             return func(*args, **kwargs)
         operands = self.operands()
-        arguments = repr((operands.encode(args), [(key, operands.encode(value)) for key, value in kwargs.items()]))
-        signature = (func, arguments, torch.get_default_dtype(), *[view[2] for view in operands.views])
+        arguments = repr((operands.encode(args), kwargs and [(k, operands.encode(v)) for k, v in kwargs.items()]))
+        signature = (id(func), arguments, torch.get_default_dtype(), *[view[2] for view in operands.views])
         effect = self._effects.get(signature)
         if effect is None:
             return self._note_first(func, args, kwargs, given, signature)

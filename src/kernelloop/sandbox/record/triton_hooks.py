@@ -27,6 +27,7 @@ from kernelloop.sandbox.protocol.plan import (
 from kernelloop.sandbox.record import compiling
 from kernelloop.sandbox.record.autotuning import Autotuning
 from kernelloop.sandbox.record.launch_errors import SKIPPED_BY_AUTOTUNE, launch_failure
+from kernelloop.sandbox.record.repeats import Repeats
 from kernelloop.sandbox.record.stand_in import CUDA
 from kernelloop.sandbox.record.steps import Operands
 from kernelloop.sandbox.record.tape import ADDRESSES, Tape
@@ -46,6 +47,7 @@ class Driver:
         self.kernels: list[Kernel] = []
         self._numbers: dict[str, int] = {}
         self._forms: dict[tuple[Any, ...], Launch] = {}
+        self._repeats = Repeats(tape)
         self.autotuning = Autotuning(tape)
         properties = {
             "max_shared_mem": target.shared_memory,
@@ -98,7 +100,7 @@ class Driver:
 
     def _run(self, run: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
-            return run(function, *args, **kwargs)
+            return self._repeats.launch(run, function, args, kwargs)
         except Exception as error:
             if isinstance(error, Refusal) or (self.autotuning.trying and isinstance(error, SKIPPED_BY_AUTOTUNE)):
                 raise

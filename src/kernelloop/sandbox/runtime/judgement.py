@@ -97,7 +97,7 @@ class Judgement:
         live = assignment if self._settings.engine == "live" else None
         recording, blob = (None, b"") if live else self._record(assignment, self._seconds)
         self._launches = len(recording.plan.launches) if recording else 0
-        self._library_calls = sum(step.kind == "call" for step in recording.plan.forward) if recording else 0
+        self._library_calls = sum(step.kind == "call" for step in recording.plan.forward.forms) if recording else 0
         recorded = (recording, blob) if recording else None
         if not runnable:
             self._sanitize(task, assignment, recorded)
