@@ -169,6 +169,24 @@ def test_the_policy_decides_what_the_library_does(judge):
     assert "4,096 terms" in compiled(judge, source).reasoning()
 
 
+def test_a_pool_stays_out_of_a_product_that_it_would_leave_few_programs(judge):
+    def fused(batch):
+        source = task("F.avg_pool2d(self.f(x).relu(), 7)", (batch, 512, 7, 7), f="nn.Conv2d(512, 512, 1)")
+        return any("conv" in step and "pool" in step for unit in compiled(judge, source).units() for step in unit.steps)
+
+    assert fused(8192) and not fused(8)
+
+
+def test_an_operand_is_packed_only_for_a_product_that_uses_it_often(judge):
+    layouts = [compiled(judge, task("x @ y", (m, 2048), (2048, 4096))).units() for m in (512, 4096)]
+    assert [[unit.choice.layout for unit in units if "matmul" in unit.kind] for units in layouts] == [[""], ["packed"]]
+
+
+def test_rows_follow_a_tensor_that_lies_the_other_way(judge):
+    source = task("y * x.permute(2, 1, 0).softmax(2)", (40, 6, 24), (24, 6, 40))
+    assert_correct(judge, source, compiled(judge, source).answer())
+
+
 def test_offsets_beyond_32_bits_are_computed_in_64(judge):
     assert "tl.int64" in compiled(judge, task("x.softmax(1)", (8192, 300_000))).answer()
     assert "tl.int64" not in compiled(judge, task("x.softmax(1)", (4096, 300_000))).answer()

@@ -91,8 +91,8 @@ def _sweeps(compiler: Compiler, base: Candidate) -> Iterator[Proposal]:
     """One method for all the products of a kind that can take it. Those that the compiler ranks highest go first."""
     units = [unit for unit in compiler.units(base.schedule) if ("fused", "") in map(_method, unit.alternatives)]
     counts = Counter(unit.kind for unit in units)
-    sweeps: dict[tuple[str, ...], Schedule] = defaultdict(dict)
-    merit: dict[tuple[str, ...], float] = defaultdict(float)
+    sweeps: dict[tuple[str, str, str], Schedule] = defaultdict(dict)
+    merit: dict[tuple[str, str, str], float] = defaultdict(float)
     for unit in (unit for unit in units if counts[unit.kind] >= MANY_UNITS):
         for rank, choice in enumerate(unit.alternatives, 1):
             key = unit.kind, *_method(choice)

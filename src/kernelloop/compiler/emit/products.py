@@ -16,9 +16,8 @@ from kernelloop.compiler.ir.index import ZERO, Index, Indices, Var, unflatten, v
 from kernelloop.compiler.ir.scalars import ATOM, PRODUCT
 from kernelloop.compiler.ir.spelling import plainly_divides
 from kernelloop.compiler.ir.tensor import Tensor
+from kernelloop.compiler.plan.products import MAX_UNROLLED
 from kernelloop.compiler.schedule import cdiv, power_of_two
-
-MAX_UNROLLED = 16
 
 
 class TapRule(NamedTuple):

@@ -15,6 +15,8 @@ TWO_WAVES = 240
 """Programs that give nearly every multiprocessor two."""
 MAX_FUSED_DEPTH = 1200
 """With more terms for each result, the library's faster arithmetic outweighs a pass over memory for the tail."""
+MAX_UNROLLED = 32
+"""Steps of a gathered sum. In a loop, working out each lane's tap takes over three times the instructions."""
 LONGEST_SUM = 1 << 16
 """Tensor cores round towards zero as they add, which a longer sum shows."""
 WORTH_A_COPY = 2000
@@ -91,7 +93,8 @@ def conv_options(conv: Tensor, around: Surroundings) -> list[KernelSchedule]:
         # A weight's gradient has few results, and a filter as large as an image.
         return [UNFOLDED, *library, *fused] if taps >= 128 else [*library, *fused[:2], UNFOLDED, *fused[2:]]
     idle = _programs(fused[0], size, around.shrinks) < MULTIPROCESSORS // 2 and size.k >= 1024
-    if idle or (size.k > MAX_FUSED_DEPTH and not (op.transposed and max(op.stride) > 1)):
+    looped = channels < 16 and size.k > MAX_UNROLLED * fused[0].tiles[2]
+    if idle or looped or (size.k > MAX_FUSED_DEPTH and not (op.transposed and max(op.stride) > 1)):
         return library + fused
     return [*fused[:2], *library, *fused[2:]]
 

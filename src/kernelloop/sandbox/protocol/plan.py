@@ -238,7 +238,7 @@ def _storages(entries: Sequence[Storage | int]) -> tuple[Storage, ...]:
 
 
 def _travels_as(entry: Any, most: int) -> GetPydanticSchema:
-    entries = Annotated[tuple[Annotated[entry, Field(union_mode="left_to_right")], ...], Field(max_length=most)]  # type: ignore[valid-type]
+    entries = Annotated[tuple[Annotated[entry, Field(union_mode="left_to_right")], ...], Field(max_length=most)]
     return GetPydanticSchema(lambda _, handler: handler.generate_schema(entries))
 
 
