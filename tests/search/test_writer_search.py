@@ -109,7 +109,7 @@ def test_a_method_that_is_slower_at_first_is_tuned_too(clock):
 def test_a_deep_model_changes_the_method_of_all_its_layers_at_once(clock):
     layers = "torch.nn.Sequential(*(torch.nn.Conv2d(32 * n, 32 * n + 32, 1) for n in range(1, 9)))"
     deep = Task("deep", layer(32).source.replace("torch.nn.Conv2d(32, 64, 3)", layers))
-    (found,) = tune([deep], clock(lambda unit: 0.5 if unit.choice.method == "library" else 1.0), 5)
+    (found,) = tune([deep], clock(lambda unit: 1.0 if is_product(unit) and unit.choice.tiles else 0.01), 5)
     assert {choice.method for name, choice in found.candidate.schedule.items() if "conv" in name} == {"library"}
 
 

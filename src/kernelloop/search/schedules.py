@@ -91,16 +91,16 @@ def _sweeps(compiler: Compiler, base: Candidate) -> Iterator[Proposal]:
     """One method for all the products of a kind that can take it. Those that the compiler ranks highest go first."""
     units = [unit for unit in compiler.units(base.schedule) if ("fused", "") in map(_method, unit.alternatives)]
     counts = Counter(unit.kind for unit in units)
-    sweeps: dict[tuple[str, str, str], Schedule] = defaultdict(dict)
-    merit: dict[tuple[str, str, str], float] = defaultdict(float)
+    merit: dict[tuple[str, tuple[str, str]], float] = defaultdict(float)
     for unit in (unit for unit in units if counts[unit.kind] >= MANY_UNITS):
-        for rank, choice in enumerate(unit.alternatives, 1):
-            key = unit.kind, *_method(choice)
-            if _method(choice) != _method(unit.choice) and unit.name not in sweeps[key]:
-                sweeps[key][unit.name] = choice
-                merit[key] += 1 / rank
-    for key in sorted(merit, key=lambda key: -merit[key])[:SWEEPS]:
-        yield Proposal(base.schedule | sweeps[key], base)
+        for rank, method in enumerate(dict.fromkeys(map(_method, unit.alternatives))):
+            merit[unit.kind, method] += 1 / rank if rank else 0
+    for kind, method in sorted(merit, key=lambda key: -merit[key])[:SWEEPS]:
+        schedule = dict(base.schedule)
+        for _ in range(2):  # Another layout makes new units of the layers that follow.
+            for unit in (unit for unit in compiler.units(schedule) if unit.kind == kind):
+                schedule[unit.name] = next((each for each in unit.alternatives if _method(each) == method), unit.choice)
+        yield Proposal(schedule, base)
 
 
 def _changes(compiler: Compiler, base: Scored, history: Sequence[Scored]) -> Iterator[Proposal]:
