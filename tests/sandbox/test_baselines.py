@@ -51,7 +51,8 @@ def test_the_gpu_is_free_while_the_host_compiles_and_a_large_task_holds_no_input
     codes = []
     for holding in lock.together, lock.alone:
         with holding(), torch.inference_mode():
-            (_, inputs), (code,) = run_and_get_code(baselines.compile_aside, reference, variant, lock)
+            (model, inputs), (code,) = run_and_get_code(baselines.compile_aside, reference, variant, lock)
             torch.testing.assert_close(inputs, reference.inputs(variant))
+            torch.testing.assert_close(reference.forward(model, inputs), reference.run(variant))
             codes.append(code[code.index("async_compile = ") :])
-    assert seen == [1264, True, 0, True] and codes[0] == codes[1]
+    assert seen == [1264, True, False, 0, True, True] and codes[0] == codes[1]
