@@ -7,6 +7,7 @@ import warnings
 from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ import kernelloop
 from kernelloop import UserError
 from kernelloop.inference import gpu
 from kernelloop.inference.optimizing import model as optimizing
+from kernelloop.inference.optimizing import planning
 from kernelloop.inference.optimizing.lowering import allows_tf32
 from kernelloop.inference.optimizing.options import OptimizeOptions
 from kernelloop.inference.optimizing.solutions import Solutions, _Overlapping
@@ -288,6 +290,36 @@ def test_float32_products_go_to_kernels_only_where_the_user_allows_tf32():
     for convolutions, products in (False, False), (True, False), (True, True):
         with tf32(convolutions, products):
             assert (allows_tf32("convolution"), allows_tf32("matmul")) == (convolutions, products)
+
+
+@torch.no_grad()
+def test_a_graph_is_planned_again_when_tf32_is_forbidden(cpu_as_gpu):
+    fast = optimize(torch.sin, x := torch.randn(4, 8))
+    with tf32(False, False), mock.patch.object(planning, "lower", side_effect=ValueError) as lower:
+        assert not kernel_calls(cpu_as_gpu, lambda: fast(x)) and lower.called
+    assert kernel_calls(cpu_as_gpu, lambda: fast(x))
+
+
+@torch.no_grad()
+def test_an_input_that_is_written_to_may_come_to_share_anothers_memory(cpu_as_gpu):
+    def scaled(x, y):
+        return x.mul_(y.sigmoid()) + y
+
+    cpu_as_gpu.through_aot()
+    fast = optimize(scaled, x := torch.randn(4, 8), y := torch.randn(4, 8).add_(1))
+    assert kernel_calls(cpu_as_gpu, lambda: fast(x, y))
+    with pytest.warns(FallbackWarning, match="shares another's memory"):
+        assert_close(fast(x.copy_(y), x[:]), scaled(y, y[:]))
+    reading = optimize(lambda x, y: x.sin() + y, x, y)
+    assert kernel_calls(cpu_as_gpu, lambda: reading(x, x[:]))
+
+
+def test_a_kernel_with_atomics_is_not_used_where_determinism_is_asked_for(cpu_as_gpu, request):
+    cpu_as_gpu.edit = lambda source: f"{source}# tl.atomic_add"
+    assert optimize(torch.sin, torch.randn(4, 8)).report[0].kept
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    assert optimize(torch.sin, torch.randn(4, 8)).report[0].note == gpu.UNORDERED
 
 
 def test_marked_axes_are_verified_at_several_sizes(cpu_as_gpu):

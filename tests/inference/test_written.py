@@ -344,3 +344,14 @@ def test_with_extra_shapes_the_writer_gives_a_kernel_for_any_size(judge):
     with judge.variant(extra_shapes=2) as resizing:
         written = write(module, [torch.randn(12, 32)], proposers=["writer"], judge=resizing)
     assert written.origin == "writer" and "also on 2 further shapes" in written.verdict.message
+
+
+@torch.no_grad()
+def test_kernels_that_work_in_place_get_no_inputs_that_share_memory(cpu_as_gpu, judge):
+    module, x = as_module(lambda x, y: x.mul_(y.sigmoid()) + y), torch.randn(4, 8)
+    written = written_for(module, [x, x + 1], {}, judge)
+    (fast := written.load(module))(x, x + 1)
+    with pytest.warns(FallbackWarning, match="share memory"):
+        fast(x, x[:])
+    with pytest.raises(ValueError, match="share memory"):
+        load_source(written.source).ModelNew()(x, x[:])

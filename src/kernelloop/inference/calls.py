@@ -130,9 +130,14 @@ class CallArguments:
         return [plain(tensor) for tensor in self.tensors]
 
     def describe(self) -> str:
+        seen: set[int] = set()
+
         def text(value: Any) -> str:
             if not isinstance(value, Tensor):
                 return repr(value) if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
+            if id(value) in seen:
+                return "an earlier tensor again"
+            seen.add(id(value))
             layout = "" if value.is_contiguous() else f" with strides {strides_of(value)}"
             return f"{spec_of(value)}{layout}" + ("" if value.is_meta else f" on {value.device}")
 

@@ -12,12 +12,17 @@ from torch import fx, nn
 from kernelloop.inference.standalone.runtime import load_source
 from kernelloop.sandbox.check.baselines import waits_for_host
 
+UNORDERED = "deterministic algorithms are asked for, and a kernel uses atomics"
 TIMED_MS = 3
 WALL_CALLS, WALL_ROUNDS = 5, 5
 
 
 def runs_kernels(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def breaks_determinism(answer: str) -> bool:
+    return torch.are_deterministic_algorithms_enabled() and "atomic_" in answer
 
 
 def kernel_module(answer: str, device: torch.device) -> nn.Module:

@@ -14,7 +14,7 @@ from kernelloop.inference import gpu
 from kernelloop.inference.agreement import gap, whole_limit
 from kernelloop.inference.calls import CallArguments, as_module, cloned, in_eval_mode, preserved, same_draws
 from kernelloop.inference.capture import Captured, Exported, explained
-from kernelloop.inference.standalone.runtime import KernelModule, load_source, settings_in, weights_in
+from kernelloop.inference.standalone.runtime import KernelModule, load_source, settings_in, sharing_memory, weights_in
 from kernelloop.inference.twin import Runner, original_of, twin_of
 from kernelloop.sandbox.record.tensors import leaves, output_leaves, registration_order, weights_of
 from kernelloop.tasks import Task
@@ -65,6 +65,8 @@ class _Route:
 
     def __init__(self, exported: Exported, paths: tuple[str, ...], sorts_outputs: bool) -> None:
         self.paths = {path: own for path, own in zip(paths, exported.weights, strict=True) if path}
+        schemas = (getattr(node.target, "_schema", None) for node in exported.program.graph.nodes)
+        self.in_place = any(schema.is_mutable for schema in schemas if schema)
         count = sum(bool(spec.arg.name) for spec in exported.program.graph_signature.output_specs)
         self._template = exported.unflatten([torch.empty(0) for _ in range(count)])
         self._order = (output_leaves if sorts_outputs else leaves)(self._template)
@@ -143,6 +145,8 @@ class WrittenRunner(Runner):
             return "its kernels are not verified under autocast"
         if torch.is_grad_enabled() and any(each.requires_grad for each in (*tensors, *weights.values())):
             return "gradients are needed, and its kernels are for inference: call it under torch.no_grad()"
+        if gpu.breaks_determinism(self._source):
+            return gpu.UNORDERED
         if any(each.data_ptr() % 16 for each in tensors):
             return "an input does not start at a multiple of 16 bytes"
         key = call.signature(), settings_in(self.module), tuple(part.training for part in self.module.modules())
@@ -152,7 +156,9 @@ class WrittenRunner(Runner):
             with preserved(self.module):
                 found = self._compared(call)
                 self._routes[key] = found if isinstance(found, str) else self._tried(found, call, weights)
-        return self._routes[key]
+        if isinstance(route := self._routes[key], _Route) and route.in_place and sharing_memory(tensors):
+            return "it works in place, and its inputs share memory"
+        return route
 
     def _compared(self, call: CallArguments) -> _Route | str:
         if call.layouts() != self._layouts:

@@ -10,10 +10,12 @@ from torch import Tensor, fx
 from kernelloop.core.config import validate
 from kernelloop.core.progress import say
 from kernelloop.inference import gpu
+from kernelloop.inference.optimizing.lowering import allows_tf32
 from kernelloop.inference.optimizing.options import OptimizeOptions
 from kernelloop.inference.optimizing.planning import Compiled, Planner
 from kernelloop.inference.optimizing.report import Report
 from kernelloop.inference.optimizing.solutions import Solutions
+from kernelloop.inference.standalone.runtime import sharing_memory
 from kernelloop.inference.twin import FallbackWarning
 from kernelloop.sandbox.record.tensors import leaves
 
@@ -74,6 +76,9 @@ class PlannedGraph:
         self._module, self._plan = gpu.copy_of(module), plan
         on_gpu = any(gpu.runs_kernels(each.device) for each in leaves(inputs))
         self._dynamic = any(isinstance(each, torch.SymInt) for each in inputs)
+        traced = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+        self._written = {place for place, each in enumerate(traced) if isinstance(each, Tensor) and each._version}
+        self._shared = self._written and self._written & sharing_memory(inputs)
         self._plain: Compiled
         if not on_gpu:
             self._plain = module.forward
@@ -85,13 +90,19 @@ class PlannedGraph:
         self._warned = False
 
     def __call__(self, *args: Any) -> Any:
+        # Dynamo's guards miss both this and cuDNN's leave to use TF32.
+        if self._written and self._written & sharing_memory(args) != self._shared:
+            self._warn("kernelloop leaves a call to PyTorch, since it writes to an input that shares another's memory")
+            return self._module(*args)
         sizes = tuple((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in args) if self._dynamic else ()
-        if sizes not in self._by_sizes:
+        if (key := (sizes, allows_tf32("convolution"))) not in self._by_sizes:
             if len(self._by_sizes) == MAX_SIZES:
-                if not self._warned:
-                    self._warned = True
-                    message = f"kernelloop has verified a graph at {MAX_SIZES} sizes, and leaves others to PyTorch"
-                    warnings.warn(message, FallbackWarning, stacklevel=1)
+                self._warn(f"kernelloop has verified a graph at {MAX_SIZES} sizes, and leaves others to PyTorch")
                 return self._plain(*args)
-            self._by_sizes[sizes] = self._plan(self._module, args, self._plain)
-        return self._by_sizes[sizes](*args)
+            self._by_sizes[key] = self._plan(self._module, args, self._plain)
+        return self._by_sizes[key](*args)
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(message, FallbackWarning, stacklevel=1)

@@ -91,8 +91,9 @@ class Planner:
             found = self.solutions.find(tasks, device, chores)
             solutions = {part: [found[key] for key in part.tasks] for part in parts}
             rows = {part: _row(part, solutions[part], times[part].eager if times else None) for part in parts}
-            for row in rows.values():
-                row.note = row.note or ("" if times else NO_GPU)
+            for part, row in rows.items():
+                unordered = any(gpu.breaks_determinism(each.answer) for each in solutions[part])
+                row.note = row.note or (NO_GPU if not times else gpu.UNORDERED if unordered else "")
             kernels = {part: _kernel(part, solutions[part]) for part in parts if not rows[part].note}
             _compile({part: kernel for part, kernel in kernels.items() if times[part].kernel_key != kernel.key})
             for part, kernel in kernels.items():

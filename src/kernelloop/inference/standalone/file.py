@@ -45,7 +45,7 @@ class ModelNew(load_source(TASK).Model):
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        self._guard = InputGuard(self, (args, kwargs), VERIFIED, eval_only={eval_only})
+        self._guard = InputGuard(self, (args, kwargs), VERIFIED, eval_only={eval_only}, writes={writes})
         with torch.random.fork_rng([]):
             self._kernels = build_kernels(weights_in(self), *args, **kwargs)
 {from_module}
@@ -80,6 +80,8 @@ class Coverage:
     tasks: Sequence[tuple[Task, Sequence[TensorSpec]]]
     """The task with its inputs, and then the same at the further sizes that the judge checks."""
     eval_only: bool
+    writes: bool
+    """Whether it may change an input or a weight."""
     state: ModuleState | None
 
 
@@ -92,7 +94,8 @@ def coverage_of(task: Task, judge: Judge, state: ModuleState | None) -> Coverage
         if trace and all(trace.inputs != each.inputs for each in found.values()) and judge.admit(other).admitted:
             found[other] = trace
     eval_only = state is not None or next(judge.trace_many([Task("", task.source + ALWAYS_TRAINING)])) != found[task]
-    return Coverage([(each, [*trace.inputs.values()]) for each, trace in found.items()], eval_only, state)
+    (graph,), tasks = judge.graph_many([task]), [(each, [*trace.inputs.values()]) for each, trace in found.items()]
+    return Coverage(tasks, eval_only, graph is None or bool(graph.updates), state)
 
 
 def one_answer(code: str, copies: bool, weights: Iterable[str] = ()) -> str:
@@ -127,6 +130,7 @@ def standalone_file(header: str, kernels: str, coverage: Coverage) -> str:
         verified="".join(verified),
         names=f"STATE_KEYS = {pprint.pformat(names, width=100, sort_dicts=False)}\n" if names else "",
         eval_only=coverage.eval_only,
+        writes=coverage.writes,
         from_module=indented(_for_a_module(coverage.state), 2) if coverage.state else "",
     )
 

@@ -69,6 +69,15 @@ def strides_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
     return tuple(step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
 
 
+def sharing_memory(tensors: Sequence[Any]) -> set[int]:
+    """The places of the tensors that lie in the same storage as another."""
+    places: dict[int, list[int]] = {}
+    for place, each in enumerate(tensors):
+        if isinstance(each, torch.Tensor) and each.layout == torch.strided:
+            places.setdefault(each.untyped_storage()._cdata, []).append(place)
+    return {place for together in places.values() if len(together) > 1 for place in together}
+
+
 def plain(value: Any, depth: int = 4) -> Hashable:
     """A value as data that can be compared. Tensors count by their shapes, and objects by their attributes."""
     if isinstance(value, SIMPLE_TYPES):
@@ -204,8 +213,9 @@ class InputGuard:
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
         verified: Sequence[tuple[str, Sequence[tuple[str, tuple[int, ...], Any]]]],
         eval_only: bool,
+        writes: bool,
     ) -> None:
-        self._eval_only, self._settings = eval_only, settings_in(model)
+        self._eval_only, self._writes, self._settings = eval_only, writes, settings_in(model)
         self._source, self._cases = verified[0][0], []
         self._passed: Hashable = None
         given = plain(self._bound("__init__", *arguments), 8)
@@ -238,6 +248,8 @@ class InputGuard:
         if (form := plain(args, 8)) != self._passed:
             self._check(args, tensors)
             self._passed = form
+        if self._writes and sharing_memory(tensors):
+            raise ValueError("these kernels work in place, and are not verified for inputs that share memory")
         devices = {each.device for each in (*tensors, *model.parameters())}
         if len(devices) > 1 or devices.pop().type != "cuda":
             raise ValueError("these kernels need the inputs and the weights on one NVIDIA GPU")
