@@ -105,6 +105,13 @@ def test_what_was_not_verified_is_right_with_one_warning(cpu_as_gpu, change):
     assert [each.category for each in caught] == [FallbackWarning]
 
 
+@torch.no_grad()
+def test_a_later_hook_for_all_modules_is_called(cpu_as_gpu):
+    fast = optimize(model := nn.Sequential(nn.Tanh(), nn.ELU()), x := torch.randn(4, 8))
+    with nn.modules.module.register_module_forward_hook(lambda *call: call[2] * 2), pytest.warns(FallbackWarning):
+        assert_close(fast(x), model(x))
+
+
 @pytest.mark.slow
 def test_gradients_come_from_backward_kernels_or_from_the_original_ops(cpu_as_gpu):
     cpu_as_gpu.through_aot()

@@ -5,6 +5,7 @@ import functools
 import io
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -355,3 +356,38 @@ def test_kernels_that_work_in_place_get_no_inputs_that_share_memory(cpu_as_gpu, 
         fast(x, x[:])
     with pytest.raises(ValueError, match="share memory"):
         load_source(written.source).ModelNew()(x, x[:])
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.act = nn.Linear(8, 8), nn.Linear(8, 8), nn.Tanh()
+        self.second.weight, self.gains, self.keeps = self.first.weight, np.array([3.0]), False
+
+    def forward(self, x):
+        if self.keeps:
+            self.last = x
+        return self.act(self.second(self.first(x))) * float(self.gains[0])
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize("change", ["untied", "array", "class", "global hook", "side effect"])
+@torch.no_grad()
+def test_a_loaded_module_notices_what_no_single_attribute_shows(cpu_as_gpu, judge, monkeypatch, request, change):
+    module, x = Tied().eval(), torch.randn(4, 8)
+    (fast := written_for(module, [x], {}, judge).load(module))(x)
+    match change:
+        case "untied":
+            module.second.weight = nn.Parameter(torch.randn(8, 8))
+        case "array":
+            module.gains[0] = 5
+        case "class":
+            monkeypatch.setattr(nn.Tanh, "forward", lambda _, x: x.cos())
+        case "global hook":
+            request.addfinalizer(nn.modules.module.register_module_forward_hook(lambda *call: call[2] * 2).remove)
+        case "side effect":
+            module.keeps = True
+    with pytest.warns(FallbackWarning):
+        got = fast(x)
+    assert hasattr(module, "last") == module.keeps
+    assert_close(got, module(x))

@@ -177,7 +177,11 @@ class WrittenRunner(Runner):
         ours, theirs = call.map(cloned), call.map(cloned)
         with torch.no_grad():
             with preserved(self.module):
+                settings = settings_in(self.module)
                 expected = leaves(self.in_pytorch(*theirs.args, **theirs.kwargs)) + theirs.tensors
+                replaced = any(weights.get(path) is not each for path, each in weights_in(self.module).items())
+                if replaced or settings_in(self.module) != settings:
+                    return "its forward sets attributes, which kernels would not"
             try:
                 got = leaves(self._run(route, ours, weights)) + ours.tensors
             except Exception as error:

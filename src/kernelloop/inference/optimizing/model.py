@@ -21,6 +21,7 @@ from kernelloop.inference.optimizing.planning import Compiled, Planner
 from kernelloop.inference.optimizing.report import Report
 from kernelloop.inference.optimizing.solutions import Solutions
 from kernelloop.inference.optimizing.tracing import TracedForward, noting_breaks
+from kernelloop.inference.standalone.runtime import global_hooks
 from kernelloop.inference.twin import Runner, original_of, twin_of
 from kernelloop.sandbox import Judge
 from kernelloop.sandbox.record.tensors import leaves, spec_of
@@ -64,6 +65,7 @@ class OptimizedRunner(Runner):
         """For each form of call, whether it goes to the compiled module."""
         self._described, self._training, self._prepared = "", module.training, False
         self._compiled: Compiled | None = None
+        self._hooks = global_hooks()
         self._graphs = self._later_graphs = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -92,6 +94,9 @@ class OptimizedRunner(Runner):
         self._prepared = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if global_hooks() != self._hooks:  # Dynamo has no guard for them.
+            self.warn("a hook for all modules was added or removed")
+            return self.in_pytorch(*args, **kwargs)
         call = CallArguments(args, kwargs)
         form = self.module.training, call.signature()
         if form not in self._verified:

@@ -84,6 +84,8 @@ def plain(value: Any, depth: int = 4) -> Hashable:
         return repr(value)
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape, strides_of(value)
+    if isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
+        return value.dtype.str, value.shape, sha256(value.tobytes()).digest()
     if not depth:
         return type(value).__name__
     if isinstance(value, (list, tuple)):
@@ -106,14 +108,21 @@ def plain(value: Any, depth: int = 4) -> Hashable:
     )
 
 
+def global_hooks() -> tuple[int, ...]:
+    return *torch.nn.modules.module._global_forward_hooks, *torch.nn.modules.module._global_forward_pre_hooks
+
+
 def settings_in(model: torch.nn.Module, depth: int = 4) -> Hashable:
     """All that the model's work may depend on, but for its mode and its weights' values."""
+    tied: dict[int, int] = {}
     return tuple(
         (
             type(part).__name__,
-            plain({**part._parameters, **part._buffers}),
+            getattr(getattr(type(part).forward, "__code__", None), "co_code", None),
+            plain(weights := {**part._parameters, **part._buffers}),
+            tuple(tied.setdefault(id(each), len(tied)) for each in (*weights.values(), *part._modules.values())),
             plain({name: value for name, value in vars(part).items() if name not in NOT_SETTINGS}, depth),
-            (*part._forward_hooks, *part._forward_pre_hooks) if part is not model else (),
+            (*part._forward_hooks, *part._forward_pre_hooks, *global_hooks()) if part is not model else (),
         )
         for part in model.modules()
     )
