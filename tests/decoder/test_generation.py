@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kernelloop import UserError
 from kernelloop.compiler.decoder import LoopSchedule
 from kernelloop.inference.generation import Decoding, LoopedModel
 from kernelloop.inference.generation.quantise import Dequantised, quantise
@@ -183,3 +184,32 @@ def test_a_tuned_schedule_is_used_by_the_next_model(small_model, monkeypatch, tm
     looped = LoopedModel(small_model("llama"), device="cuda")
     assert looped.prefill([PROMPT], Decoding(), set()).columns == max(rates, key=rates.get).columns
     assert_follows(looped, small_model("llama"), [PROMPT])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.mlp.register_forward_hook(lambda *call: -call[2]),
+        lambda layer: setattr(layer.mlp, "act_fn", torch.nn.Tanh()),
+        lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 1.0),
+    ],
+    ids=["hook", "part", "constant"],
+)
+def test_a_change_that_the_kernel_would_not_follow_is_refused(small_model, change):
+    looped = LoopedModel(model := small_model("llama"))
+    change(model.model.layers[-1])
+    with pytest.raises(UserError, match="make a new LoopedModel"):
+        looped.generate([PROMPT])
+    with pytest.raises(UserError, match="was changed, or has a hook"):
+        LoopedModel(model)
+
+
+def test_train_mode_and_transformers_own_hooks_change_nothing_but_replaced_weights_are_refused(small_model):
+    looped = LoopedModel(model := small_model("llama", attention_dropout=0.9))
+    model(torch.tensor([PROMPT]), output_hidden_states=True)
+    expected = greedy(model, PROMPT, 1)[0]
+    model.train()
+    assert looped.generate([PROMPT], max_new_tokens=1)[0].token_ids == expected and model.training
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    with pytest.raises(UserError, match="weights have moved"):
+        looped.generate([PROMPT])

@@ -1,5 +1,6 @@
 """A transformers model that prefills as it always does, and decodes through the looped kernel."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from triton.errors import TritonError
 from kernelloop.compiler.decoder import DecoderVariant, LoopSchedule, Weights
 from kernelloop.core.config import validate
 from kernelloop.core.errors import UserError
+from kernelloop.inference.generation.changes import check_as_configured, fingerprint
 from kernelloop.inference.generation.kernel import InterpretedKernel, empty_step
 from kernelloop.inference.generation.quantise import GROUP
 from kernelloop.inference.generation.request import (
@@ -66,6 +68,7 @@ class LoopedModel:
             model.set_attn_implementation("eager")
         self.model, self.tokenizer, self.schedule = model.eval(), tokenizer, schedule
         self._weights = stack_weights(model, self.config, self.device)
+        self._fingerprint = fingerprint(model)
 
     def generate(self, prompts: str | Sequence[Prompt], *, streamer: Any = None, **options: Any) -> list[Continuation]:
         """Continues one text, or up to 8 prompts together. `options` are the fields of `Decoding`.
@@ -154,6 +157,8 @@ class LoopedModel:
 
         A call of it is one step, and leaves the logits in its `logits`. `options` go to `DecoderVariant`.
         """
+        if fingerprint(self.model) != self._fingerprint:
+            raise UserError("the model's weights have moved, or a part or a hook has changed: make a new LoopedModel")
         config, dtype, batch, context = self.config, self.model.dtype, len(prompts), context_for(prompts, decoding)
         check_fit({"cache": config.cache_bytes(batch, context, dtype.itemsize)}, self.device)
         schedule = schedule or self._schedule(batch, context)
@@ -177,7 +182,9 @@ class LoopedModel:
 
     def _cache_of(self, tokens: list[int]) -> Any:
         cache = transformers.DynamicCache()  # Made without the configuration, so that sliding layers keep everything.
-        with sdpa_kernel(ATTENTION):
+        with sdpa_kernel(ATTENTION), contextlib.ExitStack() as stack:
+            stack.callback(self.model.train, self.model.training)
+            self.model.eval()
             for start in range(0, len(tokens), PREFILL_TOKENS):
                 piece = torch.tensor([tokens[start : start + PREFILL_TOKENS]], device=self.device)
                 self.model.base_model(piece, past_key_values=cache, use_cache=True)
@@ -230,6 +237,7 @@ def description(model: Any, weights: Weights) -> Config:
     try:
         config = describe(model).quantised(weights)
         check_weights(model, config)
+        check_as_configured(model)
     except Inexpressible as error:
         raise UserError(f"the looped kernel cannot run this model: {error}") from None
     return config
