@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 from torch.testing import assert_close
 
 import kernelloop
@@ -244,6 +245,15 @@ def test_a_graph_that_was_slower_with_kernels_is_not_compiled_with_them_again(cp
     monkeypatch.setattr(gpu, "inductor", lambda module, *_: compiled.append(module.code) or module.forward)
     report = optimize(torch.sin, torch.randn(4, 8)).report
     assert not report[0].kept and "with them the graph takes" in report.notes[0] and len(compiled) == 1
+
+
+def test_inductor_can_cache_a_graph_with_kernels_and_methods(cpu_as_gpu, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(gpu, "inductor", lambda module, *_: compiled.append(gpu.copy_of(module)) or module.forward)
+    optimize(lambda x, y: y.copy_(x.sin().bernoulli_()), torch.randn(4, 8), torch.randn(4, 8))
+    assert "kernelloop" in compiled[-1].code and ".copy_(" in compiled[-1].code
+    for node in compiled[-1].graph.nodes:
+        check_node_safe(node)
 
 
 def test_chores_are_done_only_while_verdicts_are_awaited():

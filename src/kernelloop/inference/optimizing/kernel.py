@@ -108,9 +108,14 @@ def swapped(module: fx.GraphModule, kernels: Sequence[tuple[Fragment, FragmentKe
             call = graph.call_function(torch.ops.kernelloop.fragment.default, (operands, kernel.key))
             for place, name in enumerate(fragment.outputs):
                 result = graph.call_function(operator.getitem, (call, place))
+                result.meta["spec"] = kernel.outputs[place]
                 nodes[name].replace_all_uses_with(result)
                 nodes[name] = result
     graph.eliminate_dead_code(lambda node: not node.meta.get("pure"))
+    for owner in (node.all_input_nodes[0] for node in graph.nodes if node.op == "call_method"):
+        if spec := owner.meta.get("spec"):  # Without this, Inductor does not know it for a tensor, and caches nothing.
+            dtype = getattr(torch, spec.dtype)
+            owner.meta["example_value"] = torch.empty_strided(spec.shape, spec.stride, dtype=dtype, device="meta")
     return fx.GraphModule(module, graph)
 
 
