@@ -84,7 +84,7 @@ def plain(value: Any, depth: int = 4) -> Hashable:
         return repr(value)
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape, strides_of(value)
-    if isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
+    if type(value).__name__ == "ndarray":
         return value.dtype.str, value.shape, sha256(value.tobytes()).digest()
     if not depth:
         return type(value).__name__
