@@ -42,6 +42,16 @@ def test_a_limit_interrupts_other_work_and_waits_for_a_trainer():
     assert went_on == [False, True] and not stopping.due()
 
 
+def test_a_stop_that_strikes_within_a_finalizer_is_not_lost():
+    class Doomed:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(stopping.Stopped, match="SIGTERM"), stopping.limited(None):
+        Doomed()
+        time.sleep(60)
+
+
 def test_a_pack_comes_in_parts_and_replaces_nothing_but_a_pack(tmp_path, monkeypatch):
     monkeypatch.setattr(packing, "PART_BYTES", 1000)
     recipe, run, target, noise = load_recipe("smoke"), tmp_path / "run", tmp_path / "pack", os.urandom(2500)

@@ -5,9 +5,10 @@ import os
 import random
 import threading
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise
-from multiprocessing import parent_process
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from itertools import pairwise
+from multiprocessing import RawValue, parent_process
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,9 @@ import numpy as np
 import torch
 from datasets import Dataset
 from torch.utils.data import get_worker_info
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from kernelloop.core.errors import UserError
-from kernelloop.core.files import write_atomic
 from kernelloop.core.progress import say
 from kernelloop.data.stream import PATIENCE, PairStream
 from kernelloop.policy.checkpoint import set_style
@@ -27,7 +27,7 @@ from kernelloop.sft.pretrain import PretrainConfig
 from kernelloop.sft.samples import TrainingPair
 from kernelloop.training import loop, models
 from kernelloop.training.config import Scratch
-from kernelloop.training.output import SUMMARY, Summary
+from kernelloop.training.output import Summary
 
 
 def run(
@@ -78,11 +78,20 @@ def run(
         trainer = StreamTrainer(
             model=policy, args=args, train_dataset=numbers, data_collator=batches, processing_class=tokenizer
         )
-    summary = loop.fit(trainer, config, "Pre-training", sft.SHOWN, too_long=too_long)
-    pairs = summary.steps * config.pairs_a_step // config.repeats  # The clock may have ended it.
-    summary = summary.model_copy(update={"rows": pairs})
-    write_atomic(folder / SUMMARY, summary.model_dump_json(indent=1))
-    return summary
+    trainer.add_callback(_AtTheEnd(batches.close))
+    with closing(batches):
+        fresh = config.pairs_a_step / config.repeats
+        return loop.fit(trainer, config, "Pre-training", sft.SHOWN, too_long=too_long, rows_a_step=fresh)
+
+
+class _AtTheEnd(TrainerCallback):
+    """Calls a function after the last step, and before the trainer waits for the data loader's workers."""
+
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._call()
 
 
 class StreamTrainer(sft.PairTrainer):
@@ -115,6 +124,11 @@ class StreamBatches:
         self._stream, self._tokenizer, self._max_length, self._repeats = stream, tokenizer, max_length, repeats
         self._batch_size, self._block_batches, self._lanes = batch_size, block_batches, lanes
         self._number, self._batches = -1, list[list[dict[str, Any]]]()
+        self._closed = RawValue("b", 0)
+
+    def close(self) -> None:
+        """Have every worker give up the block that it is drawing, which may take a minute."""
+        self._closed.value = 1
 
     def __call__(self, rows: Sequence[dict[str, int]]) -> dict[str, np.ndarray]:
         if self._number < 0 and get_worker_info():
@@ -126,14 +140,17 @@ class StreamBatches:
         return sft.padded(self._batches[place])
 
     def _draw(self, number: int) -> list[list[dict[str, Any]]]:
-        wanted, pairs, rows = self._batch_size * self._block_batches, self._stream.block(number), list[dict[str, Any]]()
-        skipped = 0
-        while missing := wanted - len(rows):
-            drawn = sft.tokenize(self._tokenizer, [TrainingPair(p.prompt, p.reply) for p in islice(pairs, missing)])
-            fitting = [row for row in drawn if len(row["input_ids"]) <= self._max_length]
-            if (skipped := 0 if fitting else skipped + missing) > PATIENCE:
+        pairs, rows, skipped = self._stream.block(number), list[dict[str, Any]](), 0
+        while len(rows) < self._batch_size * self._block_batches:
+            if self._closed.value:
+                raise ValueError("the stream is closed")
+            pair = next(pairs)
+            (row,) = sft.tokenize(self._tokenizer, [TrainingPair(pair.prompt, pair.reply)])
+            if len(row["input_ids"]) <= self._max_length:
+                rows.append(row)
+                skipped = 0
+            elif (skipped := skipped + 1) > PATIENCE:
                 raise UserError(f"nearly every pair of the stream is over the limit of {self._max_length:,} tokens")
-            rows += fitting
         rows.sort(key=lambda row: -len(row["input_ids"]))
         ends = even_batches([len(row["input_ids"]) for row in rows], self._block_batches)
         batches, rng = [rows[start:end] for start, end in pairwise([0, *ends])], random.Random(number)

@@ -86,9 +86,13 @@ def fit(
     *,
     too_long: int,
     stride: int = 1,
+    rows_a_step: float | None = None,
     spent: Callable[[], dict[str, float]] = dict,
 ) -> output.Summary:
-    """Train, save the model in the output folder, and clear the checkpoints away. `spent` gives parts of the time."""
+    """Train, save the model in the output folder, and clear the checkpoints away.
+
+    `spent` gives parts of the time. `rows_a_step` is for a stream, of which only the rows that were reached count.
+    """
     folder = Path(trainer.args.output_dir)
     trainer.accelerator.wait_for_everyone()
     if checkpoint := output.last_checkpoint(folder):
@@ -111,7 +115,7 @@ def fit(
     summary = output.Summary(
         steps=trainer.state.global_step,
         seconds=clock.seconds,
-        rows=len(trainer.train_dataset),
+        rows=int(trainer.state.global_step * rows_a_step) if rows_a_step else len(trainer.train_dataset),
         too_long=too_long,
         judge_seconds=waited,
         judge_share=waited and waited / clock.seconds,

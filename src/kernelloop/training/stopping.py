@@ -5,10 +5,12 @@ Outside training, work is saved as it is done, so the run ends at once. A traine
 
 import math
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 EXIT_STATUS = 75
 """`EX_TEMPFAIL`: try again."""
@@ -44,18 +46,26 @@ def limited(seconds: float | None) -> Iterator[None]:
         if not _limit.training:
             raise stopped()
 
+    def try_again(lost: Any) -> None:
+        """Python drops an exception that is raised within a finalizer."""
+        if isinstance(lost.exc_value, Stopped):
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+        else:
+            report(lost)
+
+    report, sys.unraisablehook = sys.unraisablehook, try_again
     before = {number: signal.signal(number, stop) for number in (signal.SIGTERM, signal.SIGALRM)}
-    timer = (0.0, 0.0)
+    timer = signal.getitimer(signal.ITIMER_REAL)
     try:
         if seconds is not None:
-            _limit.deadline, timer = time.monotonic() + seconds, signal.setitimer(signal.ITIMER_REAL, seconds)
+            _limit.deadline = time.monotonic() + seconds
+        signal.setitimer(signal.ITIMER_REAL, seconds or 0)
         yield
     finally:
-        if seconds is not None:
-            signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.setitimer(signal.ITIMER_REAL, *timer)
         for number, handler in before.items():
             signal.signal(number, handler)
-        _limit = _Limit()
+        sys.unraisablehook, _limit = report, _Limit()
 
 
 @contextmanager
