@@ -47,7 +47,8 @@ def sample(
     if model.device.type != "cuda" or not suits(model):
         return None
     try:
-        with torch.no_grad(), torch.cuda.device(model.device):
+        # A capture in inference mode would leave the default generator with tensors that no later one may change.
+        with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(model.device):
             return Batch(model, prompts, rooms, ends, temperature, torch.bfloat16).replies(random, ended)
     except Exception as error:  # Triton needs a C compiler, and the cache may not fit.
         say(f"warning: sampling slowly, with no CUDA graph ({type(error).__name__}: {first_line(error)})")

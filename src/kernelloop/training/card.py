@@ -165,6 +165,7 @@ def _further_data(stages: list[_Stage], recipe: dict[str, Any]) -> list[str]:
                 parts[-1] += f" Of a sample of {sample['pairs']:,}, the judge accepted {sample['correct']:,}."
                 if unchecked := sample["statuses"].get("unchecked"):
                     parts[-1] += f" It only compiled {unchecked:,} more, which were too large to run there."
+        parts[-1] += " They hold many more single operators than the curated pairs, so count none of those as unseen."
         if (repeats := recipe["pretrain"].get("repeats", 1)) > 1:
             parts[-1] += f" Each pair was trained on {repeats} times."
     for stage in stages:
