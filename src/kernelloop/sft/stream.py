@@ -29,6 +29,9 @@ from kernelloop.training import loop, models
 from kernelloop.training.config import Scratch
 from kernelloop.training.output import Summary
 
+MEASURED = 300
+"""Every start measures this many examples against the context."""
+
 
 def run(
     config: PretrainConfig,
@@ -46,7 +49,7 @@ def run(
     context = models.context_length(name, args.trust_remote_code)
     args.max_length = min(args.max_length or context, context)
 
-    lengths = [len(row["input_ids"]) for row in sft.tokenize(tokenizer, examples)]
+    lengths = [len(row["input_ids"]) for row in sft.tokenize(tokenizer, examples[:MEASURED])]
     too_long = sum(length > args.max_length for length in lengths)
     if too_long == len(lengths):
         raise UserError(
