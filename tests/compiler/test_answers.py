@@ -187,6 +187,11 @@ def test_rows_follow_a_tensor_that_lies_the_other_way(judge):
     assert_correct(judge, source, compiled(judge, source).answer())
 
 
+def test_search_is_never_offered_one_program_for_a_huge_sum(judge):
+    (split,) = (unit for unit in compiled(judge, task("x.sum()", (1 << 30,))).units() if "reduction" in unit.kind)
+    assert min(each.splits for each in split.alternatives) >= 1024
+
+
 def test_offsets_beyond_32_bits_are_computed_in_64(judge):
     assert "tl.int64" in compiled(judge, task("x.softmax(1)", (8192, 300_000))).answer()
     assert "tl.int64" not in compiled(judge, task("x.softmax(1)", (4096, 300_000))).answer()

@@ -88,7 +88,9 @@ class Splitter:
         wanted = [power_of_two(BUSY * times // programs) for times in (2, 8, 1)]
         busy = count <= 1 << 15 if inner else programs >= BUSY // 2
         busy |= programs >= BUSY // 2 and count < 1 << 18
-        counts = [1, *wanted] if busy and dims == op.dims else [max(wanted[0], 4), *wanted, 1]
+        counts = [1, *wanted] if busy and dims == op.dims else [max(wanted[0], 4), *wanted]
+        if programs >= BUSY // 8 or count <= 16 * least:  # Otherwise it could hold the GPU for seconds.
+            counts.append(1)
         options = [KernelSchedule(method="split", splits=min(splits, most)) for splits in counts]
         unit = self._chooser.choose("inner_reduction" if inner else "outer_reduction", (rows, count), dims, options)
         # A power of two, so that every tile divides it and none reaches into the next chunk.
