@@ -42,7 +42,9 @@ def test_equal_factors_cancel():
 def test_a_mask_is_left_out_only_where_that_needs_no_multiplying():
     assert plainly_divides(64, Size(128) * Size(7))
     assert plainly_divides(64, Size(16) * Size(8))
+    assert plainly_divides(1024, Size(112) * Size(512) * Size(512))
     assert not plainly_divides(64, Size(24) * Size(40))
+    assert not plainly_divides(64, Size(7) * Size(16) * Size(8))
 
 
 @pytest.mark.parametrize(

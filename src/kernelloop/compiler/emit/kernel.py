@@ -120,7 +120,10 @@ class KernelWriter:
         if several:
             body.add("program = tl.program_id(0)")
         places = {}
-        tiles = {var: body.size(counts[var], f"{var.name.upper()}_TILES").text for var in tiled}
+        tiles = {}
+        for var in tiled:
+            body.size(var.size)  # Counts within its size are no tiles, and get their own names first.
+            tiles[var] = body.size(counts[var], f"{var.name.upper()}_TILES").text
         for place, (var, count) in enumerate(counts.items()):
             inner = math.prod(counts[each] for each in nested[place + 1 :])
             quotient = f" // {body.size(inner).within(ATOM)}" if inner > 1 else ""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from kernelloop.compiler.ir.scalars import ATOM, PRODUCT, SIGN, SUM
 from kernelloop.compiler.ir.sizes import Size
 
+AMPLY = 16
+"""Powers of two that hold a block so many times over plainly do: a guess at their product may be that far out."""
 SMALL = 8
 """A quotient of a number up to this is given as its value."""
 MAX_DEPTH = 24
@@ -53,8 +56,12 @@ def plainly_divides(block: int, size: int) -> bool:
     ((factors, times),) = terms.items()
     seen = [factor.value for factor in factors if factor.text.isdigit() or factor.whole]
     numbers = [times, *seen]
-    powers_of_two = len(seen) == len(factors) and all(number.bit_count() == 1 for number in numbers)
-    return powers_of_two or any(number % block == 0 for number in numbers)
+    powers = [number for number in numbers if number.bit_count() == 1]
+    return (
+        len(powers) > len(factors)
+        or math.prod(powers) % (AMPLY * block) == 0
+        or any(number % block == 0 for number in numbers)
+    )
 
 
 def _printed(terms: Terms) -> Text:
