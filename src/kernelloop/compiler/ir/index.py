@@ -51,18 +51,18 @@ class Index:
 
     def __init__(self, terms: tuple[tuple[Atom, int], ...] = (), constant: int = 0) -> None:
         self.terms, self.constant, self._hash = terms, constant, hash((terms, constant))
-        low = high = +constant  # A plain number, which is quicker than a `Size`.
+        low = high = int(constant)  # A plain number, which is quicker than a `Size`.
         used: list[Var] = []
         for atom, factor in terms:
             if isinstance(atom, Var):
-                first, last = 0, +atom.size - 1
+                first, last = 0, int(atom.size) - 1
                 used.append(atom)
             else:
                 first, last = _bounds(atom)
                 used += atom.of.vars
-            if factor < 0:
+            if (times := int(factor)) < 0:
                 first, last = last, first
-            low, high = low + +factor * first, high + +factor * last
+            low, high = low + times * first, high + times * last
         self.vars: frozenset[Var] = frozenset(used)
         self.bounds = low, high
         """No value is below the first, or above the second."""
@@ -163,7 +163,7 @@ def _combined(parts: Iterable[tuple[Index, int]]) -> Index:
     terms = [term for term in factors.items() if term[1]]
     if len(terms) < 2:
         return Index(tuple(terms), constant)
-    terms.sort(key=lambda term: (-abs(+term[1]), _rank(term[0])))
+    terms.sort(key=lambda term: (-abs(int(term[1])), _rank(term[0])))
     return _rejoined(Index(tuple(terms), constant))
 
 
@@ -244,9 +244,10 @@ def _rejoined(index: Index) -> Index:
 
 
 def _bounds(atom: Div | Mod) -> tuple[int, int]:
+    by = int(atom.by)
     if isinstance(atom, Div):
-        return atom.of.bounds[0] // +atom.by, atom.of.bounds[1] // +atom.by
-    return 0, +atom.by - 1
+        return atom.of.bounds[0] // by, atom.of.bounds[1] // by
+    return 0, by - 1
 
 
 def _rank(atom: Atom) -> tuple[int, ...]:
