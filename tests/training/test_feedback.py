@@ -185,6 +185,8 @@ def test_every_stage_stops_and_continues_in_the_models_style(judge, tmp_path, mo
     assert "style is `graph`" in card and "unjudged. Of a sample of 2, the judge accepted 2" in card
     assert "| Pre-training | 6 | 12 |" in card and "Round 1 added 2 rule-generated pairs" in card
     assert "Round 2" not in card
+    assert "Its last stage was SFT" in card
+    assert "Its last stage was pre-training" in card_files(str(folder / "pretrain"), None, None, [])["README.md"]
 
 
 def test_a_card_scores_held_out_architectures_apart_and_beside_the_writer():

@@ -16,7 +16,7 @@ from kernelloop.core.markdown import plain, table
 from kernelloop.policy import LocalModel
 from kernelloop.tasks.suite import natural
 from kernelloop.training.card_scores import READY, looped_sameness, scores
-from kernelloop.training.output import packings, read_summary
+from kernelloop.training.output import STREAM, packings, read_summary
 
 CARD, RECIPE = "README.md", "recipe.yaml"
 USE = """\
@@ -65,7 +65,8 @@ def card_files(name: str, base: str | None, licence: str | None, reports: Sequen
     if base:
         parts.append(f"It is a LoRA adapter merged into {plain(_on_the_hub(base) or Path(base).name)}.")
     if summary := read_summary(folder):
-        stage = "SFT" if summary.judge_share is None else "GRPO"
+        supervised = "pre-training" if (folder / STREAM).exists() else "SFT"
+        stage = supervised if summary.judge_share is None else "GRPO"
         parts.append(f"Its last stage was {stage}: {summary.steps:,} steps on {summary.rows:,} rows.")
     run = folder.parents[2] if folder.match("rounds/*/sft") else folder.parent
     if summary and folder.name in ("pretrain", "sft", "grpo") and (journal := run / "recipe.jsonl").exists():
@@ -159,7 +160,7 @@ def _further_data(stages: list[_Stage], recipe: dict[str, Any]) -> list[str]:
     parts = []
     if recipe.get("pretrain"):
         parts.append("Pre-training's pairs were rule-generated and unjudged.")
-        if (label := stages[0].folder / "stream.json").exists():
+        if (label := stages[0].folder / STREAM).exists():
             with _reading(label):
                 sample = json.loads(read_text(label))["sample"]
                 parts[-1] += f" Of a sample of {sample['pairs']:,}, the judge accepted {sample['correct']:,}."
