@@ -41,13 +41,6 @@ from kernelloop.tasks.suite import load_suite
 Row = dict[str, Any]
 FIRST, SEARCH, AUTOTUNED = "first choice", "search", "over max-autotune"
 FIGURES = {"status", "message", "launches", "time_ms", "baseline_ms", "speedup", "spread", "gpu", "profile", "stages"}
-MAX_AUTOTUNE = """
-
-import torch._inductor.config
-
-torch._inductor.config.max_autotune = torch._inductor.config.coordinate_descent_tuning = True
-"""
-"""What that mode sets, but for its CUDA graph, which the judge makes. A task's text runs where its baseline does."""
 DEEP = 40
 """A task with more ops needs cores more than the GPU. It runs beside the others, and gets a quarter of the budget."""
 SEARCHED_TOGETHER = 24
@@ -144,8 +137,7 @@ class Bench:
         best = self.rows[SEARCH].get(task.name) or self.rows[FIRST].get(task.name, {})
         if best.get("status") != Status.CORRECT:
             return None
-        tuned = Task(task.name, task.source + MAX_AUTOTUNE)
-        return {"collapsed": best["collapsed"]} | judged(patient, tuned, best["answer"])
+        return {"collapsed": best["collapsed"]} | judged(patient, task, best["answer"])
 
 
 def figures(verdict: Verdict) -> Row:
@@ -190,10 +182,10 @@ def run_all(bench: Bench, chosen: Mapping[str, list[Task]]) -> None:
         for task in firsts:  # Those that made way.
             if task.name not in bench.rows[FIRST] and firsts[task].done():
                 pool.submit(bench.run, FIRST, task, bench.first_choice)
-    if chosen[AUTOTUNED]:  # On a worker of their own, since the setting stays in a process and Inductor times.
-        with judge.variant(baseline="compile", workers_per_gpu=1, timeout=900) as patient:
+    if chosen[AUTOTUNED]:
+        with judge.variant(baseline="max-autotune") as patient, ThreadPoolExecutor(workers) as pool:
             for task in chosen[AUTOTUNED]:
-                bench.run(AUTOTUNED, task, lambda task: bench.autotuned(patient, task))
+                pool.submit(bench.run, AUTOTUNED, task, lambda task: bench.autotuned(patient, task))
 
 
 def sampled(tasks: list[Task], count: int | None, seed: int) -> list[Task]:

@@ -159,9 +159,10 @@ def test_the_kernelbench_protocol_has_its_train_mode_and_its_blind_spots(each_ju
 
 
 @pytest.mark.gpu
-def test_the_compiled_baseline_fuses_what_eager_does_not(gpu_judge):
+@pytest.mark.parametrize("baseline", ["compile", "max-autotune"])
+def test_the_compiled_baseline_fuses_what_eager_does_not(gpu_judge, baseline):
     pair = task("(x.relu() * 2 + 1) * 3", "torch.randn(4096, 4096)"), mapped(f"({RELU_OF_X} * 2 + 1) * 3")
-    with Judge(Settings(device="cuda", baseline="compile", workers_per_gpu=1)) as judge:
+    with Judge(Settings(device="cuda", baseline=baseline, workers_per_gpu=1)) as judge:
         compiled = judge.judge(*pair)
     assert compiled.correct, compiled.message
     assert compiled.baseline_ms < gpu_judge.judge(*pair).baseline_ms

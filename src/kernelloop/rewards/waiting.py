@@ -77,7 +77,7 @@ class BatchWaiter:
         """
         settings = self.judge.settings
         others = [verdict for (task, _), verdict in found.items() if task == pair[0]]
-        if settings.baseline == "compile" or settings.all_baselines:
+        if settings.baseline != "eager" or settings.all_baselines:
             others = [verdict for verdict in others if verdict.correct]
         return bool(others) and pair not in self._left
 

@@ -15,7 +15,7 @@ Device = Literal["cpu", "cuda"]
 Engine = Literal["replay", "interpret", "live"]
 Policy = Literal["strict", "library", "mixed"]
 Protocol = Literal["kernelloop", "kernelbench"]
-Baseline = Literal["eager", "compile"]
+Baseline = Literal["eager", "compile", "max-autotune"]
 
 
 class Settings(Record):

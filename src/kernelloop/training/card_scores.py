@@ -8,7 +8,7 @@ from kernelloop.core.markdown import plain, table
 from kernelloop.tasks.decoder.suites import suite, wide
 
 READY = ("writer", "search", "reference")
-BASELINES = {"eager": "eager PyTorch", "compile": "`torch.compile`"}
+BASELINES = {"eager": "eager PyTorch", "compile": "`torch.compile`", "max-autotune": "`torch.compile` at max-autotune"}
 NEAR = "Near: it may have been trained on these tasks' graphs, though only at made-up shapes."
 SEEDED = (
     "That protocol loads no weights, so answers to a graph were judged with a fixed ending that copies them from the "

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -21,17 +22,21 @@ from kernelloop.sandbox.types import Baseline, Baselines, Refusal
 COPIED_BYTES = LARGE_WEIGHTS = 1 << 30
 INDUCTOR_OPTIONS: dict[str, Any] = {"autotune_local_cache": False}
 """Saved code would keep that cache's path, in one worker's folder, and write to it from another worker's jail."""
+MAX_AUTOTUNE = {"max_autotune": True, "coordinate_descent_tuning": True}
+"""What that mode sets, but for its CUDA graph: the judge makes its own."""
+PARKED_BYTES = 5 << 30
+"""A worker that holds no more than this leaves the GPU to others while Inductor tunes a kernel."""
 
 
 def time_one(reference: Reference, baseline: Baseline, gpu_lock: GpuLock, graph: bool) -> BaselineTime:
     clock.trim_memory()
     variant = Variant(seed=secret())
     with tolerance.libraries(reference.info.trace.precision, reference.as_kernelbench):
-        if baseline == "compile":
-            model, inputs = compile_aside(reference, variant, gpu_lock)
-        else:
+        if baseline == "eager":
             model, inputs = reference.model(), reference.inputs(variant)
             reference.forward(model, inputs)
+        else:
+            model, inputs = compile_aside(reference, variant, gpu_lock, baseline == "max-autotune")
 
         def work() -> None:
             reference.forward(model, inputs)
@@ -44,7 +49,9 @@ def time_one(reference: Reference, baseline: Baseline, gpu_lock: GpuLock, graph:
     return BaselineTime(milliseconds=typical(times, reference.as_kernelbench), graphed=graphed)
 
 
-def compile_aside(reference: Reference, variant: Variant, gpu_lock: GpuLock) -> tuple[Any, Tensors]:
+def compile_aside(
+    reference: Reference, variant: Variant, gpu_lock: GpuLock, max_autotune: bool = False
+) -> tuple[Any, Tensors]:
     """The compiled model after its first call, and its inputs. Others have the GPU while the host compiles.
 
     That call is made alone, since Inductor times its kernels in it. A job that needs the whole GPU would be in the way
@@ -53,7 +60,7 @@ def compile_aside(reference: Reference, variant: Variant, gpu_lock: GpuLock) -> 
     large, model = gpu_lock.is_alone, reference.model()
     stays = large and sum(map(spec_bytes, reference.info.trace.weights.values())) > LARGE_WEIGHTS
     with contextlib.nullcontext() if stays else gpu_lock.away():
-        model = compiled(model)
+        model = compiled(model, max_autotune)
     inputs, compiling = reference.inputs(variant), contextlib.ExitStack()
 
     def leave(_: object) -> None:
@@ -68,11 +75,35 @@ def compile_aside(reference: Reference, variant: Variant, gpu_lock: GpuLock) -> 
     torch._dynamo.on_compile_start(leave)
     torch._dynamo.on_compile_end(lambda _: compiling.close())
     try:
-        with gpu_lock.alone():
+        with _tuning_in_turns(gpu_lock), gpu_lock.alone():
             reference.forward(model, inputs)
     finally:
         torch._dynamo.callback_handler.clear()
     return model, inputs
+
+
+@contextlib.contextmanager
+def _tuning_in_turns(gpu_lock: GpuLock) -> Iterator[None]:
+    """Inductor has the GPU alone whenever it times a kernel, and leaves it while it compiles the next to try."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    benchmark, descend = benchmarker.benchmark_gpu, CachingAutotuner.coordinate_descent_tuning
+
+    def benchmark_alone(*args: Any, **kwargs: Any) -> Any:
+        with gpu_lock.alone():
+            return benchmark(*args, **kwargs)
+
+    def descend_aside(*args: Any, **kwargs: Any) -> Any:
+        torch.cuda.empty_cache()
+        with gpu_lock.away() if clock.memory("reserved") <= PARKED_BYTES else contextlib.nullcontext():
+            return descend(*args, **kwargs)
+
+    with (
+        mock.patch.object(benchmarker, "benchmark_gpu", benchmark_alone),
+        mock.patch.object(CachingAutotuner, "coordinate_descent_tuning", descend_aside),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -91,13 +122,13 @@ def _emptied(tensors: Tensors, again: Callable[[], Tensors]) -> Iterator[None]:
             tensors[name].untyped_storage().resize_(size).copy_(values.pop(name).untyped_storage())
 
 
-def compiled(model: Any) -> Any:
+def compiled(model: Any, max_autotune: bool = False) -> Any:
     """A deep model may name a method that it repeats, since compiling each call of it anew takes minutes."""
     torch.compiler.reset()
-    name = getattr(model, "repeated_method", None)
+    name, options = getattr(model, "repeated_method", None), INDUCTOR_OPTIONS | (MAX_AUTOTUNE if max_autotune else {})
     if name is None:
-        return torch.compile(model, dynamic=False, options=INDUCTOR_OPTIONS)
-    setattr(model, name, torch.compile(getattr(model, name), dynamic=False, options=INDUCTOR_OPTIONS))
+        return torch.compile(model, dynamic=False, options=options)
+    setattr(model, name, torch.compile(getattr(model, name), dynamic=False, options=options))
     return model
 
 

@@ -161,7 +161,7 @@ class Worker:
             case CheckAnswer():
                 return self._check(job, reference, message)
             case TimeBaseline():
-                with self._timing_baselines(reference, message.blob, self.settings.baseline == "compile"):
+                with self._timing_baselines(reference, message.blob, self.settings.baseline != "eager"):
                     return baselines.time_one(reference, self.settings.baseline, self.gpu_lock, not self.as_kernelbench)
             case TimeBaselines():
                 with self._timing_baselines(reference, message.blob, compiles=True):

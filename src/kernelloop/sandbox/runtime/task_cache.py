@@ -1,5 +1,6 @@
 """What the judge has found out about tasks, so that it finds each thing out once: in memory, and on disk."""
 
+import functools
 import hashlib
 import json
 import threading
@@ -20,7 +21,7 @@ from kernelloop.sandbox.protocol.jobs import (
 from kernelloop.sandbox.runtime import identity
 from kernelloop.sandbox.runtime.disk_cache import DiskCache, default_folder
 from kernelloop.sandbox.runtime.stages import StageRunner, own_failures
-from kernelloop.sandbox.types import Baselines, Refusal, Status
+from kernelloop.sandbox.types import Baseline, Baselines, Refusal, Status
 from kernelloop.tasks import Task
 
 T = TypeVar("T")
@@ -124,15 +125,17 @@ class TaskCache:
     def baseline(self, task: Task) -> BaselineTime:
         """Measured once, so that all answers to a task are held to one figure."""
         job = TimeBaseline(task=task.source, info=self.info(task), calibration=self.calibration(task))
-        return self._once(task, "baseline", lambda: self._timed(task, lambda code: self._stages.baseline(job, code)))
+        work, mode = functools.partial(self._stages.baseline, job), self._stages.settings.baseline
+        return self._once(task, "baseline", lambda: self._timed(task, work, "compile" if mode == "eager" else mode))
 
     def baselines(self, task: Task) -> Baselines | None:
         job = TimeBaselines(task=task.source, info=self.info(task), calibration=self.calibration(task))
-        return self._once(task, "baselines", lambda: self._timed(task, lambda code: self._stages.baselines(job, code)))
+        work = functools.partial(self._stages.baselines, job)
+        return self._once(task, "baselines", lambda: self._timed(task, work, "compile"))
 
-    def _timed(self, task: Task, work: Callable[[bytes], tuple[T, bytes]]) -> T:
-        """Hand `work` the code that Inductor compiled for this task before, and store what it compiles."""
-        key = self._key(task, "compiled")
+    def _timed(self, task: Task, work: Callable[[bytes], tuple[T, bytes]], mode: Baseline) -> T:
+        """Hand `work` the code that Inductor compiled for this task and mode before, and store what it compiles."""
+        key = self._key(task, f"compiled {mode}")
         result, compiled = work(self._disk.get(key) or b"")
         if compiled:
             self._disk.put(key, compiled)
