@@ -49,6 +49,12 @@ POINTWISE = {
     "transposed": task("x.permute(0, 2, 1).contiguous() + y", (3, 37, 41), (3, 41, 37)),
     "strided_input": task("x * 2", "torch.randn(9, 40)[:, ::3]"),
     "slices": task("a, b = x.chunk(2, -1); torch.cat([-b, a], -1)[:, 1::2].flip(0)", (7, 22)),
+    "joined": task(
+        "torch.cat([self.c(x).relu(), F.max_pool2d(x, 3, 1, 1), self.d(x)], 1)",
+        (2, 4, 6, 7),
+        c="nn.Conv2d(4, 6, 3, 1, 1)",
+        d="nn.Conv2d(4, 5, 1)",
+    ),
     "many_pieces": task("torch.cat([x * n for n in range(1, 11)], 1).relu()", (3, 5)),
     "pads": task("F.pad(x, (1, 2, -1, 3), value=2.0).sum() + F.pad(x, (2, 1, 1, 2), 'reflect')", IMAGE),
     "roll": task("torch.roll(x, (2, -3), (2, 3)).repeat(1, 2, 1, 1)", IMAGE),

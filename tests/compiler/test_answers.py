@@ -76,6 +76,9 @@ def test_the_first_choice_is_correct(judge, name):
         ("conv_group_norm", "fused_twice"),
         ("long_conv", "unfolded"),
         ("split_depth", "swapped"),
+        ("lstm", "step"),
+        ("lstm", "overlapped"),
+        ("gru", "direct"),
     ],
 )
 def test_a_method_is_correct(judge, name, method):
@@ -93,6 +96,18 @@ def test_a_split_reduction_counts_each_term_once(judge, forward, shape, method):
     answer = compiler.answer(choosing(compiler, method))
     assert "partial_" in answer
     assert_correct(judge, source, answer)
+
+
+def test_pieces_are_written_to_their_places_in_a_concatenation(judge):
+    answer = compiled(judge, PROGRAMS["joined"], "strict").answer()
+    assert answer.count("torch.empty") == 1 and answer.count("_kernel[") == 3
+    assert_correct(judge, PROGRAMS["joined"], answer)
+
+
+def test_a_product_is_our_own_where_the_rest_only_selects(judge):
+    """On triangular inputs the selection would be a mere copy of what PyTorch computed, which the judge refuses."""
+    assert "tl.dot" in compiled(judge, task("(x @ y).triu()", (40, 40), (40, 40))).answer()
+    assert "tl.dot" not in compiled(judge, task("(x @ y).tanh().triu()", (40, 40), (40, 40))).answer()
 
 
 @pytest.mark.gpu

@@ -72,7 +72,7 @@ def test_inductors_code_is_kept_but_not_its_time(gpu_judge, folder):
         with gpu_judge.variant(baseline="compile", workers_per_gpu=1) as compiling:
             verdict = compiling.judge(RELU, mapped(RELU_OF_X))
             assert verdict.correct and verdict.baseline_ms > 0, verdict.message
-            assert compiling.backend._cache._disk.get(compiling.backend._cache._key(RELU, "compiled"))
+            assert compiling.backend._cache._disk.get(compiling.backend._cache._key(RELU, "compiled compile"))
         assert len(list(folder.iterdir())) == 4  # The trace, the graph, the admission and the code.
 
 

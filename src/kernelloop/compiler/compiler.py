@@ -8,6 +8,7 @@ from kernelloop.compiler.emit.answer import input_names, write_answer
 from kernelloop.compiler.emit.model_class import model_class
 from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.access import is_library
+from kernelloop.compiler.ir.tensor import Tensor
 from kernelloop.compiler.lower import lower
 from kernelloop.compiler.plan.fusion import FusedKernel
 from kernelloop.compiler.plan.steps import AnswerPlan
@@ -84,8 +85,11 @@ class Compiler:
 def _leaves_all_to_library(steps: AnswerPlan) -> bool:
     """The judge refuses an answer whose kernels only move what PyTorch computes."""
     inside = (tensor for step in steps.steps if isinstance(step, FusedKernel) for tensor in step.inside)
-    computes = steps.recurrences or any(
-        tensor.function not in ("convert", "round") and not isinstance(tensor.op, ops.Copy | ops.Reindex | ops.Fill)
-        for tensor in inside
-    )
+    computes = steps.recurrences or any(tensor.reads_memory and not _only_moves(tensor) for tensor in inside)
     return not computes and any(not isinstance(step, FusedKernel) and is_library(step) for step in steps.steps)
+
+
+def _only_moves(tensor: Tensor) -> bool:
+    if tensor.function == "where":
+        return not tensor.args[0].reads_memory
+    return tensor.function in ("convert", "round") or isinstance(tensor.op, ops.Copy | ops.Reindex)

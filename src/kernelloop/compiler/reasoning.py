@@ -22,6 +22,10 @@ def explain(steps: AnswerPlan, rewrites: Sequence[str]) -> str:
             sentences.append(_kernel(steps.shared[place]))
         elif is_library(step):
             sentences.append(_library(step))
+        elif isinstance(step.op, ops.Joined):
+            sentences.append(
+                f"Write each piece to its place in the concatenation, and spare a copy of {_bytes(step.nbytes)}."
+            )
         elif isinstance(step.op, ops.Recurrence):
             sentences.append(
                 f"Each of {step.shape[0]} steps needs the one before: do the inputs' product once for all of them, and"

@@ -23,6 +23,8 @@ class ForwardWriter:
         self._steps, self._kernels, self._sources, self._names = steps, kernels, sources, names
         self._strides = steps.strides
         self._held: dict[Tensor, str] = {}
+        joined = (each for each in steps.steps if isinstance(each, Tensor) and isinstance(each.op, ops.Joined))
+        self._wholes = {part: whole for whole in joined for part in whole.args}
         self.lines: list[str] = []
 
     def write(self) -> list[str]:
@@ -34,8 +36,9 @@ class ForwardWriter:
             if isinstance(step, FusedKernel):
                 self._launch(step, self._steps.shared[place].name)
             elif isinstance(step.op, ops.Recurrence):
-                self._recur(step, step.op, *self._steps.recurrences[place])
-            else:
+                name, _, choice = self._steps.recurrences[place]
+                self._recur(step, step.op, name, choice)
+            elif not isinstance(step.op, ops.Joined):
                 self._call(step)
             for read in reads_of(step):
                 if last_read[read] == place and read in self._held:
@@ -49,6 +52,9 @@ class ForwardWriter:
         for tensor in kernel.writes:
             if tensor in self._steps.in_place:
                 self._held[tensor] = self._text(tensor.args[0])
+                continue
+            if tensor in self._wholes:
+                self._place_part(tensor, self._wholes[tensor])
                 continue
             self._allocate(tensor)
             if isinstance(tensor.op, ops.Scatter):
@@ -67,6 +73,14 @@ class ForwardWriter:
             arguments.append(text)
         arguments += [*map(self._text, kernel.writes), *source.options]
         self.lines += called(f"{name}[{as_tuple([source.programs])}]", arguments, INDENT)
+
+    def _place_part(self, part: Tensor, whole: Tensor) -> None:
+        assert isinstance(whole.op, ops.Joined)
+        if whole not in self._held:
+            self._allocate(whole)
+        dim = whole.op.dim
+        start = sum(each.shape[dim] for each in whole.args[: whole.args.index(part)])
+        self._held[part] = self._text(Tensor(ops.Slice(dim, start, 1), (whole,), part.shape, part.dtype))
 
     def _allocate(self, tensor: Tensor) -> str:
         name, strides = self._hold(tensor), self._strides(tensor)
@@ -116,6 +130,8 @@ class ForwardWriter:
         rows, columns, depth = choice.tiles
         arguments = [f"{gates}[step]", weight, bias, "previous", f"{out}[step]", str(batch), str(width)]
         arguments += [f"ROWS={rows}", f"COLS={columns}", f"DEPTH={depth}", f"num_warps={choice.warps}"]
+        if choice.method == "overlapped":  # The first waits for whatever made the weights.
+            arguments.append(f"launch_pdl=step != {listed([length - 1])[0] if op.reverse else 0}")
         grid = ", ".join(listed([cdiv(width, columns), cdiv(batch, rows)]))
         launch = called(f"{name}[{grid}]", arguments, INDENT + 4)
         order = f"reversed(range({length}))" if op.reverse else f"range({length})"

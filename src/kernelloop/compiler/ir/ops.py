@@ -62,6 +62,21 @@ class Copy(TensorOp):
 
 
 @dataclass(frozen=True)
+class Part(Copy):
+    """The operand, stored in its place in a `Joined` tensor, whose strides it has."""
+
+    strides: Ints
+
+
+@dataclass(frozen=True)
+class Joined(TensorOp):
+    """The memory in which its operands, all `Part`s, lie end to end along `dim`."""
+
+    dim: int
+    strides: Ints
+
+
+@dataclass(frozen=True)
 class HostView(TensorOp):
     """A view that `forward` takes, so that kernels which differ only in where they read can be one."""
 

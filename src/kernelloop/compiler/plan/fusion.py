@@ -45,7 +45,7 @@ def is_called(tensor: Tensor) -> bool:
     """Whether `forward` makes it by a call, and not by a fused kernel."""
     if isinstance(tensor.op, ops.Concat):
         return len(tensor.args) > MAX_PIECES
-    return isinstance(tensor.op, ops.Table | ops.HostView | ops.Recurrence) or is_library(tensor)
+    return isinstance(tensor.op, ops.Table | ops.HostView | ops.Joined | ops.Recurrence) or is_library(tensor)
 
 
 def fuse(program: Computation, strides: Strides) -> list[Step]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelloop.compiler.ir import build, ops
 from kernelloop.compiler.ir.access import is_library
+from kernelloop.compiler.ir.scalars import IN_LIBDEVICE
 from kernelloop.compiler.ir.tensor import Computation, Tensor, operands_first
 from kernelloop.compiler.plan import products
 from kernelloop.compiler.plan.fusion import is_called
@@ -155,16 +156,21 @@ def _tails(computation: Computation) -> dict[tuple[object, ...], dict[str, Any]]
     sources: dict[Tensor, set[tuple[object, ...]]] = defaultdict(set)
     found: dict[tuple[object, ...], dict[str, Any]] = defaultdict(dict)
     sizes: dict[tuple[object, ...], int] = {}
+    slow: Counter[tuple[object, ...]] = Counter()
+    layers: Counter[tuple[object, ...]] = Counter()
     for tensor in computation.tensors():
         op, is_pool = tensor.op, isinstance(tensor.op, ops.Reduce) and tensor.op.serial
         if isinstance(op, ops.Conv):
             sources[tensor], sizes[_identity(tensor)] = {_identity(tensor)}, tensor.numel
+            layers[_identity(tensor)] += 1
         elif isinstance(op, ops.Map | ops.Reindex) or is_pool:
             sources[tensor] = set().union(*(sources[arg] for arg in tensor.args if arg.numel >= tensor.numel))
         if isinstance(op, ops.Map):
             whole = [arg for arg in tensor.args if arg.base.numel >= tensor.numel]
             for key in (key for key in sources[tensor] if any(key not in sources[arg] for arg in whole)):
                 found[key]["joins"] = True
+            if op.function in IN_LIBDEVICE:
+                slow.update(key for key in sources[tensor] if tensor.numel == sizes[key])
         if isinstance(op, ops.Reduce):
             terms = tensor.args[0].numel // tensor.numel
             for key in sources[tensor.args[0]]:
@@ -180,6 +186,8 @@ def _tails(computation: Computation) -> dict[tuple[object, ...], dict[str, Any]]
                         "reduces_pixels": True,
                         "normalised": op.kind == "squares" or tail.get("normalised", False),
                     }
+    for key, count in slow.items():
+        found[key]["slow_functions"] = count // layers[key]
     return found
 
 

@@ -60,6 +60,8 @@ class Surroundings(NamedTuple):
     """How many of its results the pools make one of. A program computes them all, so there are that many fewer."""
     joins: bool = False
     """Whether its tail takes a second tensor of its size, as a residual connection does."""
+    slow_functions: int = 0
+    """How many of its tail's functions take dozens of instructions, as `tanh` does."""
     unpacked: int = 0
     """The elements of a matmul's operands that do not lie along the summed axis."""
 
@@ -94,7 +96,8 @@ def conv_options(conv: Tensor, around: Surroundings) -> list[KernelSchedule]:
         return [UNFOLDED, *library, *fused] if taps >= 128 else [*library, *fused[:2], UNFOLDED, *fused[2:]]
     idle = _programs(fused[0], size, around.shrinks) < MULTIPROCESSORS // 2 and size.k >= 1024
     looped = channels < 16 and size.k > MAX_UNROLLED * fused[0].tiles[2]
-    if idle or looped or (size.k > MAX_FUSED_DEPTH and not (op.transposed and max(op.stride) > 1)):
+    slow_tail = around.slow_functions >= 2 and size.k >= 512 and around.pool == 1 and not around.reduces_channels
+    if idle or looped or slow_tail or (size.k > MAX_FUSED_DEPTH and not (op.transposed and max(op.stride) > 1)):
         return library + fused
     return [*fused[:2], *library, *fused[2:]]
 
@@ -131,14 +134,16 @@ def _many_channels(conv: Tensor, op: ops.Conv, around: Surroundings) -> list[Ker
     tiles.insert(0 if around.joins and size.k <= 8 * depth else 2, (128, 64, depth, 4, 3))
     lengths = [cdiv(length, s) for length, s in zip(conv.shape[2:], op.stride, strict=True)][-2:]
     boxed = around.pool == 1 and not around.reduces_pixels and (op.transposed or max(op.stride) == 1)
-    boxed = boxed and channels % depth == 0 and box_of(lengths, tiles[0][0] // (2 if strided else 1), 1.1) is not None
+    most = 1 if strided else 1.1  # Boxes on a transposed convolution's ragged rows write parts of sectors.
+    boxed = boxed and channels % depth == 0 and box_of(lengths, tiles[0][0] // (2 if strided else 1), most) is not None
     methods = (
         ["swapped", "fused", "tma_swapped", "tma"]
         if around.reduces_pixels
         else ["fused", "swapped", "tma", "tma_swapped"]
     )
     if boxed and size.flops > 1e9 and (size.n <= 64 or (around.reduces_channels and not strided)):
-        methods = ["tma_swapped", "tma", "fused", "swapped"] if strided else ["tma", "tma_swapped", "fused", "swapped"]
+        swaps = strided and not around.reduces_channels
+        methods = ["tma_swapped", "tma", "fused", "swapped"] if swaps else ["tma", "tma_swapped", "fused", "swapped"]
     found = [_fitted(method, "channels_last", tile, size, conv.dtype) for tile in tiles for method in methods]
     found.sort(key=lambda option: -min(_programs(option, size, around.shrinks), TWO_WAVES))
     plain: Tile = (128, 64 if around.joins else 128, depth, 4, 3)

@@ -8,12 +8,16 @@ from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.access import is_library
 from kernelloop.compiler.ir.tensor import Computation, Tensor
 from kernelloop.compiler.plan.fusion import FusedKernel, Step, fuse
+from kernelloop.compiler.plan.joins import join_in_place
 from kernelloop.compiler.plan.kernels import Tiling, signature, tiling_for, title
 from kernelloop.compiler.plan.methods import choose_methods
 from kernelloop.compiler.plan.splits import split_reductions
 from kernelloop.compiler.plan.strides import Strides, copied, has_order, order_of
-from kernelloop.compiler.schedule import Chooser, KernelSchedule, Schedule, Unit, cdiv
+from kernelloop.compiler.schedule import Chooser, KernelSchedule, Schedule, Unit, cdiv, power_of_two
 from kernelloop.graph import TensorSpec
+
+MAX_DIRECT_STATE = 1 << 14
+"""Elements of an RNN's state. Without tensor cores, each hidden unit's program reads them all."""
 
 
 @dataclass
@@ -34,14 +38,14 @@ class AnswerPlan:
         self.strides, chooser = Strides(), Chooser(schedule)
         program = choose_methods(program, chooser, self.strides, budget)
         program = split_reductions(program, chooser, self.strides)
-        self.program = self._with_layouts(program, outputs)
+        self.program = join_in_place(self._with_layouts(program, outputs), self.strides)
         self.in_place = self._scatters_in_place()
         """The source that each of these scatters writes to. Nothing else reads what it held before."""
         self.steps: list[Step] = fuse(self.program, self.strides)
         self.shared: dict[int, SharedKernel] = {}
         """By a step's place."""
-        self.recurrences: dict[int, tuple[str, KernelSchedule]] = {}
-        """A kernel's name and its schedule, by a step's place."""
+        self.recurrences: dict[int, tuple[str, str, KernelSchedule]] = {}
+        """A kernel's name, its cell and its schedule, by a step's place."""
         self._names: dict[str, int] = defaultdict(int)
         self.units = self._share_kernels(chooser)
 
@@ -86,8 +90,13 @@ class AnswerPlan:
                 decides[step.op.unit][library_name(step)] = None
             elif isinstance(step.op, ops.Recurrence):
                 found = _recurrence_unit(step, chooser)
-                self.recurrences[place] = f"{step.op.cell}_step", found.choice
-                decides[found.name][f"{step.op.cell}_step"] = None
+                name = (
+                    f"{step.op.cell}_step"
+                    if found.choice.method == "step"
+                    else f"{step.op.cell}_{found.choice.method}_step"
+                )
+                self.recurrences[place] = name, step.op.cell, found.choice
+                decides[found.name][name] = None
         order = [*(name for name in decides if name), *(name for name in chooser.units if name not in decides)]
         return [replace(chooser.units[name], steps=tuple(decides[name])) for name in order]
 
@@ -112,4 +121,11 @@ def _recurrence_unit(states: Tensor, chooser: Chooser) -> Unit:
     tiles = [(16, 16, 64, 4), (16, 16, 128, 4), (16, 32, 64, 4), (32, 32, 32, 4), (64, 32, 32, 4)]
     tiles.sort(key=lambda tile: cdiv(batch, tile[0]) * cdiv(width, tile[1]) > 528)
     options = [KernelSchedule(method="step", tiles=tile[:3], warps=tile[3], stages=3) for tile in tiles]
+    if batch * width <= MAX_DIRECT_STATE and width <= 1024:
+        shapes = [(16, 4), (16, 8), (8, 4), (4, 4), (4, 2), (4, 1), (16, 2), (8, 8), (2, 2)]
+        options[:0] = [
+            KernelSchedule(method=method, tiles=(min(rows, power_of_two(batch)), 1, power_of_two(width)), warps=warps)
+            for rows, warps in shapes
+            for method in ("overlapped", "direct")
+        ]
     return chooser.choose(getattr(states.op, "cell", ""), (batch, width), states.dtype, options)

@@ -46,7 +46,7 @@ class Strides:
     def _derive(self, tensor: Tensor) -> Ints:
         op = tensor.op
         match op:
-            case ops.Source(strides=strides):
+            case ops.Source(strides=strides) | ops.Part(strides=strides) | ops.Joined(strides=strides):
                 return strides
             case ops.HostView():
                 return self._known[tensor.args[0]]

@@ -53,8 +53,8 @@ def events(external: bool = False) -> tuple[Any, Any]:
 
 @contextlib.contextmanager
 def stopwatch(readings: list[tuple[Any, Any]]) -> Iterator[None]:
-    """Time one stretch outside a graph. The host gets ahead while the cache is cleared, so its delays do not count."""
-    start, end = events()
+    """Time one stretch on a cold L2. Outside a graph, the host's delays count if they outlast the clearing of it."""
+    start, end = events(external=torch.cuda.is_current_stream_capturing())
     chill()
     start.record()
     yield

@@ -46,6 +46,7 @@ class Replay:
         self._poisons = itertools.cycle(POISONS[:2])
         self._held: Place | None = None
         self._last: Any = None
+        self._times: list[float] = []
         self._slots: dict[tuple[bool, bool], tuple[list[int], dict[int, int]]] = {}
         self._ending = _last_uses(plan.forward, plan.outputs)
 
@@ -217,7 +218,7 @@ class Replay:
             self._steps(execution, self.plan.forward, readings=readings)
             return Outcome([execution.tensor(view) for view in self.plan.outputs], copies)
 
-        graph, self._last = clock.TimedGraph(work), work
+        graph, self._last, self._times = clock.TimedGraph(work), work, []
 
         def call(fresh: Tensors) -> tuple[float, Outcome]:
             for name, copy in copies.items():
@@ -244,10 +245,13 @@ class Replay:
         return found
 
     def _step_times(self) -> list[float]:
-        """Each step timed alone, on what the last timed call left in the buffers."""
-        readings: list[Any] = []
-        self._last(readings)
-        return clock.milliseconds(readings)
+        """Each step timed alone, on what the last timed call left in the buffers. A graph keeps the host out of it."""
+        if not self._times:
+            readings: list[Any] = []
+            graph = clock.TimedGraph(lambda: self._last(readings))
+            graph.time()
+            self._times = clock.milliseconds(readings)
+        return self._times
 
     def close(self) -> None:
         self._held = self._last = None

@@ -11,6 +11,8 @@ VALUE = re.compile(r"%[\w.$-]+(?:#\d+)?")
 TYPE = re.compile(r"(?<![\w%])((?:\d+x)*)(?:!tt\.ptr<(\w+)[^>]*>|[su]?(i\d+|bf16|f\d+\w*)\b)")
 OP = re.compile(r'(?:(%[^=]*?) = )?"?([a-z_]+\.[\w.]+)"?(.*)')
 HINT = re.compile(r"tt\.(divisibility|contiguity|constancy) = dense<([^>]*)> : tensor<(\d+)x")
+DEPENDENT_LAUNCH = re.compile(r'tt\.elementwise_inline_asm "griddepcontrol\.(wait|launch_dependents)dummy0".*-> i32')
+"""Triton's `gdc_wait` and its partner, as `parse` leaves their text. Here a launch ends before the next begins."""
 ACCESSES = {
     **dict.fromkeys(["tt.load", "tt.descriptor_load"], "load"),
     **dict.fromkeys(["tt.store", "tt.descriptor_store"], "store"),
@@ -135,7 +137,7 @@ def parse(text: str) -> Module:
 
 
 def _op(line: str, number: int) -> Op:
-    found = OP.fullmatch(line)
+    found = OP.fullmatch(DEPENDENT_LAUNCH.sub("arith.constant 0 : i32", line))
     if not found:
         raise Beyond(f"the IR line `{line[:80]}`")
     results: list[str] = []
