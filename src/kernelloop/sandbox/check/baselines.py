@@ -19,7 +19,7 @@ from kernelloop.sandbox.protocol.jobs import BaselineTime, Variant
 from kernelloop.sandbox.record.tensors import spec_bytes
 from kernelloop.sandbox.types import Baseline, Baselines, Refusal
 
-COPIED_BYTES = LARGE_WEIGHTS = 1 << 30
+COPIED_BYTES, LARGE_WEIGHTS = 1 << 30, 3 << 30
 INDUCTOR_OPTIONS: dict[str, Any] = {"autotune_local_cache": False}
 """Saved code would keep that cache's path, in one worker's folder, and write to it from another worker's jail."""
 MAX_AUTOTUNE = {"max_autotune": True, "coordinate_descent_tuning": True}
