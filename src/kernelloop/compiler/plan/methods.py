@@ -1,19 +1,18 @@
 """Gives each product its method, and its operands the layout which that method needs."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from kernelloop.compiler.ir import build, ops
 from kernelloop.compiler.ir.access import is_library
-from kernelloop.compiler.ir.scalars import IN_LIBDEVICE
 from kernelloop.compiler.ir.tensor import Computation, Tensor, operands_first
 from kernelloop.compiler.plan import products
 from kernelloop.compiler.plan.fusion import is_called
 from kernelloop.compiler.plan.products import Surroundings, extents
 from kernelloop.compiler.plan.strides import Strides, channels_last, copied
+from kernelloop.compiler.plan.tails import Tails, identity
 from kernelloop.compiler.rewrite import direct
 from kernelloop.compiler.rewrite.affine import stored_anyway
 from kernelloop.compiler.schedule import Chooser, KernelSchedule, Unit, cdiv
@@ -39,7 +38,7 @@ class Methods:
 
     def __init__(self, program: Computation, chooser: Chooser, strides: Strides, budget: Mapping[str, float]) -> None:
         self._chooser, self._strides, self._left = chooser, strides, dict(budget)
-        self._tails = _tails(program)
+        self._tails = Tails(program)
         slices = (each for each in program.tensors() if isinstance(each.op, ops.Slice))
         self._slices = Counter((shape, op.dim) for shape, op in {(each.args[0].shape, each.op) for each in slices})  # type: ignore[attr-defined]
         self._packed: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
@@ -68,7 +67,7 @@ class Methods:
     def _conv(self, conv: Tensor, op: ops.Conv) -> Tensor:
         (x, weight), last = conv.args, channels_last(conv.rank)
         is_last = self._strides.lies_in(x, last) and x.shape[1] > 1
-        around = Surroundings(self._left.get("convolution", 0) >= 1, is_last, **self._tails[_identity(conv)])
+        around = Surroundings(self._left.get("convolution", 0) >= 1, is_last, **self._tails.of(conv))
         kind = f"{'conv_transpose' if op.transposed else 'conv'}{conv.rank - 2}d"
         unit = self._choose(kind, conv, around, products.conv_options(conv, around))
         choice, name = unit.choice, unit.name
@@ -98,7 +97,7 @@ class Methods:
         copies = sum(arg.numel for arg in matmul.args if not self._strides.is_strided(arg))
         fits = copies <= 2 * (a.base.numel + b.base.numel) and a.dtype == b.dtype == matmul.dtype
         unpacked = sum(arg.numel for arg, axis in ((a, -1), (b, -2)) if self._strides(arg)[axis] != 1)
-        around = Surroundings(self._left.get("matmul", 0) >= 1 and fits, unpacked=unpacked)
+        around = Surroundings(self._left.get("matmul", 0) >= 1 and fits, unpacked=unpacked, **self._tails.of(matmul))
         unit = self._choose("matmul", matmul, around, products.matmul_options(matmul, around))
         choice, name = unit.choice, unit.name
         if choice.method == "direct":
@@ -122,7 +121,7 @@ class Methods:
         return replace(attention, op=replace(op, schedule=unit.choice, unit=unit.name))
 
     def _choose(self, kind: str, product: Tensor, around: object, options: list[KernelSchedule]) -> Unit:
-        return self._chooser.choose(f"{kind}_{product.dtype}", extents(product), (_identity(product), around), options)
+        return self._chooser.choose(f"{kind}_{product.dtype}", extents(product), (identity(product), around), options)
 
     def _arranged(self, tensor: Tensor, order: tuple[int, ...] | range, unit: str = "") -> Tensor:
         key = tensor, tuple(order)
@@ -145,50 +144,6 @@ class Methods:
         depth = tensor.shape[-1]
         padded = build.pad(tensor, [0] * tensor.rank, build.resized(tensor.shape, -1, cdiv(depth, multiple) * multiple))
         return build.narrow(self._arranged(padded, range(tensor.rank), unit), -1, 0, depth)
-
-
-def _identity(product: Tensor) -> tuple[object, ...]:
-    return product.op, product.shape, *(arg.shape for arg in product.args)
-
-
-def _tails(computation: Computation) -> dict[tuple[object, ...], dict[str, Any]]:
-    """For each convolution, what its `Surroundings` say of its tail. Equal ones share that."""
-    sources: dict[Tensor, set[tuple[object, ...]]] = defaultdict(set)
-    found: dict[tuple[object, ...], dict[str, Any]] = defaultdict(dict)
-    sizes: dict[tuple[object, ...], int] = {}
-    slow: Counter[tuple[object, ...]] = Counter()
-    layers: Counter[tuple[object, ...]] = Counter()
-    for tensor in computation.tensors():
-        op, is_pool = tensor.op, isinstance(tensor.op, ops.Reduce) and tensor.op.serial
-        if isinstance(op, ops.Conv):
-            sources[tensor], sizes[_identity(tensor)] = {_identity(tensor)}, tensor.numel
-            layers[_identity(tensor)] += 1
-        elif isinstance(op, ops.Map | ops.Reindex) or is_pool:
-            sources[tensor] = set().union(*(sources[arg] for arg in tensor.args if arg.numel >= tensor.numel))
-        if isinstance(op, ops.Map):
-            whole = [arg for arg in tensor.args if arg.base.numel >= tensor.numel]
-            for key in (key for key in sources[tensor] if any(key not in sources[arg] for arg in whole)):
-                found[key]["joins"] = True
-            if op.function in IN_LIBDEVICE:
-                slow.update(key for key in sources[tensor] if tensor.numel == sizes[key])
-        if isinstance(op, ops.Reduce):
-            terms = tensor.args[0].numel // tensor.numel
-            for key in sources[tensor.args[0]]:
-                tail = found[key]
-                if is_pool:
-                    tail["pool"] = max(tail.get("pool", 1), terms)
-                    if tensor.args[0].numel <= sizes[key]:  # Windows that overlap read it from memory.
-                        tail["shrinks"] = max(tail.get("shrinks", 1), sizes[key] // tensor.numel)
-                elif op.dims == (1,):
-                    tail["reduces_channels"] = True
-                elif terms > 256:
-                    tail |= {
-                        "reduces_pixels": True,
-                        "normalised": op.kind == "squares" or tail.get("normalised", False),
-                    }
-    for key, count in slow.items():
-        found[key]["slow_functions"] = count // layers[key]
-    return found
 
 
 def _split_depth(matmul: Tensor, a: Tensor, b: Tensor, op: ops.Matmul) -> Tensor:

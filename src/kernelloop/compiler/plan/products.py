@@ -15,6 +15,7 @@ TWO_WAVES = 240
 """Programs that give nearly every multiprocessor two."""
 MAX_FUSED_DEPTH = 1200
 """With more terms for each result, the library's faster arithmetic outweighs a pass over memory for the tail."""
+MAX_FUSED_MATMUL_DEPTH = 512
 MAX_UNROLLED = 32
 """Steps of a gathered sum. In a loop, working out each lane's tap takes over three times the instructions."""
 LONGEST_SUM = 1 << 16
@@ -60,6 +61,10 @@ class Surroundings(NamedTuple):
     """How many of its results the pools make one of. A program computes them all, so there are that many fewer."""
     joins: bool = False
     """Whether its tail takes a second tensor of its size, as a residual connection does."""
+    has_tail: bool = False
+    """Whether more than a bias follows it."""
+    read_again: bool = False
+    """Whether its result is needed after a reduction that no tile holds whole, and so must be stored."""
     slow_functions: int = 0
     """How many of its tail's functions take dozens of instructions, as `tanh` does."""
     unpacked: int = 0
@@ -195,7 +200,10 @@ def matmul_options(matmul: Tensor, around: Surroundings) -> list[KernelSchedule]
         own += split
     if size.flops < 1e9 and (matmul.op == ops.Matmul(of_sums=True) or (min(size.m, size.n) <= 4 and not library)):
         return [DIRECT, *library, *own]
-    return [*library, *own, *([DIRECT] if min(size.m, size.n) <= 8 else [])]
+    direct = [DIRECT] if min(size.m, size.n) <= 8 else []
+    if around.has_tail and not around.read_again and size.k <= MAX_FUSED_MATMUL_DEPTH and min(size.m, size.n) >= 64:
+        return [*own[:2], *library, *own[2:], *direct]
+    return [*library, *own, *direct]
 
 
 def attention_options(attention: Tensor, head: int) -> list[KernelSchedule]:
