@@ -156,7 +156,7 @@ def bench_model(run: LimitedRun, name: str, options: dict[str, Any]) -> None:
     row = {"model": name, "optimize_s": round(time.monotonic() - start, 1), "error": round(error, 4)}
     run.report(row | kept(fast.report), fast.report.as_json())
     works = {"kernelloop": ours, "compile": functools.partial(torch.compile(model, dynamic=False), **examples)}
-    times = raced(gpu.device_ms, works)
+    times = raced(gpu.device_ms, works | {"eager": functools.partial(model, **examples)})
     speedup = round(times["compile_ms"] / times["kernelloop_ms"], 3)
     graphed = not any(map(waits_for_host, works.values()))
     run.report({"model": name, **times, "speedup": speedup, "graphed": graphed, "gpu": torch.cuda.get_device_name()})

@@ -15,13 +15,16 @@ TWO_WAVES = 240
 """Programs that give nearly every multiprocessor two."""
 MAX_FUSED_DEPTH = 1200
 """With more terms for each result, the library's faster arithmetic outweighs a pass over memory for the tail."""
-MAX_FUSED_MATMUL_DEPTH = 512
+MAX_FUSED_MATMUL_DEPTH = {4: 1024, 2: 384}
+"""The same for a matmul, by the bytes of an element."""
+NARROW = 96
+"""With so few channels out, the library's convolution is slower at any depth."""
 MAX_UNROLLED = 32
 """Steps of a gathered sum. In a loop, working out each lane's tap takes over three times the instructions."""
 LONGEST_SUM = 1 << 16
 """Tensor cores round towards zero as they add, which a longer sum shows."""
-WORTH_A_COPY = 2000
-"""Operations of a product for each element that is packed first. With fewer, the copy adds half to its time."""
+WORTH_A_COPY = 600
+"""Operations of a product for each element that is packed first. Unpacked, they take over twice as long."""
 DIRECT = KernelSchedule(method="direct")
 UNFOLDED = KernelSchedule(method="unfolded")
 LIBRARY = KernelSchedule(method="library")
@@ -63,8 +66,8 @@ class Surroundings(NamedTuple):
     """Whether its tail takes a second tensor of its size, as a residual connection does."""
     has_tail: bool = False
     """Whether more than a bias follows it."""
-    read_again: bool = False
-    """Whether its result is needed after a reduction that no tile holds whole, and so must be stored."""
+    reduces: bool = False
+    """Whether its tail holds a reduction other than a pool."""
     slow_functions: int = 0
     """How many of its tail's functions take dozens of instructions, as `tanh` does."""
     unpacked: int = 0
@@ -100,9 +103,13 @@ def conv_options(conv: Tensor, around: Surroundings) -> list[KernelSchedule]:
         # A weight's gradient has few results, and a filter as large as an image.
         return [UNFOLDED, *library, *fused] if taps >= 128 else [*library, *fused[:2], UNFOLDED, *fused[2:]]
     idle = _programs(fused[0], size, around.shrinks) < MULTIPROCESSORS // 2 and size.k >= 1024
-    looped = channels < 16 and size.k > MAX_UNROLLED * fused[0].tiles[2]
+    looped = channels < 16 and size.k > MAX_UNROLLED * fused[0].tiles[2] and not op.transposed
+    fast = ITEM_SIZE[conv.dtype] == 2 and min(fused[0].tiles[:2]) >= 128
+    deep = size.k > MAX_FUSED_DEPTH * (2 if fast else 1) and size.n > NARROW
+    if taps == 1 and not fused[0].layout and conv.dtype == "float32" and size.k >= 256 and size.n >= 64:
+        return library[::-1] + fused  # The library needs no copy for this, and our tiles would be turned on the way.
     slow_tail = around.slow_functions >= 2 and size.k >= 512 and around.pool == 1 and not around.reduces_channels
-    if idle or looped or slow_tail or (size.k > MAX_FUSED_DEPTH and not (op.transposed and max(op.stride) > 1)):
+    if idle or looped or slow_tail or (deep and not (op.transposed and max(op.stride) > 1)):
         return library + fused
     return [*fused[:2], *library, *fused[2:]]
 
@@ -111,16 +118,20 @@ def _few_channels(conv: Tensor, op: ops.Conv, around: Surroundings) -> list[Kern
     """The sum is short and unrolled, and patches are gathered from the input as it lies."""
     size = extents(conv)
     # Triton gives a load the layout of a store of the same shape, which would scatter the lanes of a patch.
-    depth = 32 if size.n <= 16 else 16
+    depth = 32 if size.n <= 16 or (ITEM_SIZE[conv.dtype] == 2 and size.k > 96 and not op.transposed) else 16
     few = around.shrinks > 1 and size.batch * size.m // around.shrinks < 128 * TWO_WAVES
     pixels = 64 if few or (around.pool >= 9 and size.n >= 64) else 128
     tiles: list[Tile] = [(pixels, 64, depth, 4, 1), (256, 64, depth, 4, 1), (192 - pixels, 64, depth, 4, 1)]
+    if size.n <= 8 and op.transposed and not few:
+        tiles[:2] = tiles[1::-1]
     if size.n > 64:  # Each tile of channels gathers the patches anew, which a long sum spends most of its time on.
         tiles.insert(0 if size.k > 128 and around.pool == 1 else 2, (128, 128, depth, 4, 1))
     tiles += [(128, 64, 48 - depth, 4, 1), (128, 64, depth, 4, 3)]
     kinds = [("fused", ""), ("swapped", ""), ("swapped", "channels_last"), ("fused", "channels_last")]
-    if around.channels_last or (around.normalised and size.n >= 64):
+    if around.normalised and (around.channels_last or size.n >= 64):
         kinds = kinds[2:] + kinds[:2]
+    elif around.channels_last:
+        kinds.reverse()
     elif size.n <= 16 and size.k <= 16 and around.pool == 1 and not around.reduces_channels:
         kinds[:2] = kinds[1::-1]
     return [_fitted(method, layout, tile, size, conv.dtype) for tile in tiles for method, layout in kinds]
@@ -133,31 +144,37 @@ def _many_channels(conv: Tensor, op: ops.Conv, around: Surroundings) -> list[Ker
     strided = op.transposed and max(op.stride) > 1
     large: Tile = (256, 128, depth, 8 if size.n > 32 else 4, 3)
     tiles: list[Tile] = [(128, 128, depth, 4, 3), large, (64, 64, depth, 4, 3), (256, 128, depth, 4, 3)]
-    if not (strided or around.normalised) if size.n <= 64 else around.reduces_channels and around.pool == 1:
+    half = ITEM_SIZE[conv.dtype] == 2
+    if not (strided or around.normalised or half) if size.n <= 64 else around.reduces_channels and around.pool == 1:
         tiles[:2] = large, tiles[0]
     # With a short sum the tail sets the pace, and two large tiles in it would spill registers.
-    tiles.insert(0 if around.joins and size.k <= 8 * depth else 2, (128, 64, depth, 4, 3))
+    heavy = around.joins or around.slow_functions > 1 or (half and not op.transposed)
+    tiles.insert(0 if heavy and size.k <= 8 * depth else 2, (128, 64, depth, 4, 3))
     lengths = [cdiv(length, s) for length, s in zip(conv.shape[2:], op.stride, strict=True)][-2:]
     boxed = around.pool == 1 and not around.reduces_pixels and (op.transposed or max(op.stride) == 1)
     most = 1 if strided else 1.1  # Boxes on a transposed convolution's ragged rows write parts of sectors.
     boxed = boxed and channels % depth == 0 and box_of(lengths, tiles[0][0] // (2 if strided else 1), most) is not None
     methods = (
         ["swapped", "fused", "tma_swapped", "tma"]
-        if around.reduces_pixels
+        if around.reduces_pixels or (half and around.pool == 1 and not (around.reduces_channels or op.transposed))
         else ["fused", "swapped", "tma", "tma_swapped"]
     )
-    if boxed and size.flops > 1e9 and (size.n <= 64 or (around.reduces_channels and not strided)):
+    if boxed and size.flops > 1e9 and not half and (size.n <= 64 or (around.reduces_channels and not strided)):
         swaps = strided and not around.reduces_channels
         methods = ["tma_swapped", "tma", "fused", "swapped"] if swaps else ["tma", "tma_swapped", "fused", "swapped"]
     found = [_fitted(method, "channels_last", tile, size, conv.dtype) for tile in tiles for method in methods]
-    found.sort(key=lambda option: -min(_programs(option, size, around.shrinks), TWO_WAVES))
-    plain: Tile = (128, 64 if around.joins else 128, depth, 4, 3)
-    as_it_lies = [_fitted(method, "", plain, size, conv.dtype) for method in ("fused", "swapped")]
+    enough = TWO_WAVES if size.k <= 512 else 200 if size.k <= 1024 or not half else 96  # Long sums want large tiles.
+    found.sort(key=lambda option: -min(_programs(option, size, around.shrinks), enough))
+    plain: list[Tile] = [(pixels, 64 if around.joins else 128, depth, 4, 3) for pixels in (128, 64)]
+    plain = plain[::-1] if size.n > 32 and not op.transposed else plain
+    turns = ("swapped", "fused") if size.n <= 32 or not around.reduces_channels else ("fused", "swapped")
+    as_it_lies = [_fitted(method, "", tile, size, conv.dtype) for tile in plain for method in turns]
     reads = math.prod(conv.args[1].shape[2:])  # Of each element. Where they are few, the copy is much of the time.
     if isinstance(conv.args[0].base.op, ops.Source) and not op.transposed:
         reads = cdiv(reads, math.prod(op.stride))
-    if reads <= 3 and not around.channels_last and _programs(as_it_lies[0], size) > 1024:
-        return as_it_lies + found if reads == 1 else [found[0], *as_it_lies, *found[1:]]
+    if reads <= 3 and not around.channels_last and size.batch * size.m * cdiv(size.n, 128) > 512 * 128:
+        first = size.n <= 32 or (reads == 1 and size.n <= 4 * size.k)
+        return as_it_lies + found if first else [*found[:2], *as_it_lies, *found[2:]]
     return [*found[:8], *as_it_lies, *found[8:]]
 
 
@@ -183,12 +200,20 @@ def matmul_options(matmul: Tensor, around: Surroundings) -> list[KernelSchedule]
     layout = "packed" if dtype == "float32" and min(size.m, size.n) >= 512 else ""
     methods = ["tma", "fused"] if size.k % depth == 0 and size.flops > 1e9 and size.m > 128 else ["fused"]
     ordered = [tiles[1], tiles[0], *tiles[2:]] if size.k <= 8 * depth else tiles
+    fuses = around.has_tail and size.k <= MAX_FUSED_MATMUL_DEPTH[ITEM_SIZE[dtype]] and min(size.m, size.n) >= 64
+    fuses = fuses and size.flops > 1e9 and not (around.reduces and size.n > 256) and not around.unpacked
+    if fuses:  # After a short sum the tail sets the pace, and small tiles let other programs multiply meanwhile.
+        short = size.k * ITEM_SIZE[dtype] <= 1024 and not around.reduces
+        ordered = [(128, 64, depth, 4, 3), (64, 128, depth, 4, 3), *ordered] if short else tiles
     own = [_fitted(method, layout, tile, size, dtype) for tile in ordered for method in methods]
     as_they_lie = [_fitted(method, "", tiles[1], size, dtype) for method in (*methods, "swapped")]
     own = as_they_lie + own if layout and size.flops < WORTH_A_COPY * around.unpacked else own + as_they_lie
     own.sort(key=lambda option: -min(_programs(option, size), MULTIPROCESSORS - 4))
     split = []
-    for tile, method, waves in itertools.product((tiles[1], tiles[-2]), ("fused", "swapped"), (2, 1)):
+    plans = [*itertools.product((tiles[1], tiles[-2]), ("fused", "swapped"), (2, 1))]
+    if min(size.m, size.n) >= 256 and size.k > LONGEST_SUM:
+        plans[:0] = [((256, 128, depth, 8, 3), method, 1) for method in ("swapped", "fused")]
+    for tile, method, waves in plans:
         option = _fitted(method, "", tile, size, dtype)
         most = min(waves * MULTIPROCESSORS // _programs(option, size), size.k // (4 * depth))
         divisors = [count for count in range(2, most + 1) if size.k % count == 0]
@@ -201,9 +226,7 @@ def matmul_options(matmul: Tensor, around: Surroundings) -> list[KernelSchedule]
     if size.flops < 1e9 and (matmul.op == ops.Matmul(of_sums=True) or (min(size.m, size.n) <= 4 and not library)):
         return [DIRECT, *library, *own]
     direct = [DIRECT] if min(size.m, size.n) <= 8 else []
-    if around.has_tail and not around.read_again and size.k <= MAX_FUSED_MATMUL_DEPTH and min(size.m, size.n) >= 64:
-        return [*own[:2], *library, *own[2:], *direct]
-    return [*library, *own, *direct]
+    return [own[0], *library, *own[1:]] if fuses else [*library, *own, *direct]
 
 
 def attention_options(attention: Tensor, head: int) -> list[KernelSchedule]:

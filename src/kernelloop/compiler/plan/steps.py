@@ -16,8 +16,8 @@ from kernelloop.compiler.plan.strides import Strides, copied, has_order, order_o
 from kernelloop.compiler.schedule import Chooser, KernelSchedule, Schedule, Unit, cdiv, power_of_two
 from kernelloop.graph import TensorSpec
 
-MAX_DIRECT_STATE = 1 << 14
-"""Elements of an RNN's state. Without tensor cores, each hidden unit's program reads them all."""
+MAX_DIRECT_STEP = 1 << 22
+"""Multiplications for each gate of an RNN's step. Up to here, latency counts for more than tensor cores."""
 
 
 @dataclass
@@ -118,14 +118,15 @@ def library_name(product: Tensor) -> str:
 
 def _recurrence_unit(states: Tensor, chooser: Chooser) -> Unit:
     batch, width = states.shape[2:]
-    tiles = [(16, 16, 64, 4), (16, 16, 128, 4), (16, 32, 64, 4), (32, 32, 32, 4), (64, 32, 32, 4)]
+    tiles = [(16, 32, 64, 4), (16, 16, 64, 4), (16, 16, 128, 4), (32, 32, 32, 4), (64, 32, 32, 4)]
     tiles.sort(key=lambda tile: cdiv(batch, tile[0]) * cdiv(width, tile[1]) > 528)
     options = [KernelSchedule(method="step", tiles=tile[:3], warps=tile[3], stages=3) for tile in tiles]
-    if batch * width <= MAX_DIRECT_STATE and width <= 1024:
-        shapes = [(16, 4), (16, 8), (8, 4), (4, 4), (4, 2), (4, 1), (16, 2), (8, 8), (2, 2)]
-        options[:0] = [
-            KernelSchedule(method=method, tiles=(min(rows, power_of_two(batch)), 1, power_of_two(width)), warps=warps)
-            for rows, warps in shapes
+    if width <= 1024:
+        rows, depth = min(4, power_of_two(batch)), power_of_two(width)
+        direct = [
+            KernelSchedule(method=method, tiles=(rows, 1, depth), warps=warps)
+            for warps in (1, 2)
             for method in ("overlapped", "direct")
         ]
+        options = direct + options if batch * width * width <= MAX_DIRECT_STEP else options + direct[:1]
     return chooser.choose(getattr(states.op, "cell", ""), (batch, width), states.dtype, options)

@@ -22,8 +22,6 @@ class Tails:
         self._found: dict[Identity, dict[str, Any]] = defaultdict(dict)
         self._sources: dict[Tensor, set[Identity]] = defaultdict(set)
         """The products in whose tail a tensor is."""
-        self._statistics: dict[Tensor, set[Identity]] = defaultdict(set)
-        """The products from whose long reductions a tensor follows."""
         self._sizes: dict[Identity, int] = {}
         self._layers: Counter[Identity] = Counter()
         self._slow: Counter[Identity] = Counter()
@@ -42,7 +40,6 @@ class Tails:
             self._layers[key] += 1
         elif isinstance(op, ops.Map | ops.Reindex) or (isinstance(op, ops.Reduce) and op.serial):
             sources[tensor] = set().union(*(sources[arg] for arg in tensor.args if arg.numel >= tensor.numel))
-            self._statistics[tensor] = set().union(*(self._statistics[arg] for arg in tensor.args))
         if isinstance(op, ops.Map):
             self._map(tensor)
         elif isinstance(op, ops.Reduce):
@@ -56,8 +53,6 @@ class Tails:
                 tail["joins"] = True
             if joins or tensor.function not in ("add", "convert", "round"):
                 tail["has_tail"] = True
-            if key in self._statistics[tensor]:
-                tail["read_again"] = True
             if tensor.function in IN_LIBDEVICE and tensor.numel == self._sizes[key]:
                 self._slow[key] += 1
 
@@ -66,7 +61,7 @@ class Tails:
         terms = x.numel // tensor.numel
         for key in self._sources[x]:
             tail = self._found[key]
-            tail["has_tail"] = True
+            tail |= {"has_tail": True, "reduces": tail.get("reduces", False) or not op.serial}
             if op.serial:
                 tail["pool"] = max(tail.get("pool", 1), terms)
                 if x.numel <= self._sizes[key]:  # Windows that overlap read it from memory.
@@ -75,5 +70,3 @@ class Tails:
                 tail["reduces_channels"] = True
             elif terms > MAX_WHOLE:
                 tail |= {"reduces_pixels": True, "normalised": op.kind == "squares" or tail.get("normalised", False)}
-            if terms > MAX_WHOLE and not op.serial:
-                self._statistics[tensor].add(key)

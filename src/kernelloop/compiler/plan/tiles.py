@@ -1,6 +1,7 @@
 """The tiles and warps that a kernel with no product may have, the first choice first."""
 
 from kernelloop.compiler.ir.index import vars_of, volume
+from kernelloop.compiler.ir.tensor import ITEM_SIZE
 from kernelloop.compiler.plan.frame import KernelFrame
 from kernelloop.compiler.schedule import KernelSchedule, power_of_two
 
@@ -29,6 +30,9 @@ def _pointwise(frame: KernelFrame) -> list[KernelSchedule]:
     blocks = [(1024, 4), (2048, 8), (512, 4), (4096, 8), (256, 4)]
     if frame.taps > 1:
         blocks = [(256, 4), (512, 4), (128, 4), (1024, 4), (2048, 8)]
+        root = frame.stores[-1].tensor
+        packed = ITEM_SIZE[root.dtype] == 2 and frame.taps <= 9  # A lane then loads several at once.
+        blocks.insert(0, (1024, 4) if packed else (128, 4) if frame.taps >= 16 else (256, 4))
     return [_option("pointwise", (min(block, most),), warps) for block, warps in blocks]
 
 
@@ -62,9 +66,9 @@ def _rows(frame: KernelFrame) -> list[KernelSchedule]:
         sizes = [(1024, 256), (512, 128), (2048, 256), (2048, 512)]
     whole = [option("resident", length, *size) for size in sizes] if length <= MAX_RESIDENT else []
     blocks = [(2048, 256), (4096, 256), (1024, 256), (8192, 512), (4096, 512)]
-    blocks.sort(key=lambda block: length < 1 << 18 or block[0] != 8192)
+    reread = frame.across in vars_of(frame.stores[-1].at)  # Then few programs at a time keep their rows in L2.
+    blocks.sort(key=lambda block: length < (1 << 16 if reread else 1 << 18) or block[0] != 8192)
     looped = [option("looped", block, block, per_warp) for block, per_warp in blocks if block < length]
-    reread = frame.across in vars_of(frame.stores[-1].at)
     fits = length <= (MAX_RESIDENT if reread else MAX_RESIDENT // 8) // (4 if frame.taps > 1 else 1)
     return whole + looped if fits or not looped else looped + whole
 
