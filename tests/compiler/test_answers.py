@@ -184,16 +184,30 @@ def test_the_policy_decides_what_the_library_does(judge):
     assert "4,096 terms" in compiled(judge, source).reasoning()
 
 
+@pytest.mark.parametrize(
+    ("forward", "depth", "fused"),
+    [
+        ("F.gelu(self.f(x))", 128, True),
+        ("F.gelu(self.f(x))", 2048, False),
+        ("self.f(x).softmax(1)", 128, False),
+    ],
+)
+def test_a_matmul_is_fused_where_its_sum_is_short_and_that_spares_a_pass(judge, forward, depth, fused):
+    source = task(forward, (16384, depth), f=f"nn.Linear({depth}, 1024)")
+    assert ("tl.dot" in compiled(judge, source).answer()) == fused
+
+
 def test_a_pool_stays_out_of_a_product_that_it_would_leave_few_programs(judge):
     def fused(batch):
         source = task("F.avg_pool2d(self.f(x).relu(), 7)", (batch, 512, 7, 7), f="nn.Conv2d(512, 512, 1)")
-        return any("conv" in step and "pool" in step for unit in compiled(judge, source).units() for step in unit.steps)
+        units = compiled(judge, source, "strict").units()
+        return any("conv" in step and "pool" in step for unit in units for step in unit.steps)
 
     assert fused(8192) and not fused(8)
 
 
 def test_an_operand_is_packed_only_for_a_product_that_uses_it_often(judge):
-    layouts = [compiled(judge, task("x @ y", (m, 2048), (2048, 4096))).units() for m in (512, 4096)]
+    layouts = [compiled(judge, task("x @ y", (m, 2048), (2048, 4096))).units() for m in (256, 4096)]
     assert [[unit.choice.layout for unit in units if "matmul" in unit.kind] for units in layouts] == [[""], ["packed"]]
 
 

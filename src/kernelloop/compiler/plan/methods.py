@@ -96,7 +96,7 @@ class Methods:
         a, b = matmul.args
         copies = sum(arg.numel for arg in matmul.args if not self._strides.is_strided(arg))
         fits = copies <= 2 * (a.base.numel + b.base.numel) and a.dtype == b.dtype == matmul.dtype
-        unpacked = sum(arg.numel for arg, axis in ((a, -1), (b, -2)) if self._strides(arg)[axis] != 1)
+        unpacked = self._strides(a)[-1] != 1 or self._strides(b)[-2] != 1
         around = Surroundings(self._left.get("matmul", 0) >= 1 and fits, unpacked=unpacked, **self._tails.of(matmul))
         unit = self._choose("matmul", matmul, around, products.matmul_options(matmul, around))
         choice, name = unit.choice, unit.name

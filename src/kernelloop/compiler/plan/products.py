@@ -23,8 +23,8 @@ MAX_UNROLLED = 32
 """Steps of a gathered sum. In a loop, working out each lane's tap takes over three times the instructions."""
 LONGEST_SUM = 1 << 16
 """Tensor cores round towards zero as they add, which a longer sum shows."""
-WORTH_A_COPY = 600
-"""Operations of a product for each element that is packed first. Unpacked, they take over twice as long."""
+WORTH_A_COPY = 512
+"""Uses of each element of a float32 operand that is packed first. Unpacked, a product takes over twice as long."""
 DIRECT = KernelSchedule(method="direct")
 UNFOLDED = KernelSchedule(method="unfolded")
 LIBRARY = KernelSchedule(method="library")
@@ -70,8 +70,8 @@ class Surroundings(NamedTuple):
     """Whether its tail holds a reduction other than a pool."""
     slow_functions: int = 0
     """How many of its tail's functions take dozens of instructions, as `tanh` does."""
-    unpacked: int = 0
-    """The elements of a matmul's operands that do not lie along the summed axis."""
+    unpacked: bool = False
+    """Whether an operand of a matmul does not lie along the summed axis."""
 
 
 def extents(product: Tensor) -> Extents:
@@ -197,7 +197,7 @@ def matmul_options(matmul: Tensor, around: Surroundings) -> list[KernelSchedule]
     depth = 128 // ITEM_SIZE[dtype]
     tiles: list[Tile] = [(128, 256, depth, 8, 3), (128, 128, depth, 4, 3), (256, 128, depth, 8, 4)]
     tiles += [(128, 128, depth, 8, 4), (64, 128, depth, 4, 4), (64, 64, depth, 4, 4), (32, 32, 2 * depth, 4, 3)]
-    layout = "packed" if dtype == "float32" and min(size.m, size.n) >= 512 else ""
+    layout = "packed" if dtype == "float32" and min(size.m, size.n) >= WORTH_A_COPY else ""
     methods = ["tma", "fused"] if size.k % depth == 0 and size.flops > 1e9 and size.m > 128 else ["fused"]
     ordered = [tiles[1], tiles[0], *tiles[2:]] if size.k <= 8 * depth else tiles
     fuses = around.has_tail and size.k <= MAX_FUSED_MATMUL_DEPTH[ITEM_SIZE[dtype]] and min(size.m, size.n) >= 64
@@ -207,7 +207,7 @@ def matmul_options(matmul: Tensor, around: Surroundings) -> list[KernelSchedule]
         ordered = [(128, 64, depth, 4, 3), (64, 128, depth, 4, 3), *ordered] if short else tiles
     own = [_fitted(method, layout, tile, size, dtype) for tile in ordered for method in methods]
     as_they_lie = [_fitted(method, "", tiles[1], size, dtype) for method in (*methods, "swapped")]
-    own = as_they_lie + own if layout and size.flops < WORTH_A_COPY * around.unpacked else own + as_they_lie
+    own += as_they_lie
     own.sort(key=lambda option: -min(_programs(option, size), MULTIPROCESSORS - 4))
     split = []
     plans = [*itertools.product((tiles[1], tiles[-2]), ("fused", "swapped"), (2, 1))]
