@@ -56,6 +56,30 @@ def test_an_answer_may_be_more_precise_than_a_large_reference(judge, monkeypatch
 
 
 @pytest.mark.slow
+def test_a_router_may_decide_a_near_tie_either_way_but_no_other_choice(judge):
+    inputs = "torch.randn(1, 8).bfloat16(), torch.randn(1, 8).bfloat16(), torch.randn(8, 64).bfloat16()"
+    routed = task("v[(x * 1.3 + y).topk(1).indices[:, 0]] * 1.1", inputs, arguments="x, y, v")
+    reference = Reference(
+        routed.source, TaskInfo(trace=judge.trace(routed), kinds={}), torch.device("cpu"), Calibration(seed=0), False
+    )
+    reference.calibration = admission.admit(reference)
+    verified = {"near": 0, "far": 0}
+    for seed in range(700):
+        variant = reference.calibration.variants[0].model_copy(update={"seed": seed})
+        x, y, v = reference.inputs(variant).values()
+        (best, second), (expected,) = (x.float() * 1.3 + y).topk(2), reference.run(variant)
+        (first, runner_up), (chosen, passed_over) = best[0], second[0]
+        if not torch.equal(v[chosen][None] * 1.1, expected):  # Unrounded, the choice is another.
+            Verifier(reference, variant, "").verify([v[chosen][None] * 1.1], [expected])
+            verified["near"] += 1
+        elif first - runner_up > 0.3 and verified["far"] < 5:
+            with pytest.raises(Refusal, match="output 0 is"):
+                Verifier(reference, variant, "").verify([v[passed_over][None] * 1.1], [expected])
+            verified["far"] += 1
+    assert all(verified.values())
+
+
+@pytest.mark.slow
 def test_a_seed_repeats_the_draws_and_without_one_they_are_new(monkeypatch):
     def message(seed):
         monkeypatch.setenv("KERNELLOOP_SEED", seed)

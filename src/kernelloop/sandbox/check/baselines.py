@@ -167,7 +167,8 @@ def time_all(reference: Reference, gpu_lock: GpuLock) -> Baselines:
 
 
 def _copy_rate(gpu_lock: GpuLock) -> float:
+    """Of a kernel that reads and writes. In a graph, `copy_` would go to a copy engine, which is a fifth slower."""
     source, target = torch.rand(2, COPIED_BYTES // 4, device="cuda")
-    call = clock.TimedGraph(lambda: target.copy_(source)).time
+    call = clock.TimedGraph(lambda: torch.neg(source, out=target)).time
     with gpu_lock.alone():
         return 2 * COPIED_BYTES / typical(repeat(call, False), False) / 1e9

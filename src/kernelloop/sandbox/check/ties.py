@@ -54,6 +54,30 @@ class TieBreak(Mode):
         return source.shape[dim] - 1 - source.flip(dim).sort(dim=dim, descending=descending, stable=True).indices
 
 
+class NearTies(Mode):
+    """Makes each `topk` choose at random among scores that differ by less than `near` times their row's spread."""
+
+    def __init__(self, near: float, seed: int) -> None:
+        super().__init__()
+        self._near, self._draws = near, torch.Generator().manual_seed(seed)
+        self.met = False
+        """Whether there was any `topk`."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_composite(func):
+            with self:
+                return func.decompose(*args, **kwargs)
+        if func is not torch.ops.aten.topk.default or not (args[0].is_floating_point() and args[0].ndim):
+            return func(*args, **kwargs)
+        self.met, scores, dim = True, args[0].float(), args[2] if len(args) > 2 else kwargs.get("dim", -1)
+        spread = scores.nan_to_num(0, 0, 0).std(dim, correction=0, keepdim=True)
+        spread = torch.minimum(spread, func(scores, *args[1:], **kwargs)[0].abs().amax(dim, True))  # Masks are huge.
+        nudges = torch.rand(scores.shape, generator=self._draws, device="cpu").to(scores.device)
+        indices = func(scores + nudges * self._near * spread, *args[1:], **kwargs)[1]
+        return args[0].gather(dim, indices), indices
+
+
 def _valid(source: Tensor, dim: int, indices: Tensor, values: Tensor, in_order: bool) -> Tensor:
     """For each row along `dim`: whether the indices are distinct, and pick `values`."""
     inside = indices.clamp(0, source.shape[dim] - 1)

@@ -10,12 +10,13 @@ from torch import Tensor
 from kernelloop.sandbox.check import compare, tolerance
 from kernelloop.sandbox.check.reference import Reference, making_room
 from kernelloop.sandbox.check.rounding import Rounding, unfused_attention
-from kernelloop.sandbox.check.ties import ORDERS
+from kernelloop.sandbox.check.ties import ORDERS, NearTies
 from kernelloop.sandbox.engines.arena import POISONS
 from kernelloop.sandbox.protocol.jobs import Tolerance, Variant
+from kernelloop.sandbox.record.tensors import CHUNK
 from kernelloop.sandbox.types import Refusal, Status
 
-APPEALS = 12
+APPEALS, REROUTINGS = 12, 32
 LEEWAY = 1.5
 
 
@@ -52,6 +53,8 @@ class Verifier:
                 continue
             if not self.reference.as_kernelbench and (wider := self._recalibrate(place, ours, theirs, bound)) != bound:
                 bound, found = wider, compare.difference(ours, theirs, wider)
+            if (rerouted := self._rerouted(place, ours, theirs, bound)) is not None:
+                theirs, found = rerouted, compare.difference(ours, rerouted, bound)
             broadly = found.rms > bound.rms or found.beyond > tolerance.may_stray(theirs.numel())
             if broadly and self._is_luck(place, ours, theirs, bound):
                 continue
@@ -110,6 +113,31 @@ class Verifier:
         other = self._picked(tolerance.rounded_otherwise(self.reference, self.variant, precision, narrowly), place)
         own = tolerance.calibrate(expected, other, bound.scale, precision) or loose
         return Tolerance(scale=bound.scale, each=max(bound.each, own.each), rms=max(bound.rms, own.rms))
+
+    def _rerouted(self, place: int, got: Tensor, expected: Tensor, bound: Tolerance) -> Tensor | None:
+        """`expected`, with each row that jumps to `got`'s when a `topk` decides a near-tie the other way.
+
+        A router's scores are rounded, and a whole row of results follows from its choice of experts.
+        """
+        chooses = self.reference.calibration.open_ties and expected.is_floating_point() and not self.picks
+        if not (chooses and expected.ndim and expected.numel() <= CHUNK) or self._exact[place]:
+            return None
+
+        def apart(a: Tensor, b: Tensor) -> Tensor:
+            error = compare.errors(a, b, bound.scale)
+            return (error.amax(-1, True) > bound.each) | (error.square().mean(-1, True) > bound.rms**2)
+
+        model, near = self.reference.model(self.variant.weights), tolerance.RULES[self.outputs[place].precision].limit
+        for seed in range(REROUTINGS):
+            if not bool((left := apart(got, expected)).any()):
+                break
+            inputs = self.reference.inputs(self.variant)
+            with NearTies(near / (1 + seed % 2), seed) as ties:
+                other = self.reference.call(model, inputs)[place]
+            if not ties.met:
+                break
+            expected = torch.where(left & apart(other, expected) & ~apart(got, other), other, expected)
+        return expected
 
     def _is_luck(self, place: int, got: Tensor, expected: Tensor, bound: Tolerance) -> bool:
         """Where one rounding moves a whole row, as before a sharp softmax, calibration's one sample says little.

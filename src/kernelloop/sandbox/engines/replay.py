@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ from kernelloop.sandbox.types import Refusal, Status, StepProfile
 
 Place = tuple[Arena, dict[int, int]]
 TUNING_RUNS = 3
+LONG_PLAN, TIMED_REPEATS = 2048, 8
+"""A plan with more steps is profiled outside a graph, and on only so many repeats of each step."""
 
 
 def _last_uses(steps: Sequence[Call | Launch], outputs: Sequence[View]) -> list[list[int]]:
@@ -113,10 +116,11 @@ class Replay:
         watch: audit.Audit | None = None,
         readings: list[Any] | None = None,
     ) -> None:
+        timed = self._timed_as if readings is not None else []
         ending = self._ending if steps is self.plan.forward else _last_uses(steps, ())
-        for step, done_with in zip(steps, ending, strict=True):
+        for place, (step, done_with) in enumerate(zip(steps, ending, strict=True)):
             try:
-                if readings is None:
+                if readings is None or timed[place] != place:
                     self._step(execution, step, watch)
                 else:
                     with clock.stopwatch(readings):
@@ -126,6 +130,20 @@ class Replay:
             except Exception as error:
                 raise Refusal(Status.RUNTIME_ERROR, f"line {step.line}, {self._name(step)}: {error}") from error
             execution.release(done_with)
+
+    @functools.cached_property
+    def _timed_as(self) -> list[int]:
+        """For each step, the place of the one whose time stands for it."""
+        forms = self.plan.forward.forms
+        if len(forms) <= LONG_PLAN:
+            return [*range(len(forms))]
+        timed: dict[int, list[int]] = defaultdict(list)
+        found = []
+        for place, form in enumerate(forms):
+            if len(repeats := timed[id(form)]) < TIMED_REPEATS:
+                repeats.append(place)
+            found.append(repeats[-1])
+        return found
 
     def _step(self, execution: Execution, step: Call | Launch, watch: audit.Audit | None) -> None:
         if isinstance(step, Call):
@@ -236,8 +254,13 @@ class Replay:
         return 1.0 if all(own) else statistics.fmean(own, self._step_times())
 
     def profile(self) -> list[StepProfile]:
+        """The repeats of a step in a long plan count as one, with the sum of their times."""
+        totals: dict[int, float] = defaultdict(float)
+        for place, time_ms in zip(self._timed_as, self._step_times(), strict=True):
+            totals[place] += time_ms
         found = []
-        for step, time_ms in zip(self.plan.forward, self._step_times(), strict=True):
+        for place, time_ms in totals.items():
+            step = self.plan.forward[place]
             used = self.launcher.resources(self._config(step).kernel) if isinstance(step, Launch) else (None, None)
             nbytes = sum(self.plan.storages[number].nbytes for number in {view.storage for view in step.tensors})
             figures = {"time_ms": time_ms, "nbytes": nbytes, "registers": used[0], "spilled_bytes": used[1]}
@@ -248,9 +271,12 @@ class Replay:
         """Each step timed alone, on what the last timed call left in the buffers. A graph keeps the host out of it."""
         if not self._times:
             readings: list[Any] = []
-            graph = clock.TimedGraph(lambda: self._last(readings))
-            graph.time()
-            self._times = clock.milliseconds(readings)
+            if len(self.plan.forward) <= LONG_PLAN:
+                clock.TimedGraph(lambda: self._last(readings)).time()
+            else:
+                self._last(readings)
+            times = dict(zip(sorted(set(self._timed_as)), clock.milliseconds(readings), strict=True))
+            self._times = [times[place] for place in self._timed_as]
         return self._times
 
     def close(self) -> None:
