@@ -56,9 +56,10 @@ def test_an_answer_may_be_more_precise_than_a_large_reference(judge, monkeypatch
 
 
 @pytest.mark.slow
-def test_a_router_may_decide_a_near_tie_either_way_but_no_other_choice(judge):
+@pytest.mark.parametrize("ranking", ["topk(1)", "sort(dim=-1, descending=True, stable=True)"])
+def test_a_router_may_decide_a_near_tie_either_way_but_no_other_choice(judge, ranking):
     inputs = "torch.randn(1, 8).bfloat16(), torch.randn(1, 8).bfloat16(), torch.randn(8, 64).bfloat16()"
-    routed = task("v[(x * 1.3 + y).topk(1).indices[:, 0]] * 1.1", inputs, arguments="x, y, v")
+    routed = task(f"v[(x * 1.3 + y).{ranking}.indices[:, 0]] * 1.1", inputs, arguments="x, y, v")
     reference = Reference(
         routed.source, TaskInfo(trace=judge.trace(routed), kinds={}), torch.device("cpu"), Calibration(seed=0), False
     )

@@ -1,4 +1,7 @@
-"""Ties that PyTorch leaves open: `topk` and an unstable `sort` may give equal values in any order."""
+"""Ties that PyTorch leaves open: `topk` and an unstable `sort` may give equal values in any order.
+
+Near-ties among rounded values are open too, since an answer may round otherwise.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -10,6 +13,7 @@ from kernelloop.sandbox.record.tape import Mode, is_composite
 
 Order = Literal["as PyTorch does", "lowest first", "highest first"]
 ORDERS: tuple[Order, ...] = ("as PyTorch does", "lowest first", "highest first")
+RANKINGS = ("topk", "sort", "argsort")
 
 
 def leaves_ties_open(func: Any, kwargs: dict[str, Any]) -> bool:
@@ -34,9 +38,7 @@ class TieBreak(Mode):
         result = func(*args, **kwargs)
         if not leaves_ties_open(func, kwargs) or not args[0].ndim or not args[0].numel():
             return result
-        schema = func._schema.arguments
-        named = {part.name: part.default_value for part in schema} | kwargs
-        named |= {part.name: value for part, value in zip(schema, args, strict=False)}
+        named = _named(func, args, kwargs)
         source, dim, shape = args[0], named["dim"], result[1].shape
         values, indices = (part if part.ndim == source.ndim else part.unsqueeze(dim) for part in result)
         candidates = [choice for choice in self._choices if choice.numel() == indices.numel()]
@@ -55,27 +57,36 @@ class TieBreak(Mode):
 
 
 class NearTies(Mode):
-    """Makes each `topk` choose at random among scores that differ by less than `near` times their row's spread."""
+    """Makes each ranking's indices choose at random among scores within `near` times their row's spread."""
 
     def __init__(self, near: float, seed: int) -> None:
         super().__init__()
         self._near, self._draws = near, torch.Generator().manual_seed(seed)
-        self.met = False
-        """Whether there was any `topk`."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_composite(func):
             with self:
                 return func.decompose(*args, **kwargs)
-        if func is not torch.ops.aten.topk.default or not (args[0].is_floating_point() and args[0].ndim):
-            return func(*args, **kwargs)
-        self.met, scores, dim = True, args[0].float(), args[2] if len(args) > 2 else kwargs.get("dim", -1)
-        spread = scores.nan_to_num(0, 0, 0).std(dim, correction=0, keepdim=True)
-        spread = torch.minimum(spread, func(scores, *args[1:], **kwargs)[0].abs().amax(dim, True))  # Masks are huge.
+        result = func(*args, **kwargs)
+        if (
+            func._opname not in RANKINGS
+            or func._schema.is_mutable
+            or not (args[0].is_floating_point() and args[0].ndim)
+        ):
+            return result
+        scores, dim = args[0].float(), _named(func, args, kwargs)["dim"]
+        # Like a standard deviation, but masks do not move it.
+        spread = 1.5 * (scores - scores.median(dim, keepdim=True).values).abs().median(dim, keepdim=True).values
         nudges = torch.rand(scores.shape, generator=self._draws, device="cpu").to(scores.device)
-        indices = func(scores + nudges * self._near * spread, *args[1:], **kwargs)[1]
-        return args[0].gather(dim, indices), indices
+        nudged = scores + nudges * self._near * spread.nan_to_num(0, 0, 0)
+        return result[0], result[1].copy_(func(nudged, *args[1:], **kwargs)[1])
+
+
+def _named(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    schema = func._schema.arguments
+    named = {part.name: part.default_value for part in schema} | kwargs
+    return named | {part.name: value for part, value in zip(schema, args, strict=False)}
 
 
 def _valid(source: Tensor, dim: int, indices: Tensor, values: Tensor, in_order: bool) -> Tensor:

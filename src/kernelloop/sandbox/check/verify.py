@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelloop.sandbox.check import compare, tolerance
 from kernelloop.sandbox.check.reference import Reference, making_room
 from kernelloop.sandbox.check.rounding import Rounding, unfused_attention
-from kernelloop.sandbox.check.ties import ORDERS, NearTies
+from kernelloop.sandbox.check.ties import ORDERS, RANKINGS, NearTies
 from kernelloop.sandbox.engines.arena import POISONS
 from kernelloop.sandbox.protocol.jobs import Tolerance, Variant
 from kernelloop.sandbox.record.tensors import CHUNK
@@ -115,12 +115,13 @@ class Verifier:
         return Tolerance(scale=bound.scale, each=max(bound.each, own.each), rms=max(bound.rms, own.rms))
 
     def _rerouted(self, place: int, got: Tensor, expected: Tensor, bound: Tolerance) -> Tensor | None:
-        """`expected`, with each row that jumps to `got`'s when a `topk` decides a near-tie the other way.
+        """`expected`, with each row that jumps to `got`'s when a `topk` or a sort decides a near-tie the other way.
 
         A router's scores are rounded, and a whole row of results follows from its choice of experts.
         """
-        chooses = self.reference.calibration.open_ties and expected.is_floating_point() and not self.picks
-        if not (chooses and expected.ndim and expected.numel() <= CHUNK) or self._exact[place]:
+        ranks = any(op.name in RANKINGS for op in self.reference.info.trace.ops) and not self.reference.as_kernelbench
+        rows = expected.is_floating_point() and expected.ndim and expected.numel() <= CHUNK and not self.picks
+        if not (ranks and rows) or self._exact[place]:
             return None
 
         def apart(a: Tensor, b: Tensor) -> Tensor:
@@ -132,10 +133,8 @@ class Verifier:
             if not bool((left := apart(got, expected)).any()):
                 break
             inputs = self.reference.inputs(self.variant)
-            with NearTies(near / (1 + seed % 2), seed) as ties:
+            with NearTies(near / (1 + seed % 2), seed):
                 other = self.reference.call(model, inputs)[place]
-            if not ties.met:
-                break
             expected = torch.where(left & apart(other, expected) & ~apart(got, other), other, expected)
         return expected
 
