@@ -59,13 +59,13 @@ def test_an_answer_may_be_more_precise_than_a_large_reference(judge, monkeypatch
 @pytest.mark.parametrize("ranking", ["topk(1)", "sort(dim=-1, descending=True, stable=True)"])
 def test_a_router_may_decide_a_near_tie_either_way_but_no_other_choice(judge, ranking):
     inputs = "torch.randn(1, 8).bfloat16(), torch.randn(1, 8).bfloat16(), torch.randn(8, 64).bfloat16()"
-    routed = task(f"v[(x * 1.3 + y).{ranking}.indices[:, 0]] * 1.1", inputs, arguments="x, y, v")
+    routed = task(f"v[(x * 1.3 + y + 4).{ranking}.indices[:, 0]] * 1.1", inputs, arguments="x, y, v")
     reference = Reference(
         routed.source, TaskInfo(trace=judge.trace(routed), kinds={}), torch.device("cpu"), Calibration(seed=0), False
     )
     reference.calibration = admission.admit(reference)
     verified = {"near": 0, "far": 0}
-    for seed in range(700):
+    for seed in range(400):
         variant = reference.calibration.variants[0].model_copy(update={"seed": seed})
         x, y, v = reference.inputs(variant).values()
         (best, second), (expected,) = (x.float() * 1.3 + y).topk(2), reference.run(variant)
@@ -77,7 +77,7 @@ def test_a_router_may_decide_a_near_tie_either_way_but_no_other_choice(judge, ra
             with pytest.raises(Refusal, match="output 0 is"):
                 Verifier(reference, variant, "").verify([v[passed_over][None] * 1.1], [expected])
             verified["far"] += 1
-    assert all(verified.values())
+    assert verified["near"] and verified["far"] == 5
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ class TieBreak(Mode):
         values, indices = (part if part.ndim == source.ndim else part.unsqueeze(dim) for part in result)
         candidates = [choice for choice in self._choices if choice.numel() == indices.numel()]
         if self._order != "as PyTorch does" and func._opname in ("topk", "sort"):
-            descending = named.get("largest", named.get("descending"))
+            descending = bool(named.get("largest", named.get("descending")))
             candidates.insert(0, self._ordered(source, dim, descending).narrow(dim, 0, indices.shape[dim]))
         for candidate in candidates:
             candidate = candidate.to(indices).reshape(indices.shape)
