@@ -104,6 +104,21 @@ def test_pieces_are_written_to_their_places_in_a_concatenation(judge):
     assert_correct(judge, PROGRAMS["joined"], answer)
 
 
+@pytest.mark.parametrize(
+    ("forward", "launches"),
+    [
+        ("x.sin() * y, x.cos(), (x > y).float()", 1),
+        ("x.sin(), y.cos()", 2),
+        ("h = x.sin(); h, x * h.sum(0)", 2),
+    ],
+)
+def test_elementwise_outputs_that_read_the_same_input_share_a_kernel(judge, forward, launches):
+    source = task(forward, (30, 70), (30, 70))
+    answer = compiled(judge, source).answer()
+    assert answer.count("_kernel[") <= launches
+    assert_correct(judge, source, answer)
+
+
 def test_a_product_is_our_own_where_the_rest_only_selects(judge):
     """On triangular inputs the selection would be a mere copy of what PyTorch computed, which the judge refuses."""
     assert "tl.dot" in compiled(judge, task("(x @ y).triu()", (40, 40), (40, 40))).answer()

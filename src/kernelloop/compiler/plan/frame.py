@@ -64,9 +64,16 @@ def check(survey: Survey) -> None:
         _around_products(survey)
 
 
-def frame_for(stored: Sequence[Tensor], is_loaded: Callable[[Tensor], bool], strides: Strides) -> KernelFrame:
-    """For a kernel that stores these tensors, each of which is needed for the last. Raises `CannotFuse`."""
-    survey = Survey(stored[-1], lambda tensor: tensor not in stored and is_loaded(tensor))
+def frame_for(
+    stored: Sequence[Tensor], is_loaded: Callable[[Tensor], bool], strides: Strides, siblings: bool = False
+) -> KernelFrame:
+    """For a kernel that stores these tensors. Raises `CannotFuse`.
+
+    Each is needed for the last, unless they are `siblings` of one shape.
+    """
+    survey = Survey(
+        stored[-1], lambda tensor: tensor not in stored and is_loaded(tensor), stored[:-1] if siblings else ()
+    )
     stores = [*(_covering(survey, tensor) for tensor in stored[:-1]), Read(stored[-1], survey.at)]
     values: dict[Var, Index] = {}
     phases, guards = list(survey.phases), list(survey.guards)

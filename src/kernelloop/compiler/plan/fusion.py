@@ -2,11 +2,14 @@
 
 Everything is computed inside the kernel that reads it, but for three reasons to store a tensor: something needs it in
 memory, its reader cannot be one kernel with it, or several kernels would repeat costly work. Then each stored tensor
-moves into the first kernel that reads it, if that kernel goes over it whole anyway.
+moves into the first kernel that reads it, if that kernel goes over it whole anyway. Last, elementwise kernels that read
+the same memory become one.
 """
 
+import contextlib
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.access import is_library
@@ -21,6 +24,8 @@ MAX_PIECES = 8
 """A kernel reads a concatenation of up to this many tensors in place."""
 MAX_OVERLAP = 2.5
 """Windows that read each element more often than this read it from memory."""
+NEARBY = 6
+"""Steps that may lie between two kernels that become one."""
 
 
 @dataclass
@@ -90,7 +95,35 @@ class Fusion:
         for step in steps.values():
             if isinstance(step, FusedKernel):
                 step.frame.stores = [store for store in step.frame.stores if store.tensor in needed]
-        return list(steps.values())
+        merged: list[Step] = []
+        for step in steps.values():
+            merged.append(self._with_sibling(step, merged) if self._is_elementwise(step) else step)
+        return merged
+
+    def _is_elementwise(self, step: Step) -> TypeGuard[FusedKernel]:
+        if not isinstance(step, FusedKernel) or any(
+            is_anchor(each) or isinstance(each.op, ops.Scatter) for each in step.inside
+        ):
+            return False
+        return len({(each.shape, self._strides(each)) for each in step.writes}) == 1
+
+    def _with_sibling(self, kernel: FusedKernel, earlier: list[Step]) -> FusedKernel:
+        """It takes over one of the `earlier` that reads the same large tensor, if nothing needs that one sooner."""
+        root, needed = kernel.writes[-1], set(kernel.reads)
+        for place in range(len(earlier) - 1, max(len(earlier) - NEARBY, 0) - 1, -1):
+            other = earlier[place]
+            if self._is_elementwise(other) and needed.isdisjoint(other.writes):
+                alike = (other.writes[-1].shape, self._strides(other.writes[-1])) == (root.shape, self._strides(root))
+                shares = any(read in kernel.reads and read.numel == root.numel for read in other.reads)
+                if alike and shares and len(other.inside) + len(kernel.inside) <= MAX_FUSED:
+                    with contextlib.suppress(CannotFuse):
+                        frame = frame_for(
+                            [*other.writes, *kernel.writes], self._stored.__contains__, self._strides, True
+                        )
+                        del earlier[place]
+                        return self._kernel(frame)
+            needed.update(reads_of(other))
+        return kernel
 
     def _cut_before(self, tensor: Tensor) -> None:
         """Stores operands until one kernel can compute `tensor`. So each kernel takes as long a tail as it can."""

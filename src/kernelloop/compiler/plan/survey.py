@@ -35,10 +35,13 @@ def is_anchor(tensor: Tensor) -> bool:
 
 
 class Survey:
-    """What computing `root` touches, with a variable for each axis. Raises `CannotFuse`."""
+    """What computing `root` touches, with a variable for each axis. Raises `CannotFuse`.
 
-    def __init__(self, root: Tensor, is_loaded: Callable[[Tensor], bool]) -> None:
-        self.root, self._is_loaded = root, is_loaded
+    `siblings` have its shape, and are computed at the same places.
+    """
+
+    def __init__(self, root: Tensor, is_loaded: Callable[[Tensor], bool], siblings: Iterable[Tensor] = ()) -> None:
+        self.root, self._is_loaded, self._siblings = root, is_loaded, tuple(siblings)
         shape = root.args[1].shape if isinstance(root.op, ops.Scatter) else root.shape
         names = AXIS_NAMES.get(len(shape)) or [f"i{axis}" for axis in range(len(shape))]
         self.at = tuple(Var(name, size).index if size > 1 else ZERO for name, size in zip(names, shape, strict=True))
@@ -72,7 +75,8 @@ class Survey:
             for arg in self.root.args[1:]:
                 self._visit(arg, broadcast(arg, self.at), False)
         else:
-            self._visit(self.root, self.at, True)
+            for tensor in self.root, *self._siblings:
+                self._visit(tensor, self.at, True)
 
     def _divide(self, var: Var, by: int, is_phase: bool) -> None:
         count = -(-var.size // by)
