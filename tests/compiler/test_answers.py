@@ -110,6 +110,7 @@ def test_pieces_are_written_to_their_places_in_a_concatenation(judge):
         ("x.sin() * y, x.cos(), (x > y).float()", 1),
         ("x.sin(), y.cos()", 2),
         ("h = x.sin(); h, x * h.sum(0)", 2),
+        ("h = x * y; g = h.sin(); g, g * h, x.cos()", 1),
     ],
 )
 def test_elementwise_outputs_that_read_the_same_input_share_a_kernel(judge, forward, launches):

@@ -95,6 +95,7 @@ class Fusion:
         for step in steps.values():
             if isinstance(step, FusedKernel):
                 step.frame.stores = [store for store in step.frame.stores if store.tensor in needed]
+        self._stored &= needed
         merged: list[Step] = []
         for step in steps.values():
             merged.append(self._with_sibling(step, merged) if self._is_elementwise(step) else step)
