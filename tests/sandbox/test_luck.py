@@ -80,6 +80,22 @@ def test_a_router_may_decide_a_near_tie_either_way_but_no_other_choice(judge, ra
     assert verified["near"] and verified["far"] == 5
 
 
+@pytest.mark.parametrize(("scores", "dtype", "gap"), [("x", "float32", 3e-4), ("(x * 1.3)", "bfloat16", 0.016)])
+def test_a_tie_is_only_as_near_as_the_scores_are_rounded(judge, scores, dtype, gap):
+    inputs = f"torch.randn(20000, 8), torch.randn(8, 4, dtype=torch.{dtype})"
+    routed = task(f"v[{scores}.topk(1).indices[:, 0]] * 1.1", inputs, arguments="x, v")
+    reference = Reference(
+        routed.source, TaskInfo(trace=judge.trace(routed), kinds={}), torch.device("cpu"), Calibration(seed=0), False
+    )
+    reference.calibration = admission.admit(reference)
+    variant = reference.calibration.variants[0]
+    x, v = reference.inputs(variant).values()
+    best, places = x.topk(2)
+    chosen = torch.where(best[:, 0] - best[:, 1] < gap * x.std(1), places[:, 1], places[:, 0])
+    with pytest.raises(Refusal, match="output 0 is"):
+        Verifier(reference, variant, "").verify([v[chosen] * 1.1], reference.run(variant))
+
+
 @pytest.mark.slow
 def test_a_seed_repeats_the_draws_and_without_one_they_are_new(monkeypatch):
     def message(seed):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from kernelloop.sandbox.check.ties import leaves_ties_open
+from kernelloop.sandbox.check.ties import leaves_ties_open, ranks_floats
 from kernelloop.sandbox.protocol.jobs import OutputPrecision
 from kernelloop.sandbox.protocol.ops import base_name
 from kernelloop.sandbox.protocol.products import is_product
@@ -65,6 +65,8 @@ class Rounding(Mode):
     def __init__(self) -> None:
         super().__init__()
         self.open_ties = False
+        self.ranked: set[OutputPrecision] = set()
+        """The precisions of the rounded scores that a `topk` or a sort was given."""
         self._losses: dict[int, Loss] = {}
         self._through_python = Loss()
         """Of the values that were read on the host, which may come back in any later op."""
@@ -82,6 +84,8 @@ class Rounding(Mode):
         wide = _in_float64(func, args, kwargs) if before.exact and name in ARITHMETIC else None
         result = func(*args, **kwargs)
         self.open_ties |= leaves_ties_open(func, kwargs)
+        if ranks_floats(func, args) and not before.exact:
+            self.ranked.add(before.precision)
         if name == "_local_scalar_dense":
             self._through_python = before
         known = {*map(storage_key, given)}

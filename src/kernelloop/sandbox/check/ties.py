@@ -16,6 +16,12 @@ ORDERS: tuple[Order, ...] = ("as PyTorch does", "lowest first", "highest first")
 RANKINGS = ("topk", "sort", "argsort")
 
 
+def ranks_floats(func: Any, args: Sequence[Any]) -> bool:
+    if func._opname not in RANKINGS or func._schema.is_mutable:
+        return False
+    return bool(args[0].is_floating_point() and args[0].numel() > 1)
+
+
 def leaves_ties_open(func: Any, kwargs: dict[str, Any]) -> bool:
     if func._schema.is_mutable or len(func._schema.returns) != 2:
         return False
@@ -69,11 +75,7 @@ class NearTies(Mode):
             with self:
                 return func.decompose(*args, **kwargs)
         result = func(*args, **kwargs)
-        if (
-            func._opname not in RANKINGS
-            or func._schema.is_mutable
-            or not (args[0].is_floating_point() and args[0].ndim)
-        ):
+        if not ranks_floats(func, args):
             return result
         scores, dim = args[0].float(), _named(func, args, kwargs)["dim"]
         # Like a standard deviation, but masks do not move it.

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from kernelloop.sandbox.check import compare, tolerance
 from kernelloop.sandbox.check.reference import Reference, making_room
-from kernelloop.sandbox.check.rounding import Rounding, unfused_attention
+from kernelloop.sandbox.check.rounding import Rounding, coarsest, unfused_attention
 from kernelloop.sandbox.check.ties import ORDERS, RANKINGS, NearTies
 from kernelloop.sandbox.engines.arena import POISONS
-from kernelloop.sandbox.protocol.jobs import Tolerance, Variant
+from kernelloop.sandbox.protocol.jobs import OutputPrecision, Tolerance, Variant
 from kernelloop.sandbox.record.tensors import CHUNK
 from kernelloop.sandbox.types import Refusal, Status
 
@@ -85,12 +85,16 @@ class Verifier:
         return f"{how_many} differ."
 
     @functools.cached_property
-    def _exact(self) -> list[bool]:
-        """For each result, whether the reference makes it without any rounding, on this draw."""
+    def _watched(self) -> tuple[list[bool], set[OutputPrecision]]:
         model, inputs = self.reference.model(self.variant.weights), self.reference.inputs(self.variant)
         with unfused_attention(), Rounding() as rounding:
             results = self.reference.call(model, inputs)
-        return [rounding.of(result).exact for result in results]
+        return [rounding.of(result).exact for result in results], rounding.ranked
+
+    @property
+    def _exact(self) -> list[bool]:
+        """For each result, whether the reference makes it without any rounding, on this draw."""
+        return self._watched[0]
 
     def _contrast(self, got: Tensor, expected: Tensor, index: Tensor) -> str:
         position, value, wanted = compare.first_difference(got, expected, index)
@@ -121,14 +125,15 @@ class Verifier:
         """
         ranks = any(op.name in RANKINGS for op in self.reference.info.trace.ops) and not self.reference.as_kernelbench
         rows = expected.is_floating_point() and expected.ndim and expected.numel() <= CHUNK and not self.picks
-        if not (ranks and rows) or self._exact[place]:
+        if not (ranks and rows) or self._exact[place] or not (ranked := self._watched[1]):
             return None
 
         def apart(a: Tensor, b: Tensor) -> Tensor:
             error = compare.errors(a, b, bound.scale)
             return (error.amax(-1, True) > bound.each) | (error.square().mean(-1, True) > bound.rms**2)
 
-        model, near = self.reference.model(self.variant.weights), tolerance.RULES[self.outputs[place].precision].limit
+        near = min(tolerance.RULES[each].limit for each in (coarsest(ranked), self.outputs[place].precision))
+        model = self.reference.model(self.variant.weights)
         for seed in range(REROUTINGS):
             if not bool((left := apart(got, expected)).any()):
                 break

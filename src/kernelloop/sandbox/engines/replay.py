@@ -254,7 +254,7 @@ class Replay:
         return 1.0 if all(own) else statistics.fmean(own, self._step_times())
 
     def profile(self) -> list[StepProfile]:
-        """The repeats of a step in a long plan count as one, with the sum of their times."""
+        """In a long plan, the last repeat of a step that is timed holds the time of the later ones too."""
         totals: dict[int, float] = defaultdict(float)
         for place, time_ms in zip(self._timed_as, self._step_times(), strict=True):
             totals[place] += time_ms
