@@ -18,7 +18,7 @@ MAX_FUSED_DEPTH = 1200
 MAX_FUSED_MATMUL_DEPTH = {4: 1024, 2: 384}
 """The same for a matmul, by the bytes of an element."""
 NARROW = 96
-"""With so few channels out, the library's convolution is slower at any depth."""
+"""With so few channels out, the library's convolution is slow, and ours is chosen for deeper sums too."""
 MAX_UNROLLED = 32
 """Steps of a gathered sum. In a loop, working out each lane's tap takes over three times the instructions."""
 LONGEST_SUM = 1 << 16
@@ -105,7 +105,7 @@ def conv_options(conv: Tensor, around: Surroundings) -> list[KernelSchedule]:
     idle = _programs(fused[0], size, around.shrinks) < MULTIPROCESSORS // 2 and size.k >= 1024
     looped = channels < 16 and size.k > MAX_UNROLLED * fused[0].tiles[2] and not op.transposed
     fast = ITEM_SIZE[conv.dtype] == 2 and min(fused[0].tiles[:2]) >= 128
-    deep = size.k > MAX_FUSED_DEPTH * (2 if fast else 1) and size.n > NARROW
+    deep = size.k > MAX_FUSED_DEPTH * (3 if size.n <= NARROW else 2 if fast else 1)
     if taps == 1 and not fused[0].layout and conv.dtype == "float32" and size.k >= 256 and size.n >= 64:
         return library[::-1] + fused  # The library needs no copy for this, and our tiles would be turned on the way.
     slow_tail = around.slow_functions >= 2 and size.k >= 512 and around.pool == 1 and not around.reduces_channels

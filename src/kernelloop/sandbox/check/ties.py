@@ -28,7 +28,21 @@ def leaves_ties_open(func: Any, kwargs: dict[str, Any]) -> bool:
     return func._opname in ("topk", "kthvalue", "median") or (func._opname == "sort" and not kwargs.get("stable"))
 
 
-class TieBreak(Mode):
+class _Revising(Mode):
+    """Runs each op that is no composite, and may then change its result."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_composite(func):
+            with self:
+                return func.decompose(*args, **kwargs)
+        return self.revised(func, args, kwargs, func(*args, **kwargs))
+
+    def revised(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        raise NotImplementedError
+
+
+class TieBreak(_Revising):
     """Makes the reference break each tie as one of `results` did, wherever that is a valid choice; else by `order`."""
 
     def __init__(self, results: Sequence[Tensor], order: Order) -> None:
@@ -36,12 +50,7 @@ class TieBreak(Mode):
         self._choices = [result for result in results if result.dtype in (torch.int32, torch.int64)]
         self._order = order
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if is_composite(func):
-            with self:
-                return func.decompose(*args, **kwargs)
-        result = func(*args, **kwargs)
+    def revised(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if not leaves_ties_open(func, kwargs) or not args[0].ndim or not args[0].numel():
             return result
         named = _named(func, args, kwargs)
@@ -62,19 +71,14 @@ class TieBreak(Mode):
         return source.shape[dim] - 1 - source.flip(dim).sort(dim=dim, descending=descending, stable=True).indices
 
 
-class NearTies(Mode):
+class NearTies(_Revising):
     """Makes each ranking's indices choose at random among scores within `near` times their row's spread."""
 
     def __init__(self, near: float, seed: int) -> None:
         super().__init__()
         self._near, self._draws = near, torch.Generator().manual_seed(seed)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if is_composite(func):
-            with self:
-                return func.decompose(*args, **kwargs)
-        result = func(*args, **kwargs)
+    def revised(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if not ranks_floats(func, args):
             return result
         scores, dim = args[0].float(), _named(func, args, kwargs)["dim"]
