@@ -35,13 +35,13 @@ def write_answer(graph: Graph, model: ModelClass, steps: AnswerPlan) -> str:
     kernels = {name: write_kernel(name, each.kernel, each.tiling, steps.strides) for name, each in distinct.items()}
     definitions = [kernel.text for kernel in kernels.values()]
     definitions += dict.fromkeys(
-        step_kernel(name, cell, each.method) for name, cell, each in steps.recurrences.values()
+        step_kernel(each.name, each.cell, each.choice.method) for each in steps.recurrences.values()
     )
     definitions = [*helpers_for(definitions), *definitions]
     imports = ["import torch", "import torch.nn as nn", "import triton", "import triton.language as tl"]
     if any("libdevice." in text for text in definitions):
         imports.append("from triton.language.extra import libdevice")
-    if any(choice.method == "overlapped" for *_, choice in steps.recurrences.values()):
+    if any(each.choice.method == "overlapped" for each in steps.recurrences.values()):
         imports.append("from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait")
     if any(descriptor for kernel in kernels.values() for _, descriptor in kernel.operands):
         imports.append("from triton.tools.tensor_descriptor import TensorDescriptor")

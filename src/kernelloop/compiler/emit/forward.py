@@ -36,8 +36,8 @@ class ForwardWriter:
             if isinstance(step, FusedKernel):
                 self._launch(step, self._steps.shared[place].name)
             elif isinstance(step.op, ops.Recurrence):
-                name, _, choice = self._steps.recurrences[place]
-                self._recur(step, step.op, name, choice)
+                recurrent = self._steps.recurrences[place]
+                self._recur(step, step.op, recurrent.name, recurrent.choice)
             elif not isinstance(step.op, ops.Joined):
                 self._call(step)
             for read in reads_of(step):

@@ -29,6 +29,18 @@ class SharedKernel:
     tiling: Tiling
 
 
+@dataclass(frozen=True)
+class RecurrentStep:
+    """The kernel for one time step of an RNN."""
+
+    cell: str
+    choice: KernelSchedule
+
+    @property
+    def name(self) -> str:
+        return f"{self.cell}_step" if self.choice.method == "step" else f"{self.cell}_{self.choice.method}_step"
+
+
 class AnswerPlan:
     """The launches and calls of `forward`. `outputs` gives the layouts that the reference returns."""
 
@@ -44,8 +56,8 @@ class AnswerPlan:
         self.steps: list[Step] = fuse(self.program, self.strides)
         self.shared: dict[int, SharedKernel] = {}
         """By a step's place."""
-        self.recurrences: dict[int, tuple[str, str, KernelSchedule]] = {}
-        """A kernel's name, its cell and its schedule, by a step's place."""
+        self.recurrences: dict[int, RecurrentStep] = {}
+        """By a step's place."""
         self._names: dict[str, int] = defaultdict(int)
         self.units = self._share_kernels(chooser)
 
@@ -90,13 +102,8 @@ class AnswerPlan:
                 decides[step.op.unit][library_name(step)] = None
             elif isinstance(step.op, ops.Recurrence):
                 found = _recurrence_unit(step, chooser)
-                name = (
-                    f"{step.op.cell}_step"
-                    if found.choice.method == "step"
-                    else f"{step.op.cell}_{found.choice.method}_step"
-                )
-                self.recurrences[place] = name, step.op.cell, found.choice
-                decides[found.name][name] = None
+                recurrent = self.recurrences[place] = RecurrentStep(step.op.cell, found.choice)
+                decides[found.name][recurrent.name] = None
         order = [*(name for name in decides if name), *(name for name in chooser.units if name not in decides)]
         return [replace(chooser.units[name], steps=tuple(decides[name])) for name in order]
 

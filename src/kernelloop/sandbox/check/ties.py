@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from kernelloop.graph.schemas import schema_of
 from kernelloop.sandbox.record.tape import Mode, is_composite
 
 Order = Literal["as PyTorch does", "lowest first", "highest first"]
@@ -53,7 +54,7 @@ class TieBreak(_Revising):
     def revised(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if not leaves_ties_open(func, kwargs) or not args[0].ndim or not args[0].numel():
             return result
-        named = _named(func, args, kwargs)
+        named = schema_of(func).bind(args, kwargs)
         source, dim, shape = args[0], named["dim"], result[1].shape
         values, indices = (part if part.ndim == source.ndim else part.unsqueeze(dim) for part in result)
         candidates = [choice for choice in self._choices if choice.numel() == indices.numel()]
@@ -81,18 +82,12 @@ class NearTies(_Revising):
     def revised(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if not ranks_floats(func, args):
             return result
-        scores, dim = args[0].float(), _named(func, args, kwargs)["dim"]
+        scores, dim = args[0].float(), schema_of(func).bind(args, kwargs)["dim"]
         # Like a standard deviation, but masks do not move it.
         spread = 1.5 * (scores - scores.median(dim, keepdim=True).values).abs().median(dim, keepdim=True).values
         nudges = torch.rand(scores.shape, generator=self._draws, device="cpu").to(scores.device)
         nudged = scores + nudges * self._near * spread.nan_to_num(0, 0, 0)
         return result[0], result[1].copy_(func(nudged, *args[1:], **kwargs)[1])
-
-
-def _named(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    schema = func._schema.arguments
-    named = {part.name: part.default_value for part in schema} | kwargs
-    return named | {part.name: value for part, value in zip(schema, args, strict=False)}
 
 
 def _valid(source: Tensor, dim: int, indices: Tensor, values: Tensor, in_order: bool) -> Tensor:

@@ -126,7 +126,7 @@ class TaskCache:
         """Measured once, so that all answers to a task are held to one figure."""
         job = TimeBaseline(task=task.source, info=self.info(task), calibration=self.calibration(task))
         work, mode = functools.partial(self._stages.baseline, job), self._stages.settings.baseline
-        return self._once(task, "baseline", lambda: self._timed(task, work, "compile" if mode == "eager" else mode))
+        return self._once(task, "baseline", lambda: self._timed(task, work, mode))
 
     def baselines(self, task: Task) -> Baselines | None:
         job = TimeBaselines(task=task.source, info=self.info(task), calibration=self.calibration(task))
