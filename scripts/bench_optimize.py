@@ -28,7 +28,7 @@ from transformers.models.llama import modeling_llama as llama
 
 import kernelloop
 from kernelloop import Judge, Settings, UserError
-from kernelloop.inference import gpu, write
+from kernelloop.inference import Budget, gpu, write
 from kernelloop.inference.agreement import gap
 from kernelloop.inference.optimizing.options import OptimizeOptions
 from kernelloop.inference.optimizing.pretrained import examples_for
@@ -111,13 +111,13 @@ def modules() -> Iterator[tuple[str, Case]]:
     }.items()
 
 
-def bench_modules(run: LimitedRun, names: list[str]) -> None:
+def bench_modules(run: LimitedRun, names: list[str], budget: Budget) -> None:
     torch.manual_seed(0)
     cases = dict(modules())
-    with Judge(Settings(profile=True, sanitize=True)) as judge:
+    with Judge(Settings(profile=True, sanitize=True, workers_per_gpu=2)) as judge:
         for name in names or cases:
             try:
-                written = write(*cases[name], judge=judge)
+                written = write(*cases[name], judge=judge, budget=budget)
                 run.report({"module": name, "solved": True, "origin": written.origin, "summary": written.summary})
             except UserError as error:
                 run.report({"module": name, "solved": False, "summary": str(error)})
@@ -252,8 +252,8 @@ def main() -> int:
     parser.add_argument("what", choices=["modules", "models", "training", "startup"])
     parser.add_argument("names", nargs="*")
     add_limit_options(parser)
-    parser.add_argument("--search-seconds", type=float, default=OptimizeOptions().seconds, help="for each model or op")
-    parser.add_argument("--verdicts", type=int, default=OptimizeOptions().verdicts, help="for each fragment")
+    parser.add_argument("--search-seconds", type=float, default=OptimizeOptions().seconds, help="for each case")
+    parser.add_argument("--verdicts", type=int, default=OptimizeOptions().verdicts, help="for each module or fragment")
     parser.add_argument("--cache", type=Path, help="keep the caches here, and continue from them; by default, none")
     chosen = parser.parse_args()
     known = OPS if chosen.what == "training" else MODELS
@@ -263,7 +263,8 @@ def main() -> int:
         parser.error(f"{chosen.what} needs a GPU")
     with limited_run(chosen) as run:
         if chosen.what == "modules":
-            run.run("modules", bench_modules, chosen.names)
+            budget = Budget(verdicts=chosen.verdicts, seconds=chosen.search_seconds)
+            run.run("modules", bench_modules, chosen.names, budget)
             run.report({"modules": len(run.rows), "solved": sum(row["solved"] for row in run.rows)})
         else:
             bench_each(run, chosen.what, chosen.names or (["resnet-50"] if chosen.what == "startup" else known), chosen)
