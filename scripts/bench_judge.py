@@ -15,9 +15,10 @@ import typer
 
 from kernelloop import Judge, Settings, Task, Verdict
 from kernelloop.cli.common import run_main
+from kernelloop.compiler import NoRule
+from kernelloop.compiler.chains.writer import Writer
 from kernelloop.core.files import read_jsonl, write_atomic
 from kernelloop.core.journal import Journal
-from kernelloop.eval.answers import writers_answers
 from kernelloop.policy import Sampling, build_prompt, extract, open_model
 from kernelloop.sandbox.process.supervisor import descendants
 from kernelloop.tasks.suite import load_suite
@@ -103,19 +104,28 @@ def gpu(answers: int = 400, workers: Workers = WORKERS, rate_only: bool = False,
             )
 
 
+def chain_answers(tasks: list[Task], judge: Judge) -> Iterator[dict[str, str]]:
+    """Each with the middle one of its fused schedules. The compiler's answers would change whenever it is tuned."""
+    for task, graph in zip(tasks, judge.graph_many(tasks), strict=True):
+        with contextlib.suppress(NoRule):
+            if graph:
+                writer = Writer(graph, task.source, library=True)
+                fused = [schedule for schedule in writer.schedules() if not schedule.split]
+                yield {"task": task.name, "by": "writer", "answer": writer.answer(fused[len(fused) // 2])}
+
+
 @app.command()
 def draft(checkout: Path, output: Path) -> None:
-    """Save the writer's and the shipped model's answers to KernelBench, as rows for `suite`."""
+    """Save the chain writer's and the shipped model's answers to KernelBench, as rows for `suite`."""
     tasks = load_suite(str(checkout))
     with Judge(Settings(device="cpu")) as judge:
-        written = writers_answers(tasks, judge).by_task
+        rows = list(chain_answers(tasks, judge))
         traces = zip(tasks, judge.trace_many(tasks), strict=True)
         prompts = {
             task.name: build_prompt(task, trace, policy="library", target=judge.target)
             for task, trace in traces
             if trace
         }
-    rows = [{"task": name, "by": "writer", "answer": code} for name in written for code in written[name].values()]
     for batch in open_model("shipped").generate(prompts, Sampling(max_new_tokens=1024)):
         for name, reply in batch.items():
             rows.append({"task": name, "by": "model", "answer": extract(reply.text, thinking=reply.thinking).code})
