@@ -232,6 +232,23 @@ def test_rows_follow_a_tensor_that_lies_the_other_way(judge):
     assert_correct(judge, source, compiled(judge, source).answer())
 
 
+@pytest.mark.parametrize(
+    ("forward", "shape"),
+    [
+        ("F.avg_pool1d(x * x.sum(0).tanh(), 2)", (300, 2, 6)),
+        ("F.max_pool1d(x.softmax(0), 2)", (130, 2, 64)),
+        pytest.param("F.avg_pool1d(x - x.mean(1, keepdim=True), 2).amax(1)", (2, 600, 6), marks=pytest.mark.slow),
+        pytest.param("F.avg_pool2d(x.softmax(2), (2, 1))", (1, 4, 9000), marks=pytest.mark.slow),
+        pytest.param("F.avg_pool2d(x.softmax(2), (2, 1))", (1, 4, 3000), marks=pytest.mark.slow),
+    ],
+)
+def test_a_pool_may_run_across_the_rows_of_a_long_reduction(judge, forward, shape):
+    compiler = compiled(judge, source := task(forward, shape))
+    answers = [compiler.answer({unit.name: choice}) for unit in compiler.units() for choice in unit.alternatives]
+    for answer in answers[0], answers[-1]:
+        assert_correct(judge, source, answer)
+
+
 def test_search_is_never_offered_one_program_for_a_huge_sum(judge):
     (split,) = (unit for unit in compiled(judge, task("x.sum()", (1 << 30,))).units() if "reduction" in unit.kind)
     assert min(each.splits for each in split.alternatives) >= 1024

@@ -16,6 +16,8 @@ INT32_LIMIT = 2**31 - 2**20
 """A little below what 32 bits hold, since a last tile reaches beyond its axis."""
 MAX_WHOLE = 256
 """The longest axis that a product's tile can hold whole, and so reduce."""
+MAX_NESTED_ROW = 8192
+"""The longest dense row that stays in registers at each step of a pool."""
 MIN_WHOLE = 32
 """The shortest piece of a longer axis that is worth a tile of its own."""
 MAX_PADDING = 1.5
@@ -46,6 +48,8 @@ class KernelFrame:
     """How many steps the serial loops take."""
     swapped: bool
     """Where Triton cannot see which axis is dense in memory, it takes the first for that. So the last goes there."""
+    must_reside: bool
+    """Whether one tile must hold the whole reduced axis."""
     names: dict[Atom, str] = field(default_factory=dict)
 
     @property
@@ -98,6 +102,8 @@ def frame_for(
         scalars = [var for var in scalars if var not in phases]
         groups = _around_memory(survey, places, phases)
         _refuse_scattered(survey, groups, strides)
+        if survey.nested and volume(survey.across) > (MAX_NESTED_ROW if groups[-1] == survey.across else MAX_WHOLE):
+            raise CannotFuse(survey.nested)
         names = ("row", "col") if len(groups) == 2 else ("index",)
     tiles, along = [], dict[Var, Index]()
     for name, group in zip(names, groups, strict=False):
@@ -120,6 +126,7 @@ def frame_for(
         reductions=survey.reductions,
         taps=volume(survey.loops),
         swapped=not survey.products and len(tiles) == 2 and _hides_density(places[0].substitute(values), tiles[1]),
+        must_reside=survey.nested is not None,
         names={value.atom: var.name for var, value in values.items() if value.atom and var in survey.own},
     )
 

@@ -57,6 +57,15 @@ class Survey:
         guards = (InRange(part, size) for part, size in zip(self.at, shape, strict=True))
         self.guards = tuple(guard for guard in guards if not guard.always)
 
+    @property
+    def nested(self) -> Tensor | None:
+        """A reduction that differs at each step of a serial loop, where that loop runs along the reduced axis.
+
+        Taken in passes, it would need a whole pass inside each step of another.
+        """
+        inner = {var for var, at in self._loop_places.items() if not vars_of(at).isdisjoint(self.across)}
+        return next((read.tensor for read in self.reductions if not inner.isdisjoint(vars_of(read.at))), None)
+
     def _walk(self) -> None:
         self.loads: list[Read] = []
         self.products: list[Read] = []
@@ -68,6 +77,7 @@ class Survey:
         self.covered: dict[Tensor, Indices] = {}
         """Where the kernel computes every element of a tensor."""
         self.loops: list[Var] = []
+        self._loop_places: dict[Var, Indices] = {}
         self._seen: set[tuple[Tensor, Indices, bool]] = set()
         self._computed: Counter[Tensor] = Counter()
         self._counted: set[tuple[Tensor, Indices]] = set()
@@ -116,6 +126,7 @@ class Survey:
                 self._count(tensor, at, self.own)
                 taps = variables(access.reduced_shape(tensor))
                 self.loops += [var for tap in taps for var in tap.vars]
+                self._loop_places |= dict.fromkeys(vars_of(taps), at)
                 self._visit(tensor.args[0], access.replaced(at, dims, taps), False)
             case ops.Reduce():
                 self._reduce(tensor, at, covers)

@@ -16,9 +16,8 @@ def options_for(frame: KernelFrame) -> tuple[str, list[KernelSchedule]]:
     """The kind of kernel, and its options."""
     if frame.across is None:
         return ("transposing", _transposing(frame)) if len(frame.tiles) == 2 else ("pointwise", _pointwise(frame))
-    if frame.across is frame.tiles[-1]:
-        return "rows", _rows(frame)
-    return "columns", _columns(frame)
+    kind, options = ("rows", _rows(frame)) if frame.across is frame.tiles[-1] else ("columns", _columns(frame))
+    return kind, [option for option in options if option.method == "resident" or not frame.must_reside]
 
 
 def _pointwise(frame: KernelFrame) -> list[KernelSchedule]:
