@@ -25,6 +25,12 @@ def test_fresh_pairs_follow_from_their_indices_and_hold_no_test_program():
     assert len(tested) == 3 and not tested & {forward(pair.task.source) for pair in pairs}
 
 
+def test_a_task_that_pytorch_cannot_trace_does_not_end_the_stream():
+    config = CurateConfig(families=["scan"], ops=["cumprod"], length=(1, 1), size="huge", seed=3)
+    indices = [pair.index for pair in fresh_pairs(config, 38, stop=41)]
+    assert indices == [38, 40]  # The other's row is so long that PyTorch's rule for its shape overflows.
+
+
 @pytest.mark.slow
 def test_fresh_blocks_have_the_judges_graphs_and_pass_it(judge):
     families = ("branches", "transformer", "conv_block")

@@ -9,6 +9,7 @@ from kernelloop.core.errors import UserError
 from kernelloop.data.synthesis.samples import WrittenSample, write
 from kernelloop.graph import Graph
 from kernelloop.graph.packing import unpack
+from kernelloop.search.writer import declining
 from kernelloop.tasks import Task
 from kernelloop.tasks.synthesis import decoding
 from kernelloop.tasks.synthesis.config import SynthesisConfig
@@ -29,7 +30,7 @@ class Pair(NamedTuple):
 
 
 def fresh_pairs(config: SynthesisConfig, start: int = 0, step: int = 1, stop: int | None = None) -> Iterator[Pair]:
-    """The pairs at these indices, but for those that the writer declines. Each follows from `config` and its index.
+    """The pairs at these indices, but for tasks that cannot be traced or answered. Each follows from its index.
 
     None has a test task's program. Nothing is timed, so `writer: search` gives the compiler's first choice.
     """
@@ -37,9 +38,10 @@ def fresh_pairs(config: SynthesisConfig, start: int = 0, step: int = 1, stop: in
     for index in itertools.count(start, step) if stop is None else range(start, stop, step):
         task, drawn = draw_fresh(config, index)
         try:
-            graph = _traced(task, differentiates=drawn.backward)
-            reply = decoding.reply(drawn.program)
-            written = WrittenSample(*reply) if reply else next(write(config, task, graph))
+            with declining():  # A stream meets every rare fault, and would meet it again each time it continues.
+                graph = _traced(task, differentiates=drawn.backward)
+                reply = decoding.reply(drawn.program)
+                written = WrittenSample(*reply) if reply else next(write(config, task, graph))
         except NoRule as error:
             if (declined := declined + 1) == MAX_DECLINED:
                 raise UserError(f"the writer declined {declined:,} tasks in a row, the last because: {error}") from None
