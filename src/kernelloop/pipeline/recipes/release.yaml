@@ -1,5 +1,5 @@
 # A Llama of under 36 MiB, from scratch, for fused and looped decoder kernels and all that the compiler writes. It is sized
-# for 55 minutes of one H100 with 16 cores, and `--until prepare` needs no GPU. It has never been run on a GPU.
+# for 55 minutes of one H100 with 16 cores, and `--until prepare` needs no GPU. On a GPU, only its first steps have run.
 model: {layers: 9, width: 384, heads: 6, context: 16384, vocabulary: 5120, line_share: 0.01}
 
 judge:
