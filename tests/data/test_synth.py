@@ -128,6 +128,13 @@ def test_large_tasks_have_short_and_long_rows_and_few_and_many_channels():
     assert 1 << 25 < max(x.numel() for x in rows + images) <= 1 << 27
 
 
+def test_large_convolutions_are_often_common_layers_with_a_pool():
+    config = CurateConfig(size="large", tasks=200, test_tasks=1, families=["conv"], length=(2, 3))
+    programs = [row.program for row in synthesise(config)]
+    assert sum("kernel_size=3,stride=2,padding=1" in program for program in programs) >= 15
+    assert sum("pool" in program for program in programs) >= 35
+
+
 def test_gpu_tasks_hold_one_to_eight_million_elements():
     for row in synthesise(CurateConfig(size="gpu", tasks=60, test_tasks=1, families=("pointwise", "norm", "softmax"))):
         with torch.device("meta"):

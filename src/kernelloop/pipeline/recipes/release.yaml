@@ -30,6 +30,7 @@ curate:
 
 pretrain:
   draw:
+    length: [1, 8] # Long chains are dropped more often than short ones.
     tiny_share: 0.15
     size_shares: {huge: 0.45}
     families: [pointwise, reduction, softmax, scan, norm, pool, loss, matmul, linear, linear, linear, conv, conv, conv, conv,

@@ -19,6 +19,7 @@ STAGES: dict[Kind, int] = {"reduction": 10, "norm": 10, "pool": 8, "softmax": 4,
 STAGE_SHARE = {"linear": 0.3, "conv": 0.35, "matmul": 0.2, "pointwise": 0.0}
 ALONE_SHARE = {"matmul": 0.55, "conv": 0.25, "pool": 0.3, "loss": 0.3, "scan": 0.2}
 MAX_STAGES = 3
+POOLED_SHARE = 0.3
 AVERAGES = re.compile(r"(total_)?(sum|mean)|global_avg_pool|var|std|length")
 
 # The tails of KernelBench's level 2 that the first operators can spell. With any constants they would spoil a score.
@@ -117,6 +118,10 @@ def _names(rng: random.Random, config: SynthesisConfig, family: Kind, core: str,
             allowed = kind not in LAYERS or kind == family
             fitting = [name for name in config.of_kind(kind) if allowed and rank in OPS[name].ranks]
             names[index] = rng.choice(fitting or [names[index]])
+        if family == "conv" and config.size in shapes.REAL_SIZES and names and rng.random() < POOLED_SHARE:
+            pools = [name for name in config.of_kind("pool") if rank in OPS[name].ranks]
+            index = rng.randrange(len(names))
+            names[index] = rng.choice(pools or [names[index]])
     elif family == "linear" and (along := config.of_kind("reduction") + config.of_kind("softmax")):
         place = rng.randrange(len(names))
         names[place] = rng.choice(along) if rng.random() < 0.25 else names[place]

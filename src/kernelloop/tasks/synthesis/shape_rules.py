@@ -6,8 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelloop.tasks.synthesis.shapes import FAN_IN, IN_CHANNELS, MAX_WORK
+from kernelloop.tasks.synthesis.shapes import FAN_IN, IN_CHANNELS, MAX_WORK, REAL_SIZES
 from kernelloop.tasks.synthesis.types import Earlier, Input, Options, Setting, Shape, Size, Slot, WeightSlot
+
+# The kernel size, stride, padding and output padding of common layers. Options that are drawn apart seldom meet so.
+COMMON_CONVS = ((3,), (3,), (3, 1, 1), (3, 1, 1), (3, 2, 1), (1,), (5, 1, 2), (7, 2, 3))
+COMMON_TRANSPOSED_CONVS = ((3,), (3, 1, 1), (3, 2, 1), (3, 2, 1), (3, 2, 1, 1), (3, 2, 1, 1), (4, 2, 1), (2, 2))
 
 
 class Misfit(Exception):
@@ -286,6 +290,10 @@ def conv(transposed: bool, depthwise: bool = False) -> Placer:
         pools |= {"padding": (0, 1, 1, 1, 2, 3)} if draft.chance(0.55) else {}
         pools |= {"output_padding": (0, 1, 1)} if transposed and "stride" in pools and draft.chance(0.5) else {}
         pools |= {"dilation": (1, 2, 2, 3)} if draft.chance(0.2) else {}
+        if draft.size in REAL_SIZES and draft.chance(0.4):
+            common = rng.choice(COMMON_TRANSPOSED_CONVS if transposed else COMMON_CONVS)
+            keys = "kernel_size", "stride", "padding", "output_padding"
+            pools = {key: (value,) for key, value in zip(keys, common, strict=False)}
         if spelled_out := draft.chance(0.2):  # As a layer that passes on every option, defaults too.
             pools.setdefault("stride", (1,))
             pools.setdefault("padding", (0,))

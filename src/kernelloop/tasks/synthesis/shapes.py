@@ -7,6 +7,8 @@ from kernelloop.tasks.synthesis.types import Shape, Size
 
 # The least and most elements of a task's largest activation.
 ELEMENTS = {"tiny": (256, 1 << 14), "gpu": (1 << 20, 1 << 23), "large": (1 << 18, 1 << 27), "huge": (1 << 24, 1 << 32)}
+REAL_SIZES = ("large", "huge")
+"""At these, convolutions are more often like those of real networks."""
 MAX_WORK = 1 << 39
 """Multiplications in a block, or in a `large` chain's convolution."""
 IN_FEATURES = {
