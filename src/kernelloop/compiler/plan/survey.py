@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
 from kernelloop.compiler.ir import access, ops
 from kernelloop.compiler.ir.access import InRange, Read, broadcast
@@ -57,13 +58,13 @@ class Survey:
         guards = (InRange(part, size) for part, size in zip(self.at, shape, strict=True))
         self.guards = tuple(guard for guard in guards if not guard.always)
 
-    @property
+    @cached_property
     def nested(self) -> Tensor | None:
         """A reduction that differs at each step of a serial loop, where that loop runs along the reduced axis.
 
         Taken in passes, it would need a whole pass inside each step of another.
         """
-        inner = {var for var, at in self._loop_places.items() if not vars_of(at).isdisjoint(self.across)}
+        inner = {var for var, at in self.loops.items() if not vars_of(at).isdisjoint(self.across)}
         return next((read.tensor for read in self.reductions if not inner.isdisjoint(vars_of(read.at))), None)
 
     def _walk(self) -> None:
@@ -76,8 +77,8 @@ class Survey:
         self.part: Var | None = None
         self.covered: dict[Tensor, Indices] = {}
         """Where the kernel computes every element of a tensor."""
-        self.loops: list[Var] = []
-        self._loop_places: dict[Var, Indices] = {}
+        self.loops: dict[Var, Indices] = {}
+        """The taps of serial loops, each with the place of its loop's result."""
         self._seen: set[tuple[Tensor, Indices, bool]] = set()
         self._computed: Counter[Tensor] = Counter()
         self._counted: set[tuple[Tensor, Indices]] = set()
@@ -125,8 +126,7 @@ class Survey:
             case ops.Reduce(dims=dims, serial=True):
                 self._count(tensor, at, self.own)
                 taps = variables(access.reduced_shape(tensor))
-                self.loops += [var for tap in taps for var in tap.vars]
-                self._loop_places |= dict.fromkeys(vars_of(taps), at)
+                self.loops |= dict.fromkeys(vars_of(taps), at)
                 self._visit(tensor.args[0], access.replaced(at, dims, taps), False)
             case ops.Reduce():
                 self._reduce(tensor, at, covers)
