@@ -40,14 +40,18 @@ def test_that_luck_does_not_excuse_a_steady_error(each_judge):
     assert {verdict.status for verdict in each_judge.judge_many(mixtures(1.03))} == {"wrong"}
 
 
+def admitted(judge, task):
+    info = TaskInfo(trace=judge.trace(task), kinds={})
+    reference = Reference(task.source, info, torch.device("cpu"), Calibration(seed=0), False)
+    reference.calibration = admission.admit(reference)
+    return reference
+
+
 def test_an_answer_may_be_more_precise_than_a_large_reference(judge, monkeypatch):
     """This reference's error is the same in a shaken run, so only float64 shows it."""
     monkeypatch.setattr(tolerance, "WIDENED_ELEMENTS", 100)
     biased = task("x * ((torch.ones_like(x) * 1.3 + 4096) - 4096)")
-    reference = Reference(
-        biased.source, TaskInfo(trace=judge.trace(biased), kinds={}), torch.device("cpu"), Calibration(seed=0), False
-    )
-    reference.calibration = admission.admit(reference)
+    reference = admitted(judge, biased)
     own = reference.calibration.variants[0]
     verifier, (x,) = Verifier(reference, own, ""), reference.inputs(own).values()
     verifier.verify([x * 1.3], reference.run(own))
@@ -60,10 +64,7 @@ def test_an_answer_may_be_more_precise_than_a_large_reference(judge, monkeypatch
 def test_a_router_may_decide_a_near_tie_either_way_but_no_other_choice(judge, ranking):
     inputs = "torch.randn(1, 8).bfloat16(), torch.randn(1, 8).bfloat16(), torch.randn(8, 64).bfloat16()"
     routed = task(f"v[(x * 1.3 + y + 4).{ranking}.indices[:, 0]] * 1.1", inputs, arguments="x, y, v")
-    reference = Reference(
-        routed.source, TaskInfo(trace=judge.trace(routed), kinds={}), torch.device("cpu"), Calibration(seed=0), False
-    )
-    reference.calibration = admission.admit(reference)
+    reference = admitted(judge, routed)
     verified = {"near": 0, "far": 0}
     for seed in range(400):
         variant = reference.calibration.variants[0].model_copy(update={"seed": seed})
@@ -84,10 +85,7 @@ def test_a_router_may_decide_a_near_tie_either_way_but_no_other_choice(judge, ra
 def test_a_tie_is_only_as_near_as_the_scores_are_rounded(judge, scores, dtype, gap):
     inputs = f"torch.randn(20000, 8), torch.randn(8, 4, dtype=torch.{dtype})"
     routed = task(f"v[{scores}.topk(1).indices[:, 0]] * 1.1", inputs, arguments="x, v")
-    reference = Reference(
-        routed.source, TaskInfo(trace=judge.trace(routed), kinds={}), torch.device("cpu"), Calibration(seed=0), False
-    )
-    reference.calibration = admission.admit(reference)
+    reference = admitted(judge, routed)
     variant = reference.calibration.variants[0]
     x, v = reference.inputs(variant).values()
     best, places = x.topk(2)
