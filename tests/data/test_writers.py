@@ -25,10 +25,11 @@ def test_fresh_pairs_follow_from_their_indices_and_hold_no_test_program():
     assert len(tested) == 3 and not tested & {forward(pair.task.source) for pair in pairs}
 
 
-def test_a_task_that_pytorch_cannot_trace_does_not_end_the_stream():
+def test_a_task_that_pytorch_cannot_trace_does_not_end_the_stream(capsys):
     config = CurateConfig(families=["scan"], ops=["cumprod"], length=(1, 1), size="huge", seed=3)
     indices = [pair.index for pair in fresh_pairs(config, 38, stop=41)]
     assert indices == [38, 40]  # The other's row is so long that PyTorch's rule for its shape overflows.
+    assert "passing over fresh_39_scan" in capsys.readouterr().err
 
 
 @pytest.mark.slow

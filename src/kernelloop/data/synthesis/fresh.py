@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from kernelloop.compiler import NoRule
 from kernelloop.core.errors import UserError
+from kernelloop.core.progress import say
 from kernelloop.data.synthesis.samples import WrittenSample, write
 from kernelloop.graph import Graph
 from kernelloop.graph.packing import unpack
@@ -45,6 +46,8 @@ def fresh_pairs(config: SynthesisConfig, start: int = 0, step: int = 1, stop: in
         except NoRule as error:
             if (declined := declined + 1) == MAX_DECLINED:
                 raise UserError(f"the writer declined {declined:,} tasks in a row, the last because: {error}") from None
+            if error.__cause__:
+                say(f"warning: passing over {task.name}: {error}")
             continue
         declined = 0
         yield Pair(index, task, graph, written.reasoning, written.answer)
