@@ -71,6 +71,21 @@ def test_a_pack_comes_in_parts_and_replaces_nothing_but_a_pack(tmp_path, monkeyp
     assert not (tmp_path / "torn").exists()
 
 
+def test_a_pack_that_is_cut_or_damaged_anywhere_is_refused(tmp_path):
+    files = [(tmp_path / name, name.encode() * 99) for name in ("a.json", "b.safetensors", "c.json")]
+    part = tmp_path / f"{packing.PART}0000"
+    with part.open("wb") as raw:
+        packing._write_archive(files, tmp_path, raw)
+    whole = part.read_bytes()
+    assert packing.unpack(tmp_path, tmp_path / "whole")
+    assert [(tmp_path / "whole" / path.name).read_bytes() for path, _ in files] == [data for _, data in files]
+    for place in range(0, len(whole) - 4, 4):  # Streams start at multiples of 4.
+        for damaged in (whole[:place], whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]):
+            part.write_bytes(damaged)
+            with pytest.raises(UserError, match="needs every part"):
+                packing.unpack(tmp_path, tmp_path / "torn")
+
+
 @pytest.mark.slow
 def test_a_run_that_is_stopped_and_packed_in_every_stage_goes_on_elsewhere(tmp_path, monkeypatch):
     stops = [("Pre-training", 4), ("SFT", 1), ("GRPO", 1)]

@@ -11,8 +11,10 @@ import os
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
+from typing import BinaryIO
 
 from kernelloop.core.errors import UserError, cannot
 from kernelloop.core.journal import Journal
@@ -22,8 +24,11 @@ from kernelloop.policy.checkpoint import ADAPTER
 from kernelloop.training import output
 
 PART, PART_BYTES = "run.tar.xz.", 15 << 20
-FILTERS = [{"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": 1 << 26}]
+RECORD_FILTER = {"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": 1 << 26}
 """Quick, and with a window that spans a curation's files, which hold the same answers."""
+WEIGHT_FILTER = {"id": lzma.FILTER_LZMA2, "preset": 0, "dict_size": 1 << 12, "lc": 0, "lp": 1, "pb": 1}
+"""For 16-bit words that never repeat. Searching a wide window for them takes four times as long, and finds nothing."""
+_END = bytes(2 * tarfile.BLOCKSIZE)
 _OPTIMISER = ("optimizer.pt", "scheduler.pt", "scaler.pt")
 
 
@@ -42,11 +47,8 @@ def pack(recipe: Recipe, folder: Path, target: Path) -> int:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
             whole, draft = Path(scratch, "whole"), Path(scratch, "new")
-            with lzma.open(whole, "wb", filters=FILTERS) as file, tarfile.open(fileobj=file, mode="w|") as archive:
-                for path, data in _contents(recipe, folder):
-                    member = tarfile.TarInfo(path.relative_to(folder).as_posix())
-                    member.size, member.mtime = len(data), path.stat().st_mtime if path.exists() else 0
-                    archive.addfile(member, io.BytesIO(data))
+            with whole.open("wb") as raw:
+                _write_archive(_contents(recipe, folder), folder, raw)
             draft.mkdir()
             with whole.open("rb") as packed:
                 for number, part in enumerate(iter(lambda: packed.read(PART_BYTES), b"")):
@@ -75,8 +77,21 @@ def unpack(source: Path, folder: Path) -> bool:
             with lzma.open(whole) as file, tarfile.open(fileobj=file, mode="r|") as archive:
                 archive.extractall(draft, filter="data")
                 shutil.copyfileobj(file, io.BytesIO())  # The checksum comes last.
+                if file.tell() < archive.offset + len(_END):  # Neither library minds a loss of whole streams.
+                    raise EOFError("it ends early")
             draft.replace(folder)
     return True
+
+
+def _write_archive(contents: Iterable[tuple[Path, bytes]], folder: Path, raw: BinaryIO) -> None:
+    """One tar file as several xz streams, which every reader joins, so that weights have a filter of their own."""
+    for weights, files in groupby(contents, lambda file: file[0].suffix == ".safetensors"):
+        with lzma.open(raw, "wb", filters=[WEIGHT_FILTER if weights else RECORD_FILTER]) as stream:
+            for path, data in files:
+                member = tarfile.TarInfo(path.relative_to(folder).as_posix())
+                member.size, member.mtime = len(data), path.stat().st_mtime if path.exists() else 0
+                stream.writelines([member.tobuf(), data, bytes(-len(data) % tarfile.BLOCKSIZE)])
+    raw.write(lzma.compress(_END))
 
 
 def _parts(folder: Path) -> list[Path]:
