@@ -32,6 +32,7 @@ _JUDGE_OPTIONS = {
     "sanitize": (bool, typer.Option("--sanitize", help="On a GPU too, look for races, stray reads and false hints.")),
     "narrow_products": (bool, typer.Option("--narrow-products", help="Allow products below the task's precision.")),
     "timeout": (float, typer.Option(help="Seconds for each stage of an answer.", show_default="60")),
+    "workers_per_gpu": (int, typer.Option("--workers", help="The judge's workers on each GPU.", show_default="6")),
     "url": (str, typer.Option("--judge", metavar="URL", help="Judge at a `kernelloop serve` or a Dask scheduler.")),
     "outage_seconds": (float, typer.Option(help="How long to wait for a --judge that is away.", show_default="300")),
     "unsafe_no_jail": (bool, typer.Option("--unsafe-no-jail", help="Run tasks and answers with all of your rights.")),

@@ -26,7 +26,7 @@ from kernelloop.tasks.decoder import Size
 from kernelloop.tasks.suite import load_suite
 
 
-@common.judging(*common.CHECKS, "protocol", "engine", "baseline", "outage_seconds")
+@common.judging(*common.CHECKS, "protocol", "engine", "baseline", "workers_per_gpu", "outage_seconds")
 def command(
     judge_options: dict[str, Any],
     suite: Annotated[
