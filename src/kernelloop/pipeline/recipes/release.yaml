@@ -39,11 +39,10 @@ pretrain:
   allow_unchecked: true # So that a CPU can judge the sample: it runs the tiny pairs, and compiles the others.
   examples: 4000
   max_steps: 60000
-  max_seconds: 2160
-  per_device_train_batch_size: 32
-  gradient_accumulation_steps: 2
+  max_seconds: 1105
+  per_device_train_batch_size: 64 # In one pass: with two of 32, the GPU waits for the host a third of the time.
   block_batches: 16
-  repeats: 3 # 14 cores draw about a third of the tokens that the GPU can take.
+  repeats: 4 # 14 cores draw under a third of the tokens that the GPU can take.
   dataloader_num_workers: 14
   compile_layers: true
   logging_nan_inf_filter: false # It would wait for the GPU in every step.
