@@ -39,7 +39,9 @@ class SynthesisConfig(Record):
     families: tuple[Family, ...] = Field(default=FAMILIES, min_length=1)
     rl_families: tuple[Family, ...] | None = Field(default=None, min_length=1)
     ops: tuple[str, ...] = tuple(OPS)
+    op_weights: dict[str, Annotated[int, Field(ge=1, le=100)]] = Field(default_factory=dict)
     length: tuple[Length, Length] = (1, 6)
+    stage_share: Share | None = None
     constants: int | None = Field(default=None, ge=1)
     surface: Surface = "varied"
     decoder_features: bool = False
@@ -59,6 +61,10 @@ class SynthesisConfig(Record):
     def _check(self) -> Self:
         if unknown := [name for name in self.ops if name not in OPS]:
             raise ValueError(f"ops: unknown operator {unknown[0]!r}; choose from {', '.join(OPS)}")
+        if stray := self.op_weights.keys() - set(self.ops):
+            raise ValueError(f"op_weights: {min(stray)!r} is not among ops")
+        if self.surface != "varied" and (self.op_weights or self.stage_share is not None):
+            raise ValueError("op_weights and stage_share are for a varied surface")
         if self.decoder_leave_out:
             try:
                 decoder.training(1, "tiny", features=self.decoder_features, leave_out=self.decoder_leave_out)
@@ -69,8 +75,8 @@ class SynthesisConfig(Record):
                 raise ValueError(f"{key}: expected [least, most], got [{least}, {most}]")
         if sum(self.size_shares.values()) > 1 + 1e-9:
             raise ValueError("size_shares: the shares add up to more than 1")
-        if stray := set(self.rl_families or ()) - set(self.families):
-            raise ValueError(f"rl_families: '{min(stray)}' is not among families")
+        if others := set(self.rl_families or ()) - set(self.families):
+            raise ValueError(f"rl_families: '{min(others)}' is not among families")
         chains = [family for family in self.families if family in get_args(Kind)]
         for family in chains:
             if not self.of_kind(cast(Kind, family)):
@@ -92,9 +98,12 @@ class SynthesisConfig(Record):
 
     def of_kind(self, kind: Kind) -> tuple[str, ...]:
         """The operators to draw from. For varied tasks, common ones stand there several times."""
-        return _of_kind(self.ops, kind, self.surface == "varied")
+        return _of_kind(self.ops, kind, tuple(self.op_weights.items()) if self.surface == "varied" else None)
 
 
 @functools.lru_cache(maxsize=64)
-def _of_kind(ops: tuple[str, ...], kind: Kind, weighted: bool) -> tuple[str, ...]:
-    return tuple(name for name in ops if OPS[name].kind == kind for _ in range(OPS[name].weight if weighted else 1))
+def _of_kind(ops: tuple[str, ...], kind: Kind, weights: tuple[tuple[str, int], ...] | None) -> tuple[str, ...]:
+    names = tuple(name for name in ops if OPS[name].kind == kind)
+    if weights is None:
+        return names
+    return tuple(name for name in names for _ in range(dict(weights).get(name, OPS[name].weight)))

@@ -112,7 +112,7 @@ def _draw(rng: random.Random, config: SynthesisConfig, family: Kind) -> Program:
 def _names(rng: random.Random, config: SynthesisConfig, family: Kind, core: str, length: int, rank: int) -> list[str]:
     names = [rng.choice(config.of_kind("pointwise")) for _ in range(length - 1)]
     if config.surface == "varied":
-        share = STAGE_SHARE.get(family, 0.12)
+        share = STAGE_SHARE.get(family, 0.12) if config.stage_share is None else config.stage_share
         for index in [index for index in range(len(names)) if rng.random() < share][:MAX_STAGES]:
             (kind,) = rng.choices(list(STAGES), list(STAGES.values()))
             allowed = kind not in LAYERS or kind == family
