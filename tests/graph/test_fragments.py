@@ -7,11 +7,11 @@ from kernelloop.graph.fragments import cut, layout_of
 from kernelloop.graph.packing import unpack
 from kernelloop.graph.run import run_graph
 from kernelloop.inference.calls import Function
-from kernelloop.inference.printing import print_task
 from kernelloop.inference.standalone import runtime
 from kernelloop.inference.standalone.piecewise import FragmentAnswer, joined
 from kernelloop.sandbox.record.tensors import spec_of
 from kernelloop.sandbox.record.trace import trace_call
+from kernelloop.tasks.printing import print_task
 
 STEPS = [
     lambda a, b: a @ b,

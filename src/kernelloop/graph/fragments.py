@@ -11,7 +11,7 @@ from kernelloop.graph.arguments import Ref, map_refs
 from kernelloop.graph.trace import TensorSpec
 from kernelloop.graph.types import Graph, Node
 
-MAX_OPERATORS = 32
+MAX_OPERATORS, OPERATORS_FOR_A_MODEL = 32, 6
 PRODUCTS = ("matmul", "convolution", "attention", "recurrent")
 
 

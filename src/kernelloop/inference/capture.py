@@ -22,12 +22,12 @@ from kernelloop.graph.packing import unpack
 from kernelloop.graph.types import weight_name
 from kernelloop.inference.agreement import gap, part_limit
 from kernelloop.inference.calls import CallArguments, Function, cloned, in_eval_mode, name_of, preserved
-from kernelloop.inference.printing import print_task
 from kernelloop.inference.standalone.file import ModuleState
 from kernelloop.inference.standalone.runtime import load_source, weights_in
 from kernelloop.sandbox.record.tensors import Weight, leaves, spec_of
 from kernelloop.sandbox.record.trace import trace_call
 from kernelloop.tasks import Task
+from kernelloop.tasks.printing import print_task
 
 WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 DEPEND_ON_THE_DEVICE = (torch.ops.aten._assert_tensor_metadata.default, torch.ops.aten.contiguous.default)

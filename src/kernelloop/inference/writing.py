@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import write_atomic
 from kernelloop.core.progress import printable, say
-from kernelloop.graph.fragments import cut
+from kernelloop.graph.fragments import OPERATORS_FOR_A_MODEL, cut
 from kernelloop.inference.solving import WRITER, Authors, Budget, Model, Search, Unsolved, origin_of
 from kernelloop.sandbox import Judge, Settings, Verdict
 from kernelloop.sandbox.runtime.judgement import INTERPRETED_ELEMENTS
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from kernelloop.inference.capture import Captured
 
 CONFIRMATIONS = 3
-OPERATORS_FOR_A_MODEL = 6
 MAX_FRAGMENTS = 64
 
 
@@ -153,9 +152,9 @@ def _in_fragments(
     task: Task, authors: Authors, judge: Judge, strict: Judge, budget: Budget, deadline: float
 ) -> _Found | None:
     """Each distinct fragment as a task of its own, and then the whole again. None if the task is one fragment."""
-    from kernelloop.inference.printing import print_task
     from kernelloop.inference.standalone.file import binding, coverage_of, standalone_file
     from kernelloop.inference.standalone.piecewise import FragmentAnswer, joined
+    from kernelloop.tasks.printing import print_task
 
     (graph,) = judge.graph_many([task]) if authors.models else [None]
     if graph is None or graph.data_dependent or len(fragments := cut(graph, OPERATORS_FOR_A_MODEL)) < 2:

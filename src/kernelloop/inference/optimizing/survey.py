@@ -14,10 +14,10 @@ from kernelloop.graph.trace import Precision
 from kernelloop.inference.calls import cloned, same_draws
 from kernelloop.inference.optimizing.kernel import extracted
 from kernelloop.inference.optimizing.lowering import Lowered, copies_of, precision_of
-from kernelloop.inference.printing import print_task
 from kernelloop.sandbox.record.tensors import spec_bytes, spec_of
 from kernelloop.tasks import Task
 from kernelloop.tasks.backward import backward_task
+from kernelloop.tasks.printing import print_task
 
 
 @dataclass(eq=False)

@@ -12,11 +12,11 @@ import torch
 
 from kernelloop.core.syntax import parse
 from kernelloop.graph import TensorSpec
-from kernelloop.inference.printing.task import indented
 from kernelloop.inference.standalone import runtime
 from kernelloop.inference.standalone.purity import only_reads_weights
 from kernelloop.sandbox import Judge
 from kernelloop.tasks import Task
+from kernelloop.tasks.printing.task import indented
 from kernelloop.tasks.resize import resized
 
 ALWAYS_TRAINING = "\n\nModel.train = lambda self, mode=True: __import__('torch').nn.Module.train(self, True)\n"

@@ -12,8 +12,8 @@ from kernelloop.core.syntax import parse
 from kernelloop.graph import Graph
 from kernelloop.graph.fragments import Fragment
 from kernelloop.graph.types import weight_path
-from kernelloop.inference.printing.calls import CallPrinter
-from kernelloop.inference.printing.task import indented
+from kernelloop.tasks.printing.calls import CallPrinter
+from kernelloop.tasks.printing.task import indented
 
 GLUE = '''\
 {answers}

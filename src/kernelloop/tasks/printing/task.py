@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from kernelloop.graph import Graph, TensorSpec, ops
 from kernelloop.graph.types import weight_path
-from kernelloop.inference.printing import draws
-from kernelloop.inference.printing.calls import CallPrinter, literal, tensor_literal
-from kernelloop.inference.printing.layers import Layer, layer_for
+from kernelloop.tasks.printing import draws
+from kernelloop.tasks.printing.calls import CallPrinter, literal, tensor_literal
+from kernelloop.tasks.printing.layers import Layer, layer_for
 
 TASK = """\
 import torch
