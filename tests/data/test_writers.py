@@ -1,12 +1,17 @@
 """Which writer answers in curation, and the pairs for pre-training."""
 
+import re
+
 import pytest
 import torch
 
 from kernelloop import Task
 from kernelloop.data import CurateConfig, curate
 from kernelloop.data.records import TaskRow
-from kernelloop.data.synthesis import NoRule, fresh_pairs, synthesise, write_samples
+from kernelloop.data.synthesis import NoRule, SynthesisConfig, fresh_pairs, synthesise, write_samples
+from kernelloop.graph.fragments import OPERATORS_FOR_A_MODEL, cut
+from kernelloop.graph.hashing import keys_of
+from kernelloop.tasks.synthesis.splits import draw_fresh
 
 NARROW = {"families": ["pointwise"], "ops": ["relu", "sigmoid", "abs", "add"], "surface": "plain", "constants": 2}
 
@@ -41,6 +46,35 @@ def test_fresh_blocks_have_the_judges_graphs_and_pass_it(judge):
     verdicts = list(judge.judge_many((pair.task, pair.answer) for pair in pairs))
     assert [verdict.message for verdict in verdicts if verdict.status.answers_fault] == []
     assert sum(verdict.correct for verdict in verdicts) >= 3  # Admission refuses a few draws.
+
+
+@pytest.mark.slow
+def test_modules_and_the_fragments_of_networks_have_the_judges_graphs_and_pass_it(judge):
+    config = SynthesisConfig(families=("module", "network"), fragment_shares={"network": 1}, half_share=0.3)
+    pairs = list(fresh_pairs(config, stop=8))
+    assert {pair.task.group for pair in pairs} == {"module", "network"}
+    assert list(judge.graph_many(pair.task for pair in pairs)) == [pair.graph for pair in pairs]
+    verdicts = list(judge.judge_many((pair.task, pair.answer) for pair in pairs))
+    assert [verdict.message for verdict in verdicts if verdict.status.answers_fault] == []
+    assert sum(verdict.correct for verdict in verdicts) >= 8
+
+
+def test_a_stream_may_have_the_fragments_that_write_asks_a_model_about():
+    whole = list(fresh_pairs(SynthesisConfig(families=["network"]), stop=4))
+    parts = list(fresh_pairs(SynthesisConfig(families=["network"], fragment_shares={"network": 1}), stop=4))
+    assert len(parts) > len(whole) == 4
+    for part in parts:
+        cuts = cut(whole[part.index].graph, OPERATORS_FOR_A_MODEL)
+        assert keys_of(part.graph).matching[0] in {keys_of(each.graph).matching[0] for each in cuts}
+    with pytest.raises(ValueError, match="fragment_shares is for a stream"):
+        CurateConfig(fragment_shares={"network": 1})
+
+
+def test_a_norm_is_drawn_in_many_spellings():
+    config = SynthesisConfig(families=["module"], surface="plain")
+    text = "".join(draw_fresh(config, index)[0].source for index in range(200))
+    spellings = (r"unit \* self\.gain", r"self\.gain \* unit", r"1\.0 \+ self\.gain", r"x / torch\.sqrt", "nn.RMSNorm")
+    assert [spelling for spelling in spellings if not re.search(spelling, text)] == []
 
 
 def test_the_compiler_answers_an_import_that_is_no_chain_unless_chains_are_asked_for(judge, module):

@@ -90,6 +90,8 @@ class CurateConfig(SynthesisConfig):
     def _check_curation(self) -> Self:
         if not self.tasks and not self.imports:
             raise ValueError("tasks: 0 leaves nothing to curate without imports")
+        if self.fragment_shares:
+            raise ValueError("fragment_shares is for a stream: put it under pretrain.draw or midtrain.draw")
         for key, top in {"rl_pass_rate": 1, "rl_reasoning_tokens": 10**9}.items():
             if (bounds := getattr(self, key)) and not 0 <= bounds[0] <= bounds[1] <= top:
                 raise ValueError(f"{key}: expected [least, most], from 0 to {top:,}")

@@ -49,6 +49,7 @@ class SynthesisConfig(Record):
     held_out_pairs: float = Field(default=0, ge=0, le=0.5)
     half_share: float = Field(default=0, ge=0, le=1)
     backward_share: float = Field(default=0, ge=0, le=1)
+    fragment_shares: dict[BlockFamily, Share] = Field(default_factory=dict)
 
     writer: Literal["chains", "compiler", "search"] | None = None
     search_budget: int = Field(default=32, ge=1, le=1024)

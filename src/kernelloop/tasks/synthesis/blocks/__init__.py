@@ -1,4 +1,4 @@
-"""The families whose graphs are no chains: branches, and the blocks of transformers and convolutional networks."""
+"""The families whose graphs are no chains: branches, blocks, modules and the stages of networks."""
 
 import random
 from typing import Literal
@@ -6,12 +6,20 @@ from typing import Literal
 from kernelloop.tasks.synthesis.blocks.block import BlockDraft
 from kernelloop.tasks.synthesis.blocks.branches import branches
 from kernelloop.tasks.synthesis.blocks.convolutional import conv_block
+from kernelloop.tasks.synthesis.blocks.modules import module
+from kernelloop.tasks.synthesis.blocks.network import network
 from kernelloop.tasks.synthesis.blocks.transformer import transformer
 from kernelloop.tasks.synthesis.shape_rules import Misfit
 from kernelloop.tasks.synthesis.types import Size, TaskForm
 
-BlockFamily = Literal["branches", "transformer", "conv_block"]
-BUILDERS = {"branches": branches, "transformer": transformer, "conv_block": conv_block}
+BlockFamily = Literal["branches", "transformer", "conv_block", "module", "network"]
+BUILDERS = {
+    "branches": branches,
+    "transformer": transformer,
+    "conv_block": conv_block,
+    "module": module,
+    "network": network,
+}
 
 
 def draw(rng: random.Random, family: str, size: Size, ops: tuple[str, ...], form: TaskForm) -> BlockDraft | None:

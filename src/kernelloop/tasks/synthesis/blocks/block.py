@@ -78,6 +78,9 @@ class BlockDraft:
         self._init.append(f"{name} = {made}")
         return name
 
+    def shuffle_layers(self) -> None:
+        self.rng.shuffle(self._init)
+
     def floats(self, name: str, *sizes: str) -> str:
         dtype = "" if self.form.dtype == "float32" else f", dtype=torch.{self.form.dtype}"
         self._floating.append(name := self.given(name, f"torch.randn({', '.join(sizes)}{dtype})"))

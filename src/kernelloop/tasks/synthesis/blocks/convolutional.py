@@ -15,7 +15,7 @@ REAL_SIDES = {
 ACTIVATIONS = ("relu", "relu", "relu", "swish", "gelu", "relu6", "hardswish", "leaky_relu", "mish")
 
 
-class _Image(NamedTuple):
+class Image(NamedTuple):
     """An expression, with its channels and the length of its sides."""
 
     text: str
@@ -24,7 +24,7 @@ class _Image(NamedTuple):
 
 
 def conv_block(block: BlockDraft) -> None:
-    net = _Network(block)
+    net = ConvNet(block)
     parts = {
         "plain": net.plain,
         "residual": net.residual,
@@ -48,20 +48,24 @@ def conv_block(block: BlockDraft) -> None:
             block.returns({f"F.{pool}{rank}d({x.text}, 2)": (net.batch, x.channels, *[x.side // 2] * rank)})
 
 
-class _Network:
+class ConvNet:
     """One draw of sizes, with one kind of norm and one activation. Each part takes an image and gives one."""
 
     def __init__(self, block: BlockDraft) -> None:
-        self.block, self.rank = block, block.rng.choice((1, 2, 2, 2, 2, 3))
+        self.block = block
+        self._draw()
+        block.holds(self.batch, self.image.channels, self.image.side**self.rank)
+
+    def _draw(self) -> None:
+        block, self.rank = self.block, self.block.rng.choice((1, 2, 2, 2, 2, 3))
         self.batch = block.sized("batch", block.by_size((1, 2, 3), (1, 4, 8, 16, 32, 64, 128)))
         channels = block.sized("channels", block.by_size((3, 4, 8), (3, 4, 8, 16, 24, 32, 64, 128, 256, 512)))
         side = block.by_size(TINY_SIDES[self.rank], REAL_SIDES[self.rank])
         for name in SIDES[self.rank]:
             block.sized(name, side)
-        self.image = _Image(block.floats("x", "batch", "channels", *SIDES[self.rank]), channels, side)
+        self.image = Image(block.floats("x", "batch", "channels", *SIDES[self.rank]), channels, side)
         self._norm = block.choose("", "batch_norm", "batch_norm", "group_norm")
         self._activation = block.activated("{}", *ACTIVATIONS)
-        block.holds(self.batch, channels, side**self.rank)
 
     def _width(self) -> int:
         return self.block.by_size((4, 8, 12, 16), (16, 32, 48, 64, 96, 128, 256, 512))
@@ -69,11 +73,11 @@ class _Network:
     def _count(self, channels: int) -> str:
         return self.block.argument("channels") if channels == self.image.channels else str(channels)
 
-    def _let(self, name: str, image: _Image, activate: bool = False) -> _Image:
+    def _let(self, name: str, image: Image, activate: bool = False) -> Image:
         text = self._activation.format(image.text) if activate else image.text
         return image._replace(text=self.block.let(name, text))
 
-    def _conv(self, x: _Image, out: int, size: int, stride: int = 1, groups: int = 1, normed: bool = True) -> _Image:
+    def _conv(self, x: Image, out: int, size: int, stride: int = 1, groups: int = 1, normed: bool = True) -> Image:
         """Padded to keep the sides, and followed by the norm."""
         block, side, norm = self.block, (x.side - 1) // stride + 1, self._norm if normed else ""
         block.holds(self.batch, out, side**self.rank, taps=x.channels // groups * size**self.rank)
@@ -86,16 +90,16 @@ class _Network:
         elif norm:
             count = next(count for count in (8, 4, 2, 1) if out % count == 0 and out >= 2 * count)
             text = f"{block.layer('norm', f'nn.GroupNorm({count}, {self._count(out)})')}({text})"
-        return _Image(text, out, side)
+        return Image(text, out, side)
 
     def _stride(self) -> int:
         return 2 if self.block.choose("", "", "strided") else 1
 
-    def plain(self, x: _Image) -> _Image:
+    def plain(self, x: Image) -> Image:
         x = self._let("h", self._conv(x, self._width(), self.block.rng.choice((3, 3, 5)), self._stride()), True)
         return self._let("h", self._conv(x, self._width(), 3), True) if self.block.choose("", "twice") else x
 
-    def residual(self, x: _Image) -> _Image:
+    def residual(self, x: Image) -> Image:
         stride, out = self._stride(), self._width() if self.block.choose("", "widened") else x.channels
         if self.block.choose("", "bottleneck"):
             h = self._let("h", self._conv(x, max(out // 4, 4), 1), True)
@@ -106,14 +110,14 @@ class _Network:
         skip = x if (stride, out) == (1, x.channels) else self._let("skip", self._conv(x, out, 1, stride))
         return self._let("out", h._replace(text=f"{h.text} + {skip.text}"), True)
 
-    def inverted(self, x: _Image) -> _Image:
+    def inverted(self, x: Image) -> Image:
         wide, stride = x.channels * self.block.rng.choice((2, 4, 6)), self._stride()
         h = self._let("h", self._conv(x, wide, 1), True)
         h = self._excited(self._let("h", self._conv(h, wide, self.block.rng.choice((3, 5)), stride, wide), True))
         h = self._conv(h, x.channels, 1)
         return self._let("out", h._replace(text=f"{x.text} + {h.text}") if stride == 1 else h)
 
-    def _excited(self, x: _Image) -> _Image:
+    def _excited(self, x: Image) -> Image:
         """Now and then, each channel is scaled by a gate that is computed from all channels' means."""
         if not self.block.choose("", "", "excited"):
             return x
@@ -123,32 +127,32 @@ class _Network:
         up = block.layer("excite", f"nn.Conv{self.rank}d({narrow}, {self._count(x.channels)}, 1)")
         return self._let("h", x._replace(text=f"{x.text} * torch.sigmoid({up}(F.silu({down}({mean}))))"))
 
-    def parallel(self, x: _Image) -> _Image:
+    def parallel(self, x: Image) -> Image:
         paths = [self._let("path", self._conv(x, self._width(), size), True) for size in (1, 3)]
         if self.block.choose("", "pooled_path"):
             pooled = x._replace(text=f"F.max_pool{self.rank}d({x.text}, 3, stride=1, padding=1)")
             paths.append(self._let("path", self._conv(pooled, self._width(), 1), True))
         return self._concatenated(paths)
 
-    def dense(self, x: _Image) -> _Image:
+    def dense(self, x: Image) -> Image:
         for _ in range(2 if self.block.choose("", "twice") else 1):
             x = self._concatenated([x, self._let("grown", self._conv(x, self._width(), 3), True)])
         return x
 
-    def _concatenated(self, parts: list[_Image]) -> _Image:
+    def _concatenated(self, parts: list[Image]) -> Image:
         channels, side = sum(part.channels for part in parts), parts[0].side
         self.block.holds(self.batch, channels, side**self.rank)
         return self._let(
-            "joined", _Image(f"torch.cat([{', '.join(part.text for part in parts)}], dim=1)", channels, side)
+            "joined", Image(f"torch.cat([{', '.join(part.text for part in parts)}], dim=1)", channels, side)
         )
 
-    def down_up(self, x: _Image) -> _Image:
+    def down_up(self, x: Image) -> Image:
         h, out = self._let("low", self._conv(x, self._width(), 3, stride=2), True), self._width()
         made = f"nn.ConvTranspose{self.rank}d({self._count(h.channels)}, {self._count(out)}, 2, stride=2)"
-        up = self._let("up", _Image(f"{self.block.layer('upsample', made)}({h.text})", out, x.side))
+        up = self._let("up", Image(f"{self.block.layer('upsample', made)}({h.text})", out, x.side))
         return self._let("out", self._conv(self._concatenated([x, up]), self._width(), 3), True)
 
-    def channel_mlp(self, x: _Image) -> _Image:
+    def channel_mlp(self, x: Image) -> Image:
         """A depthwise convolution, and then a norm and two linear layers over the channels of each pixel."""
         need(x.channels >= 8 and not self._norm)
         block, channels, last = self.block, self._count(x.channels), self.rank + 1
