@@ -26,10 +26,12 @@ from kernelloop.sft import stream as pretraining
 from kernelloop.sft.stream import StreamBatches, even_batches
 from kernelloop.tasks import decoder
 from kernelloop.tasks.decoder.config import DENSE
-from kernelloop.tasks.synthesis.splits import draw_tasks
+from kernelloop.tasks.synthesis.ops import OPS
+from kernelloop.tasks.synthesis.splits import draw_fresh, draw_tasks
 from kernelloop.training.card import card_files
 from kernelloop.training.card_scores import scores
 from kernelloop.training.config import Scratch
+from kernelloop.training.export import export
 from kernelloop.training.scratch import train_tokenizer
 
 SMALL = [
@@ -101,11 +103,27 @@ def test_a_stream_may_mix_sizes_and_rl_may_have_fewer_families():
     assert {"tiny" if count <= 1 << 14 else count >= 1 << 24 for count in counts} == {"tiny", True}
 
 
+def test_operators_and_stages_may_be_drawn_more_often():
+    def programs(**keys):
+        config = SynthesisConfig(families=["conv"], length=[3, 3], size="large", **keys)
+        return [draw_fresh(config, index)[1].program for index in range(40)]
+
+    def count(pattern, drawn):
+        return len(re.findall(pattern, " ".join(drawn)))
+
+    usual = programs()
+    assert programs(op_weights={"conv2d": OPS["conv2d"].weight}) == usual
+    assert count("conv_transpose3d", programs(op_weights={"conv_transpose3d": 100})) > 25 > count("transpose3d", usual)
+    assert (
+        count("_norm", programs(stage_share=1)) > count("_norm", usual) > count("_norm", programs(stage_share=0)) == 0
+    )
+
+
 def test_a_stream_must_pass_at_99_percent(stream, judge, tmp_path):
     good = next(stream.block(0))
     bad = good._replace(answer=good.answer.replace("tl.store(y_ptr + i, ", "tl.store(y_ptr + i, 1 + "))
     judge_sample([good] * 99 + [bad], judge, tmp_path)
-    with pytest.raises(UserError, match=r"only 98 of 99 pairs .* \(98 correct, 1 wrong\), and pre-training needs 99%"):
+    with pytest.raises(UserError, match=r"only 98 of 99 pairs .* \(98 correct, 1 wrong\), and a stream needs 99%"):
         judge_sample([good] * 98 + [bad], judge, tmp_path)
     label = json.loads((tmp_path / "stream.json").read_text())
     assert (label["judged"], label["origin"], label["failures"][0]["answer"]) == (False, "rule-generated", bad.answer)
@@ -117,6 +135,8 @@ def test_a_stream_must_pass_at_99_percent(stream, judge, tmp_path):
         ("pretrain={}", "a stream has no end: set max_steps"),
         ("pretrain={max_steps: 1, draw: {seed: 1}}", "pretrain.draw.seed: the stream takes this from curate"),
         ("pretrain={max_steps: 1, draw: {lenght: 1}}", "pretrain.draw: unknown key 'lenght'"),
+        ("midtrain={max_steps: 1}", "midtrain follows pretrain"),
+        ("curate.op_weights={conv4d: 2}", "op_weights: 'conv4d' is not among ops"),
         ("rounds={sft: {lora: {}}}", "a round goes on training what SFT trained"),
     ],
 )
@@ -187,6 +207,35 @@ def test_every_stage_stops_and_continues_in_the_models_style(judge, tmp_path, mo
     assert "Round 2" not in card
     assert "Its last stage was SFT" in card
     assert "Its last stage was pre-training" in card_files(str(folder / "pretrain"), None, None, [])["README.md"]
+
+
+@pytest.mark.slow
+def test_mid_training_goes_on_with_other_pairs_from_an_exported_pre_training(tmp_path):
+    def recipe(*more):
+        midtrain = SMALL[3].replace("pretrain", "midtrain").replace("max_steps: 6", "max_steps: 2")
+        return load_recipe("smoke", [*SMALL, "judge.device=cpu", midtrain, *more])
+
+    with pytest.raises(UserError, match="would repeat those very pairs"):
+        recipe()
+    longer, folder = "midtrain.draw={length: [3, 3]}", tmp_path / "run"
+    run(recipe(longer), tmp_path / "first", "pretrain")
+    export(str(tmp_path / "first/pretrain"), tmp_path / "published")
+    export(str(tmp_path / "published"), folder / "pretrain")
+    run(recipe(longer), folder, "prepare")
+    prompts = [row["prompt"][-1]["content"] for row in read_journal(folder / "midtrain/examples.jsonl")]
+    assert len(prompts) == 2 and all("\nt2 = " in prompt for prompt in prompts)
+
+    run(recipe(longer), folder, "sft")
+
+    assert not (folder / "pretrain/log.jsonl").exists()
+    starts = [next(read_journal(folder / name / "settings.jsonl"))["settings"]["model"] for name in ("midtrain", "sft")]
+    assert starts == ["../pretrain", "../midtrain"]
+    assert [stage.name for stage in inspect_run(folder).stages] == ["data", "pretrain", "midtrain", "sft"]
+    card = card_files(str(folder / "sft"), None, None, [])["README.md"]
+    assert "| Pre-training | 6 | 12 |" in card and "| Mid-training | 2 | 4 |" in card
+    assert card.count("unjudged. Of a sample of 2, the judge accepted 2") == 2
+    with pytest.raises(UserError, match=r"midtrain\.max_steps was 2 and is now 3"):
+        run(recipe(longer, "midtrain.max_steps=3"), folder, "sft")
 
 
 def test_a_card_scores_held_out_architectures_apart_and_beside_the_writer():

@@ -67,7 +67,7 @@ def _load(name: str) -> tuple[Settings, list[Training]]:
     if keys & {"sft", "grpo", "curate", "evaluate"}:
         recipe = pipeline.load_recipe(name)
         stages: dict[str, Any] = {each.stage: each.config for each in training_stages(recipe, Path())}
-        adapters = {name: None if name == "pretrain" else recipe.sft.lora for name in stages}
+        adapters = {name: None if name in recipe.streams else recipe.sft.lora for name in stages}
         shown = {name: "round sft" if name == "rounds" else name for name in stages}
         return recipe.judge, [Training(stages[n], recipe.model, None, adapters[n], shown[n]) for n in stages]
     sft, grpo = ({*kind.model_fields, *trainer_options(kind.trainer).model_fields} for kind in (SftConfig, GrpoConfig))

@@ -1,4 +1,4 @@
-"""A recipe's pre-training stage. The judge rules on a sample of the stream before any of it is trained on."""
+"""A recipe's pre-training and mid-training. The judge rules on a sample of a stream before any of it is trained on."""
 
 import hashlib
 import json
@@ -19,24 +19,22 @@ from kernelloop.sandbox import Judge, Status
 from kernelloop.search.writer import compiler_digest
 from kernelloop.sft.pretrain import pretrain
 from kernelloop.sft.samples import read_samples
-from kernelloop.training.output import STREAM, has_progress
+from kernelloop.training.config import Scratch
+from kernelloop.training.output import STREAM, STREAM_STAGES, has_progress
 
 PASS_RATE = 0.99
 LISTED_FAILURES = 20
 EXAMPLES = "examples.jsonl"
 
 
-def run_pretraining(recipe: Recipe, data: Path, judge: Judge, folder: Path) -> None:
-    assert recipe.pretrain
-    stream = prepare_stream(recipe, data, judge, folder)
-    pretrain(recipe.pretrain, recipe.model, stream, read_samples(folder / EXAMPLES), folder, recipe.judge.device)
+def run_pretraining(recipe: Recipe, stage: str, model: str | Scratch, data: Path, judge: Judge, folder: Path) -> None:
+    stream, examples = prepare_stream(recipe, stage, data, judge, folder), read_samples(folder / EXAMPLES)
+    pretrain(recipe.streams[stage], model, stream, examples, folder, recipe.judge.device, STREAM_STAGES[stage])
 
 
-def prepare_stream(recipe: Recipe, data: Path, judge: Judge, folder: Path) -> PairStream:
+def prepare_stream(recipe: Recipe, stage: str, data: Path, judge: Judge, folder: Path) -> PairStream:
     """Judge the stream's sample and save the tokenizer's examples, unless that has been done for this very stream."""
-    config = recipe.pretrain
-    assert config
-    stream = PairStream.beside(recipe.curate, recipe.stream_config(), data, judge)
+    config, stream = recipe.streams[stage], PairStream.beside(recipe.curate, recipe.stream_config(stage), data, judge)
     count = max(config.examples or 0, config.judged_sample)
     made_from = (stream.identity, stream.target, compiler_digest(), config.judged_sample, count, config.allow_unchecked)
     key = hashlib.sha256(repr(made_from).encode()).hexdigest()[:16]
@@ -88,8 +86,6 @@ def judge_sample(
     if not passed or passed < PASS_RATE * judged:
         counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
         too_large = statuses[Status.UNCHECKED] and not (unchecked and judged)
-        hint = "tasks of this size need a GPU" if too_large else "narrow pretrain.draw"
-        raise UserError(
-            f"only {found} ({counts}), and pre-training needs {PASS_RATE:.0%}: {hint}; see {folder / STREAM}"
-        )
+        hint = "tasks of this size need a GPU" if too_large else "narrow the stage's draw"
+        raise UserError(f"only {found} ({counts}), and a stream needs {PASS_RATE:.0%}: {hint}; see {folder / STREAM}")
     say(found + (f"; {unchecked:,} more compile, and are too large to run here" if unchecked else ""))

@@ -18,6 +18,7 @@ from kernelloop.sandbox import Settings
 from kernelloop.sft import SftConfig
 from kernelloop.sft.pretrain import PretrainConfig
 from kernelloop.training.config import Model
+from kernelloop.training.output import STREAM_STAGES
 
 FIXED_DRAW = ("seed", "held_out_pairs", "prompt_style", "decoder_leave_out", "tasks", "test_tasks", "rl_tasks")
 """Keys in which the stream cannot differ from curation: they decide what is held out, or mean nothing to a stream."""
@@ -54,26 +55,36 @@ class Recipe(Record):
     judge: Settings = Settings()
     curate: CurateConfig = CurateConfig()
     pretrain: PretrainConfig | None = None
+    midtrain: PretrainConfig | None = None
     sft: SftConfig
     rounds: Rounds | None = None
     grpo: GrpoConfig
     evaluate: Sampling = Sampling()
 
     @model_validator(mode="after")
-    def _stream_can_be_drawn(self) -> Self:
-        if self.pretrain:
-            if fixed := [key for key in self.pretrain.draw if key in FIXED_DRAW]:
-                raise ValueError(f"pretrain.draw.{fixed[0]}: the stream takes this from curate")
+    def _streams_can_be_drawn(self) -> Self:
+        if self.midtrain and not self.pretrain:
+            raise ValueError("midtrain follows pretrain: for one stream alone, call it pretrain")
+        for stage, config in self.streams.items():
+            if fixed := [key for key in config.draw if key in FIXED_DRAW]:
+                raise ValueError(f"{stage}.draw.{fixed[0]}: the stream takes this from curate")
             try:
-                self.stream_config()
+                self.stream_config(stage)
             except ValidationError as error:
-                raise ValueError(f"pretrain.draw: {explain(error)}") from None
+                raise ValueError(f"{stage}.draw: {explain(error)}") from None
+        if self.midtrain and self.stream_config("midtrain") == self.stream_config():
+            raise ValueError("midtrain.draw is pretrain's, so it would repeat those very pairs: lengthen pretrain")
         return self
 
-    def stream_config(self) -> SynthesisConfig:
-        """Curation's settings of the synthesiser, with `pretrain.draw` over them."""
+    @property
+    def streams(self) -> dict[str, PretrainConfig]:
+        """The stages that train on a stream, in their order."""
+        return {stage: config for stage in STREAM_STAGES if (config := getattr(self, stage))}
+
+    def stream_config(self, stage: str = "pretrain") -> SynthesisConfig:
+        """Curation's settings of the synthesiser, with that stage's `draw` over them."""
         shared = self.curate.model_dump(include=SynthesisConfig.model_fields.keys() - {"tasks"})
-        return SynthesisConfig.model_validate(shared | (self.pretrain.draw if self.pretrain else {}))
+        return SynthesisConfig.model_validate(shared | (self.streams[stage].draw if stage in self.streams else {}))
 
 
 def built_in() -> dict[str, Path]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_text
@@ -25,11 +25,11 @@ from kernelloop.training import launch
 from kernelloop.training.config import Scratch, TrainConfig, base_of, check_model
 from kernelloop.training.held_out import curated_tasks
 from kernelloop.training.inputs import LazyJudge, curated
-from kernelloop.training.output import Summary, has_progress, lost_weights, read_summary
+from kernelloop.training.output import STREAM_STAGES, Summary, has_progress, lost_weights, read_summary
 from kernelloop.training.ownership import finished, may_change
 from kernelloop.training.provenance import JUDGE_RULES
 
-Stage = Literal["prepare", "curate", "pretrain", "sft", "rounds", "grpo", "evaluate"]
+Stage = Literal["prepare", "curate", "pretrain", "midtrain", "sft", "rounds", "grpo", "evaluate"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
 VALIDATION_CURVES = {
@@ -66,7 +66,7 @@ class TrainingStage(NamedTuple):
 
 
 def training_stages(recipe: Recipe, folder: Path) -> list[TrainingStage]:
-    found = [TrainingStage("pretrain", "pretrain", folder / "pretrain", recipe.pretrain)] if recipe.pretrain else []
+    found = [TrainingStage(cast(Stage, name), name, folder / name, config) for name, config in recipe.streams.items()]
     found.append(TrainingStage("sft", "sft", folder / "sft", recipe.sft))
     if rounds := recipe.rounds:
         for number in range(1, rounds.count + 1):
@@ -85,10 +85,11 @@ def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[s
         done = max((place + 1 for place, each in enumerate(chain) if finished(each.folder, each.config)), default=0)
         if todo := [each for each in chain[done:] if each.stage in wanted]:
             _check_trainers(recipe, todo, judge, first=not done)
-        if until == "prepare" and not done:
+        streams = [each for each in chain[done:] if each.stage in recipe.streams]
+        if until == "prepare" and (streams or not done):
             _gather(recipe, judge, folder)
-            if recipe.pretrain:
-                prepare_stream(recipe, folder / "data", judge(), folder / "pretrain")
+            for each in streams:
+                prepare_stream(recipe, each.stage, folder / "data", judge(), each.folder)
         elif until == "curate":
             _curate(recipe, judge, folder)
         for place, each in enumerate(todo, done):
@@ -103,7 +104,7 @@ def _gather(recipe: Recipe, judge: LazyJudge, folder: Path) -> None:
 
 
 def _curate(recipe: Recipe, judge: LazyJudge, folder: Path) -> None:
-    users = (each for each in training_stages(recipe, folder) if each.stage != "pretrain")
+    users = (each for each in training_stages(recipe, folder) if each.stage not in recipe.streams)
     if _funnel(folder).get("judge_failed") and not any(has_progress(each.folder) for each in users):
         curate(recipe.curate, judge(), folder / "data")
     curated(recipe.curate, judge, folder / "data", SFT_SAMPLES)
@@ -112,9 +113,9 @@ def _curate(recipe: Recipe, judge: LazyJudge, folder: Path) -> None:
 def _train(recipe: Recipe, stage: TrainingStage, before: Path | None, judge: LazyJudge, folder: Path) -> None:
     model, data = str(before) if before else recipe.model, folder / "data"
     match stage.stage:
-        case "pretrain":
+        case "pretrain" | "midtrain":
             _gather(recipe, judge, folder)
-            run_pretraining(recipe, data, judge(), stage.folder)
+            run_pretraining(recipe, stage.stage, model, data, judge(), stage.folder)
         case "sft":
             _curate(recipe, judge, folder)
             train_sft(recipe.sft, model, data / SFT_SAMPLES, stage.folder, recipe.judge.device, judge)
@@ -153,6 +154,7 @@ def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
     begun = {
         "data": (folder / "data" / TEST_TASKS).exists(),  # Until then, curation guards its own folder.
         "pretrain": has_progress(folder / "pretrain"),
+        "midtrain": has_progress(folder / "midtrain"),
         "sft": has_progress(folder / "sft"),
         "rounds": any(file.stat().st_size for file in folder.glob(f"rounds/*/data/{SAMPLES}"))
         or any(map(has_progress, folder.glob("rounds/*/sft"))),
@@ -182,9 +184,9 @@ def _free_keys(recipe: Recipe, folder: Path, begun: Mapping[str, bool]) -> Keys:
         "sft": may_change(folder / "sft", recipe.sft, extend=not (begun["rounds"] or begun["grpo"])),
         "grpo": {**LIMITS, **may_change(folder / "grpo", recipe.grpo)},
     }
-    if recipe.pretrain:
-        last = not (begun["sft"] or begun["rounds"] or begun["grpo"])
-        free["pretrain"] = may_change(folder / "pretrain", recipe.pretrain, extend=last)
+    for stage, config in recipe.streams.items():
+        later = STAGES[STAGES.index(stage) + 1 : STAGES.index("evaluate")]
+        free[stage] = may_change(folder / stage, config, extend=not any(begun[name] for name in later))
     if recipe.rounds:
         watching = may_change(round_folder(folder, 1) / "sft", recipe.rounds.sft, extend=False)
         free["rounds"] = {"judge_seconds": True, "sft": watching} | ({} if begun["grpo"] else {"count": True})
@@ -229,7 +231,7 @@ def _curves(stage: TrainingStage, summary: Summary) -> dict[str, Any]:
         for key, title in names.items()
     }
     figures = {"steps": summary.steps, "seconds": round(summary.seconds)}
-    if stage.stage == "pretrain":
+    if stage.stage in STREAM_STAGES:
         figures["unjudged, rule-generated pairs"] = summary.rows
     else:
         figures |= {"rows": summary.rows, "left out as too long": summary.too_long}

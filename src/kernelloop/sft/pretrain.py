@@ -64,6 +64,7 @@ def pretrain(
     examples: Sequence[TrainingPair],
     folder: Path,
     device: Device | None = None,
+    title: str = "Pre-training",
 ) -> output.Summary:
     """Train `model` on `stream`, and save it in `folder`. Called again, it continues.
 
@@ -76,4 +77,4 @@ def pretrain(
             return finished
         from kernelloop.sft.stream import run
 
-        return run(config, model, stream, examples, folder, device)
+        return run(config, model, stream, examples, folder, device, title)

@@ -40,6 +40,7 @@ def run(
     examples: Sequence[TrainingPair],
     folder: Path,
     device: str | None,
+    title: str,
 ) -> Summary:
     args = sft.arguments(config, folder, device)
     init, args.model_init_kwargs = args.model_init_kwargs, None
@@ -56,7 +57,7 @@ def run(
             f"every pair is over the limit of {args.max_length:,} tokens: the shortest has {min(lengths):,}"
         )
     say(
-        f"Pre-training on unjudged pairs: of {len(lengths):,} examples, {too_long:,} are over {args.max_length:,} "
+        f"{title} on unjudged pairs: of {len(lengths):,} examples, {too_long:,} are over {args.max_length:,} "
         "tokens, and such pairs are left out"
     )
 
@@ -84,7 +85,7 @@ def run(
     trainer.add_callback(_AtTheEnd(batches.close))
     with closing(batches):
         fresh = config.pairs_a_step / config.repeats
-        return loop.fit(trainer, config, "Pre-training", sft.SHOWN, too_long=too_long, rows_a_step=fresh)
+        return loop.fit(trainer, config, title, sft.SHOWN, too_long=too_long, rows_a_step=fresh)
 
 
 class _AtTheEnd(TrainerCallback):

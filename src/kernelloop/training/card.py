@@ -16,7 +16,7 @@ from kernelloop.core.markdown import plain, table
 from kernelloop.policy import LocalModel
 from kernelloop.tasks.suite import natural
 from kernelloop.training.card_scores import READY, looped_sameness, scores
-from kernelloop.training.output import STREAM, packings, read_summary
+from kernelloop.training.output import PACKED, STREAM, STREAM_STAGES, SUMMARY, packings, reached, read_summary
 
 CARD, RECIPE = "README.md", "recipe.yaml"
 USE = """\
@@ -55,27 +55,33 @@ def _opening(base: str | None, licence: str | None, library: str = "transformers
 
 
 def card_files(name: str, base: str | None, licence: str | None, reports: Sequence[Path]) -> dict[str, str]:
-    """The card, and beside it the recipe if `name` is a stage of `kernelloop run`."""
-    own = [Path(name) / file for file in (CARD, RECIPE)]
+    """The card, and beside it the recipe if `name` is a stage of `kernelloop run`.
+
+    A stream's stage keeps its records too, so that it can take that stage's place in another run.
+    """
+    folder = Path(name).resolve()
+    records = (SUMMARY, STREAM, PACKED) if (folder / STREAM).exists() else ()
+    files = {file: read_text(folder / file) for file in records if (folder / file).exists()}
+    own = [folder / file for file in (CARD, RECIPE)]
     if not (licence or reports) and all(file.is_file() for file in own):  # It was exported before.
-        return {file.name: read_text(file) for file in own}
-    parts, files, folder = _opening(base, licence), {}, Path(name).resolve()
+        return files | {file.name: read_text(file) for file in own}
+    parts = _opening(base, licence)
     held_out = None
     parts.append(STYLES[LocalModel(name).prompt_style])
     if base:
         parts.append(f"It is a LoRA adapter merged into {plain(_on_the_hub(base) or Path(base).name)}.")
     if summary := read_summary(folder):
-        supervised = "pre-training" if (folder / STREAM).exists() else "SFT"
+        supervised = STREAM_STAGES.get(folder.name, "pre-training").lower() if records else "SFT"
         stage = supervised if summary.judge_share is None else "GRPO"
         parts.append(f"Its last stage was {stage}: {summary.steps:,} steps on {summary.rows:,} rows.")
     run = folder.parents[2] if folder.match("rounds/*/sft") else folder.parent
-    if summary and folder.name in ("pretrain", "sft", "grpo") and (journal := run / "recipe.jsonl").exists():
+    if summary and folder.name in (*STREAM_STAGES, "sft", "grpo") and (journal := run / "recipe.jsonl").exists():
         with _reading(journal):
             recipe = _public([row["recipe"] for _, row in read_jsonl(journal)][-1])
             stages = _stages(run, recipe, folder)
             parts += _training(stages, recipe)
-            if stages[-1].title == "Pre-training":
-                parts += ["## Data", FROM_RULES]
+            if folder.name in STREAM_STAGES:
+                parts += ["## Data", FROM_RULES, _left_out(recipe["curate"]["exclude"])]
             elif (run / "data" / "funnel.json").exists():
                 parts += _data(run / "data" / "funnel.json")
             parts += _further_data(stages, recipe)
@@ -107,7 +113,9 @@ class _Stage(NamedTuple):
 
 def _stages(run: Path, recipe: dict[str, Any], last: Path) -> list[_Stage]:
     """Those that led to the model in `last`."""
-    found = [_Stage("Pre-training", run / "pretrain", recipe["pretrain"]["seed"])] if recipe.get("pretrain") else []
+    found = [
+        _Stage(title, run / name, recipe[name]["seed"]) for name, title in STREAM_STAGES.items() if recipe.get(name)
+    ]
     found.append(_Stage("SFT", run / "sft", recipe["sft"]["seed"]))
     if rounds := recipe.get("rounds"):
         numbers = range(1, rounds["count"] + 1)
@@ -129,7 +137,7 @@ def _training(stages: list[_Stage], recipe: dict[str, Any]) -> list[str]:
         f"{stage.title} at step {row.step:,}"
         for stage in stages
         for row in packings(stage.folder)
-        if row.weights == "16-bit"
+        if row.weights == "16-bit" and (stage is not stages[-1] or row.step < reached(stage.folder).step)
     ]
     moved = [f"The run was packed as 16-bit weights, and went on with a new optimiser: {'; '.join(moves)}."]
     return ["## Training", f"It started from {start}. {settings}.", table(head, rows), *(moved if moves else [])]
@@ -145,30 +153,25 @@ def _data(path: Path) -> list[str]:
         parts = ["## Data", f"The judge accepted {pairs} pairs, on {where}."]
         if origins == {"rule-generated"}:
             parts.append(FROM_RULES)
-        if not funnel["suites"]:
-            return [*parts, "Its tasks were not held against any evaluation suite."]
-        suites = plain(", ".join(map(_public, funnel["suites"])))
-        parts.append(f"Tasks with the graph of a task in {suites} were dropped, unless they are a single operator.")
+        parts.append(_left_out(funnel["suites"]))
         shared = {match.rpartition(": ")[2] for match in funnel["single_operators"].values() if ": " in match}
     listed = plain(", ".join(sorted(shared, key=natural)))
     singles = f"It was trained on the operators of these tasks, and so of others that are the same operator: {listed}."
     return [*parts, singles] if shared else parts
 
 
+def _left_out(suites: Sequence[str] | None) -> str:
+    if not suites:
+        return "Its tasks were not held against any evaluation suite."
+    names = plain(", ".join(map(_public, suites)))
+    return f"Tasks with the graph of a task in {names} were dropped, unless they are a single operator."
+
+
 def _further_data(stages: list[_Stage], recipe: dict[str, Any]) -> list[str]:
-    """What pre-training and the rounds added to the curated pairs, and which architectures no stage saw."""
-    parts = []
-    if recipe.get("pretrain"):
-        parts.append("Pre-training's pairs were rule-generated and unjudged.")
-        if (label := stages[0].folder / STREAM).exists():
-            with _reading(label):
-                sample = json.loads(read_text(label))["sample"]
-                parts[-1] += f" Of a sample of {sample['pairs']:,}, the judge accepted {sample['correct']:,}."
-                if unchecked := sample["statuses"].get("unchecked"):
-                    parts[-1] += f" It only compiled {unchecked:,} more, which were too large to run there."
-        parts[-1] += " They hold many more single operators than the curated pairs, so count none of those as unseen."
-        if (repeats := recipe["pretrain"].get("repeats", 1)) > 1:
-            parts[-1] += f" Each pair was trained on {repeats} times."
+    """What the streams and the rounds added to the curated pairs, and which architectures no stage saw."""
+    parts = [_stream(stage, recipe[stage.folder.name]) for stage in stages if stage.folder.name in STREAM_STAGES]
+    if parts:
+        parts[-1] += " Nearly every single operator stands among such pairs, so count none as unseen."
     for stage in stages:
         if stage.title.startswith("Round") and (path := stage.folder.parent / "data" / "funnel.json").exists():
             with _reading(path):
@@ -180,8 +183,22 @@ def _further_data(stages: list[_Stage], recipe: dict[str, Any]) -> list[str]:
     return parts
 
 
+def _stream(stage: _Stage, config: dict[str, Any]) -> str:
+    said = f"{stage.title}'s pairs were rule-generated and unjudged."
+    if (label := stage.folder / STREAM).exists():
+        with _reading(label):
+            sample = json.loads(read_text(label))["sample"]
+            said += f" Of a sample of {sample['pairs']:,}, the judge accepted {sample['correct']:,}."
+            if unchecked := sample["statuses"].get("unchecked"):
+                said += f" It only compiled {unchecked:,} more, which were too large to run there."
+    if (repeats := config.get("repeats", 1)) > 1:
+        said += f" Each pair was trained on {repeats} times."
+    return said
+
+
 def _draws_decoders(recipe: dict[str, Any]) -> bool:
-    streamed = (recipe.get("pretrain") or {}).get("draw", {}).get("families", ())
+    draws = ((recipe.get(name) or {}).get("draw", {}) for name in STREAM_STAGES)
+    streamed = [family for draw in draws for family in draw.get("families", ())]
     return "decoder" in streamed or (recipe["curate"]["tasks"] > 0 and "decoder" in recipe["curate"]["families"])
 
 

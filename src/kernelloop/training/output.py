@@ -17,6 +17,8 @@ SEAL, TRAINER_STATE = "whole.json", "trainer_state.json"
 BEST, BEST_SCORE, KEPT, RESUME = "best", "best.json", "kept", "resume"
 ROLLOUTS, VALIDATED, STREAM = "rollouts", "validation", "stream.json"
 PACKED = "packed.jsonl"
+STREAM_STAGES = {"pretrain": "Pre-training", "midtrain": "Mid-training"}
+"""The folders and titles of a recipe's stages that train on a stream."""
 WAITING, GENERATING = "waiting for the judge", "generating"
 """Parts of a run's time, as its log names them."""
 _MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "*config.json", "tokenizer.*", "chat_template.*")

@@ -25,7 +25,7 @@ CURATION = ("curate.yaml", LOCK)
 """A round's curation has only the second."""
 EVALUATION = ("replies.jsonl", "verdicts.jsonl")
 DEPTH = 3
-ORDER = ("data", "pretrain", ".", "sft", "rounds", "grpo", "eval")
+ORDER = ("data", *output.STREAM_STAGES, ".", "sft", "rounds", "grpo", "eval")
 FUNNEL = ("gathered", "admitted", "samples", "judged", "pairs", "repair_pairs", "validation_pairs")
 SPLITS = ("rl_tasks", "test_tasks")
 

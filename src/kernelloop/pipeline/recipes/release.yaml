@@ -1,5 +1,5 @@
 # A Llama of under 36 MiB, from scratch, for fused and looped decoder kernels and all that the compiler writes. It is sized
-# for 55 minutes of one H100 with 16 cores, and `--until prepare` needs no GPU. On a GPU, only its first steps have run.
+# for one H100 with 16 cores, and `--until prepare` needs no GPU. Of its stages, only pre-training has run on a GPU.
 model: {layers: 9, width: 384, heads: 6, context: 16384, vocabulary: 5120, line_share: 0.01}
 
 judge:
@@ -25,10 +25,10 @@ curate:
   dedupe: tests
   writer: search
   search_budget: 6
-  judge_seconds: 150
+  judge_seconds: 60
   select: concur
 
-pretrain:
+pretrain: &stream
   draw:
     length: [1, 8] # Long chains are dropped more often than short ones.
     tiny_share: 0.15
@@ -54,6 +54,26 @@ pretrain:
   logging_steps: 100
   save_seconds: 60
 
+# What pre-training leaves unlearned: transposed and 3D convolutions, tails of several stages, the spellings of real
+# modules, and the fragments that `write` cuts a network into.
+midtrain:
+  <<: *stream
+  draw:
+    length: [1, 6]
+    stage_share: 0.5
+    op_weights: {conv3d: 6, conv_transpose2d: 6, conv_transpose3d: 9, global_avg_pool: 4}
+    tiny_share: 0.15
+    size_shares: {huge: 0.55}
+    fragment_shares: {network: 1, module: 0.2, transformer: 0.3, conv_block: 0.3}
+    families: [pointwise, reduction, softmax, scan, norm, pool, loss, matmul, linear, linear, linear,
+               conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv,
+               branches, transformer, conv_block, module, module, module, module, module, module, module, network, network,
+               decoder, decoder]
+  examples: null
+  max_seconds: 1100
+  repeats: 3
+  learning_rate: 1.5e-3
+
 sft: &fine_tuning
   num_train_epochs: 2
   train_sampling_strategy: group_by_length
@@ -70,7 +90,7 @@ rounds: # Repair pairs start here, since they need the model's own mistakes.
   samples: 4
   max_new_tokens: 3072
   writer: compiler
-  judge_seconds: 150
+  judge_seconds: 90
   repairs: 2
   replay: 1
   sft: *fine_tuning
@@ -79,7 +99,7 @@ grpo:
   turns: 2
   sampler: pass_rate
   max_steps: 256
-  max_seconds: 330
+  max_seconds: 240
   # 16 tasks a batch, and four updates from it.
   num_generations: 8
   generation_batch_size: 128
