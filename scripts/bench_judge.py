@@ -19,7 +19,8 @@ from kernelloop.compiler import NoRule
 from kernelloop.compiler.chains.writer import Writer
 from kernelloop.core.files import read_jsonl, write_atomic
 from kernelloop.core.journal import Journal
-from kernelloop.policy import Sampling, build_prompt, extract, open_model
+from kernelloop.policy import SHIPPED, Sampling, extract, open_model
+from kernelloop.policy.prompt import prompt_for, style_of
 from kernelloop.sandbox.process.supervisor import descendants
 from kernelloop.tasks.suite import load_suite
 
@@ -115,18 +116,14 @@ def chain_answers(tasks: list[Task], judge: Judge) -> Iterator[dict[str, str]]:
 
 
 @app.command()
-def draft(checkout: Path, output: Path) -> None:
-    """Save the chain writer's and the shipped model's answers to KernelBench, as rows for `suite`."""
-    tasks = load_suite(str(checkout))
+def draft(checkout: Path, output: Path, model: str = SHIPPED) -> None:
+    """Save the chain writer's and a model's answers to KernelBench, as rows for `suite`."""
+    tasks, author = load_suite(str(checkout)), open_model(model)
     with Judge(Settings(device="cpu")) as judge:
         rows = list(chain_answers(tasks, judge))
         traces = zip(tasks, judge.trace_many(tasks), strict=True)
-        prompts = {
-            task.name: build_prompt(task, trace, policy="library", target=judge.target)
-            for task, trace in traces
-            if trace
-        }
-    for batch in open_model("shipped").generate(prompts, Sampling(max_new_tokens=1024)):
+        prompts = {task.name: prompt_for(task, trace, judge, style=style_of(author)) for task, trace in traces if trace}
+    for batch in author.generate(prompts, Sampling(max_new_tokens=1024)):
         for name, reply in batch.items():
             rows.append({"task": name, "by": "model", "answer": extract(reply.text, thinking=reply.thinking).code})
     write_atomic(output, (json.dumps(row) + "\n" for row in sorted(rows, key=lambda row: row["task"]) if row["answer"]))

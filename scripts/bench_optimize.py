@@ -111,13 +111,13 @@ def modules() -> Iterator[tuple[str, Case]]:
     }.items()
 
 
-def bench_modules(run: LimitedRun, names: list[str], budget: Budget) -> None:
+def bench_modules(run: LimitedRun, names: list[str], budget: Budget, model: str | None) -> None:
     torch.manual_seed(0)
     cases = dict(modules())
     with Judge(Settings(profile=True, sanitize=True, workers_per_gpu=2)) as judge:
         for name in names or cases:
             try:
-                written = write(*cases[name], judge=judge, budget=budget)
+                written = write(*cases[name], model=model, judge=judge, budget=budget)
                 run.report({"module": name, "solved": True, "origin": written.origin, "summary": written.summary})
             except UserError as error:
                 run.report({"module": name, "solved": False, "summary": str(error)})
@@ -254,6 +254,7 @@ def main() -> int:
     add_limit_options(parser)
     parser.add_argument("--search-seconds", type=float, default=OptimizeOptions().seconds, help="for each case")
     parser.add_argument("--verdicts", type=int, default=OptimizeOptions().verdicts, help="for each module or fragment")
+    parser.add_argument("--model", help="for modules: this model alone answers, such as shipped")
     parser.add_argument("--cache", type=Path, help="keep the caches here, and continue from them; by default, none")
     chosen = parser.parse_args()
     known = OPS if chosen.what == "training" else MODELS
@@ -264,7 +265,7 @@ def main() -> int:
     with limited_run(chosen) as run:
         if chosen.what == "modules":
             budget = Budget(verdicts=chosen.verdicts, seconds=chosen.search_seconds)
-            run.run("modules", bench_modules, chosen.names, budget)
+            run.run("modules", bench_modules, chosen.names, budget, chosen.model)
             run.report({"modules": len(run.rows), "solved": sum(row["solved"] for row in run.rows)})
         else:
             bench_each(run, chosen.what, chosen.names or (["resnet-50"] if chosen.what == "startup" else known), chosen)

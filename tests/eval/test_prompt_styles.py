@@ -7,7 +7,7 @@ import pytest
 from kernelloop import Task, UserError
 from kernelloop.data.synthesis import Writer
 from kernelloop.graph.canonical import as_shown
-from kernelloop.policy import LocalModel, build_prompt
+from kernelloop.policy import build_prompt
 from kernelloop.policy.checkpoint import STYLE_KEY, saved_style
 from kernelloop.policy.prompt import prompt_for, style_of, style_of_prompt
 
@@ -88,7 +88,7 @@ def test_the_default_is_the_source_and_so_is_a_task_without_a_graph(judge):
     trace = judge.trace(task)
     source = build_prompt(task, trace, policy="library", target=judge.target)
     assert prompt_for(task, trace, judge) == prompt_for(task, trace, judge, style="graph") == source
-    assert style_of_prompt(source) == style_of(LocalModel("shipped")) == style_of(object()) == "source"
+    assert style_of_prompt(source) == style_of(object()) == "source"
 
 
 def test_a_style_of_a_later_version_is_refused(tmp_path):

@@ -21,6 +21,8 @@ SHIPPED = "shipped"
 ADAPTER, CONFIG = "adapter_config.json", "config.json"
 TOKENIZER, STYLE_KEY = "tokenizer_config.json", "kernelloop_prompt_style"
 """The prompt's style is a setting of the tokenizer, as its chat template is, so it goes wherever that is saved."""
+SHIPPED_KEY = "kernelloop_shipped_weights"
+"""Saved likewise: which shipped model a training began with, since a release may replace that under its name."""
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 _SETTINGS = ("*config.json", "*token*", "chat_template.*", "vocab.*", "merges.txt")
 
@@ -41,6 +43,7 @@ class LocalModel:
                 self._base_config = _find_config(self.base)
             except UserError as error:
                 raise UserError(f"{name} is an adapter whose base model is missing: {error}") from None
+            check_shipped_base(self._config.parent, self.base)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -83,14 +86,18 @@ def tokenizer_source(name: str, base: str | None) -> str:
     return name if has_tokenizer(name) else base or name
 
 
+def _tokenizer_setting(folder: Path, key: str) -> Any:
+    if not (file := folder / TOKENIZER).is_file():
+        return None
+    with cannot(f"read {file}", ValueError, AttributeError):
+        return json.loads(read_text(file)).get(key)
+
+
 def saved_style(folder: Path) -> PromptStyle:
     """The style of prompt that the model in `folder` was trained on."""
-    if not (file := folder / TOKENIZER).is_file():
-        return "source"
-    with cannot(f"read {file}", ValueError, AttributeError):
-        style: PromptStyle = json.loads(read_text(file)).get(STYLE_KEY, "source")
+    style: PromptStyle = _tokenizer_setting(folder, STYLE_KEY) or "source"
     if style not in get_args(PromptStyle):
-        raise UserError(f"{file}: this version of kernelloop has no prompt style {str(style)[:40]!r}")
+        raise UserError(f"{folder / TOKENIZER}: this version of kernelloop has no prompt style {str(style)[:40]!r}")
     return style
 
 
@@ -99,6 +106,23 @@ def set_style(tokenizer: Any, style: PromptStyle) -> None:
     tokenizer.init_kwargs.pop(STYLE_KEY, None)
     if style != "source":
         tokenizer.init_kwargs[STYLE_KEY] = style
+
+
+def shipped_digest(name: str) -> str | None:
+    """That of the shipped model's weights, if `name` is that model."""
+    if Path(located(name)).resolve() != (folder := Path(located(SHIPPED)).resolve()):
+        return None
+    return hashlib.sha256(b"".join(path.read_bytes() for path in _files(folder, _WEIGHTS))).hexdigest()[:16]
+
+
+def check_shipped_base(folder: Path, base: str) -> None:
+    """Refuse an adapter or a checkpoint of an earlier shipped model. An adapter would load, and write nonsense."""
+    digest = shipped_digest(base) if has_tokenizer(str(folder)) else None
+    if digest and _tokenizer_setting(folder, SHIPPED_KEY) != digest:
+        raise UserError(
+            f"{folder} was trained from an earlier shipped model: finish and export it with the version of kernelloop "
+            "that began it"
+        )
 
 
 def loading(name: str) -> AbstractContextManager[None]:

@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from kernelloop.core.errors import UserError
 from kernelloop.policy import Messages
-from kernelloop.policy.checkpoint import has_tokenizer, loading, located
+from kernelloop.policy.checkpoint import SHIPPED_KEY, has_tokenizer, loading, located, shipped_digest
 from kernelloop.policy.rows import context_of
 from kernelloop.training import scratch
 from kernelloop.training.config import Lora, Scratch, base_of
@@ -86,6 +86,8 @@ def load_model(name: str, tokenizer: PreTrainedTokenizerBase, lora: Lora | None,
     base = base_of(name) or name
     dtype = weight_type(bool(lora) or base != name, args.bf16)
     options = {"dtype": dtype, "trust_remote_code": args.trust_remote_code} | (init or {})
+    if digest := shipped_digest(base):
+        tokenizer.init_kwargs[SHIPPED_KEY] = digest
     set_seed(args.seed)
     with loading(name):
         # An adapter records this name, and must find its base from any working directory.

@@ -17,6 +17,7 @@ from kernelloop.core.journal import Journal, read_journal
 from kernelloop.core.progress import say
 from kernelloop.core.record import Record
 from kernelloop.core.resume import Change, Keys, guard
+from kernelloop.policy.checkpoint import check_shipped_base
 from kernelloop.training import output
 from kernelloop.training.config import Scratch, TrainConfig
 from kernelloop.training.launch import is_main_rank
@@ -101,6 +102,8 @@ def claim(
     holds_model = output.checkpoints(folder) or any(any(folder.glob(pattern)) for pattern in models)
     if holds_model and not (folder / output.SETTINGS).exists() and not (folder / output.SUMMARY).exists():
         raise UserError(f"{folder} holds a model that kernelloop did not train there: choose another output")
+    if isinstance(model, str) and output.has_progress(folder) and not finished(folder, config):
+        check_shipped_base(output.last_checkpoint(folder) or folder, model)
     if isinstance(model, str) and Path(model).is_dir():
         model = os.path.relpath(model, folder)  # So that a run's folder can move.
     settings = config.model_copy(update={"model": model, "data": hashlib.sha256(data.encode()).hexdigest()[:16]})
