@@ -151,6 +151,7 @@ def test_the_release_recipe_makes_a_model_that_may_ship():
     parameters = shape.width * (shape.vocabulary + shape.layers * (4 * shape.width + 3 * inner + 2) + 1)
     assert 2 * parameters < 36 << 20 and (recipe.grpo.save_dtype, recipe.grpo.shard_megabytes) == ("float16", 15)
     assert recipe.stream_config().decoder_leave_out == recipe.curate.decoder_leave_out != ()
+    assert load_recipe("release", ["midtrain.draw.families=[module]"]).stream_config("midtrain").families == ("module",)
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ class Recipe(Record):
     @model_validator(mode="after")
     def _streams_can_be_drawn(self) -> Self:
         if self.midtrain and not self.pretrain:
-            raise ValueError("midtrain follows pretrain: for one stream alone, call it pretrain")
+            raise ValueError("midtrain follows pretrain: remove both, or call a single stream pretrain")
         for stage, config in self.streams.items():
             if fixed := [key for key in config.draw if key in FIXED_DRAW]:
                 raise ValueError(f"{stage}.draw.{fixed[0]}: the stream takes this from curate")
@@ -84,7 +84,10 @@ class Recipe(Record):
     def stream_config(self, stage: str = "pretrain") -> SynthesisConfig:
         """Curation's settings of the synthesiser, with that stage's `draw` over them."""
         shared = self.curate.model_dump(include=SynthesisConfig.model_fields.keys() - {"tasks"})
-        return SynthesisConfig.model_validate(shared | (self.streams[stage].draw if stage in self.streams else {}))
+        values = shared | (self.streams[stage].draw if stage in self.streams else {})
+        if isinstance(drawn := values["families"], list):  # A stream has no tasks for RL, and may lack their families.
+            values["rl_families"] = [family for family in values["rl_families"] or () if family in drawn] or None
+        return SynthesisConfig.model_validate(values)
 
 
 def built_in() -> dict[str, Path]:

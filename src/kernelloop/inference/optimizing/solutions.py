@@ -87,11 +87,12 @@ class _Overlapping(Judge):
     """The same judge, whose caller does chores while it waits. Inductor may not run on a thread beside the writer."""
 
     def __init__(self, judge: Judge, chores: Chores) -> None:
-        vars(self).update(vars(judge), _chores=chores)
+        vars(self).update(vars(judge))
+        self._chores = chores
 
     def judge_many(self, pairs: Iterable[tuple[Task, str]]) -> Iterator[Verdict]:
         verdicts = [self.submit(*pair) for pair in pairs]
-        while not all(each.done() for each in verdicts) and (chore := next(vars(self)["_chores"], None)):
+        while not all(each.done() for each in verdicts) and (chore := next(self._chores, None)):
             with contextlib.suppress(Exception):  # Whoever needs its result will meet the error again.
                 chore()
         return (each.result() for each in verdicts)

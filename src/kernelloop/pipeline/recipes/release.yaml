@@ -86,7 +86,7 @@ sft: &fine_tuning
 
 rounds: # Repair pairs start here, since they need the model's own mistakes.
   count: 1
-  tasks: 384
+  tasks: 192
   samples: 4
   max_new_tokens: 3072
   writer: compiler
