@@ -16,7 +16,7 @@ from kernelloop.tasks.synthesis.screen import sound
 from kernelloop.tasks.synthesis.types import Program, ProgramStep
 
 NARROW = {"families": ["pointwise"], "ops": ["relu", "sigmoid", "abs", "add"], "surface": "plain", "constants": 2}
-BLOCKS = ("branches", "transformer", "conv_block", "module", "network")
+BLOCKS = ("branches", "transformer", "conv_block", "module", "network", "expression")
 CHAINS = tuple(family for family in CurateConfig().families if family != "decoder")
 
 

@@ -49,14 +49,16 @@ def test_fresh_blocks_have_the_judges_graphs_and_pass_it(judge):
 
 
 @pytest.mark.slow
-def test_modules_and_the_fragments_of_networks_have_the_judges_graphs_and_pass_it(judge):
-    config = SynthesisConfig(families=("module", "network"), fragment_shares={"network": 1}, half_share=0.3)
-    pairs = list(fresh_pairs(config, stop=8))
-    assert {pair.task.group for pair in pairs} == {"module", "network"}
+def test_modules_formulas_and_the_fragments_of_networks_have_the_judges_graphs_and_pass_it(judge):
+    families = ("module", "network", "expression")
+    pairs = list(
+        fresh_pairs(SynthesisConfig(families=families, fragment_shares={"network": 1}, half_share=0.3), stop=12)
+    )
+    assert {pair.task.group for pair in pairs} == set(families)
     assert list(judge.graph_many(pair.task for pair in pairs)) == [pair.graph for pair in pairs]
     verdicts = list(judge.judge_many((pair.task, pair.answer) for pair in pairs))
     assert [verdict.message for verdict in verdicts if verdict.status.answers_fault] == []
-    assert sum(verdict.correct for verdict in verdicts) >= 8
+    assert sum(verdict.correct for verdict in verdicts) >= 12
 
 
 def test_a_stream_may_have_the_fragments_that_write_asks_a_model_about():

@@ -54,8 +54,8 @@ pretrain: &stream
   logging_steps: 100
   save_seconds: 60
 
-# What pre-training leaves unlearned: transposed and 3D convolutions, tails of several stages, the spellings of real
-# modules, and the fragments that `write` cuts a network into.
+# What pre-training leaves unlearned: transposed and 3D convolutions, tails of several stages, real modules and formulas
+# in any spelling, and the fragments that `write` cuts a network into.
 midtrain:
   <<: *stream
   draw:
@@ -64,11 +64,11 @@ midtrain:
     op_weights: {conv3d: 6, conv_transpose2d: 6, conv_transpose3d: 9, global_avg_pool: 4}
     tiny_share: 0.15
     size_shares: {huge: 0.55}
-    fragment_shares: {network: 1, module: 0.2, transformer: 0.3, conv_block: 0.3}
+    fragment_shares: {network: 1, module: 0.2, expression: 0.1, transformer: 0.3, conv_block: 0.3}
     families: [pointwise, reduction, softmax, scan, norm, pool, loss, matmul, linear, linear, linear,
                conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv,
-               branches, transformer, conv_block, module, module, module, module, module, module, module, network, network,
-               decoder, decoder]
+               branches, transformer, conv_block, module, module, module, module, module, module, network, network,
+               expression, expression, expression, expression, decoder, decoder]
   examples: null
   max_seconds: 1100
   repeats: 3

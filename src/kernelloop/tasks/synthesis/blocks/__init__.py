@@ -1,4 +1,4 @@
-"""The families whose graphs are no chains: branches, blocks, modules and the stages of networks."""
+"""The families whose graphs are no chains: branches, blocks, modules, the stages of networks and formulas."""
 
 import random
 from typing import Literal
@@ -6,19 +6,21 @@ from typing import Literal
 from kernelloop.tasks.synthesis.blocks.block import BlockDraft
 from kernelloop.tasks.synthesis.blocks.branches import branches
 from kernelloop.tasks.synthesis.blocks.convolutional import conv_block
+from kernelloop.tasks.synthesis.blocks.expression import expression
 from kernelloop.tasks.synthesis.blocks.modules import module
 from kernelloop.tasks.synthesis.blocks.network import network
 from kernelloop.tasks.synthesis.blocks.transformer import transformer
 from kernelloop.tasks.synthesis.shape_rules import Misfit
 from kernelloop.tasks.synthesis.types import Size, TaskForm
 
-BlockFamily = Literal["branches", "transformer", "conv_block", "module", "network"]
+BlockFamily = Literal["branches", "transformer", "conv_block", "module", "network", "expression"]
 BUILDERS = {
     "branches": branches,
     "transformer": transformer,
     "conv_block": conv_block,
     "module": module,
     "network": network,
+    "expression": expression,
 }
 
 
