@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -17,6 +17,7 @@ from kernelloop.rl import GrpoConfig
 from kernelloop.sandbox import Settings
 from kernelloop.sft import SftConfig
 from kernelloop.sft.pretrain import PretrainConfig
+from kernelloop.tasks.synthesis.op import Kind
 from kernelloop.training.config import Model
 from kernelloop.training.output import STREAM_STAGES
 
@@ -85,8 +86,10 @@ class Recipe(Record):
         """Curation's settings of the synthesiser, with that stage's `draw` over them."""
         shared = self.curate.model_dump(include=SynthesisConfig.model_fields.keys() - {"tasks"})
         values = shared | (self.streams[stage].draw if stage in self.streams else {})
-        if isinstance(drawn := values["families"], list):  # A stream has no tasks for RL, and may lack their families.
+        if isinstance(drawn := values["families"], list):  # A stream may lack the families that these keys are about.
             values["rl_families"] = [family for family in values["rl_families"] or () if family in drawn] or None
+            if not any(family in drawn for family in get_args(Kind)):
+                values["held_out_pairs"] = 0
         return SynthesisConfig.model_validate(values)
 
 
