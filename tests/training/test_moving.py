@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -25,6 +27,8 @@ SMALL = [
     "pretrain.warmup_steps=2",
     "pretrain.learning_rate=0.01",
     "pretrain.lr_scheduler_type=constant_with_warmup",
+    "midtrain={max_steps: 2, per_device_train_batch_size: 2, block_batches: 1, judged_sample: 1}",
+    "midtrain.draw.length=[3, 3]",
     "sft.max_steps=2",
     "grpo={max_steps: 2, per_device_train_batch_size: 2, num_generations: 2, max_completion_length: 8}",
     "evaluate.max_new_tokens=8",
@@ -86,9 +90,40 @@ def test_a_pack_that_is_cut_or_damaged_anywhere_is_refused(tmp_path):
                 packing.unpack(tmp_path, tmp_path / "torn")
 
 
+def test_a_run_that_fails_is_packed_and_one_that_is_refused_is_not(tmp_path, monkeypatch):
+    def go(*flags):
+        command = ["run", "smoke", "--device=cpu", f"--output={tmp_path}/run", f"--pack={tmp_path}/pack", *flags]
+        assert CliRunner().invoke(app, command).exit_code != 0
+        return (tmp_path / "pack" / f"{packing.PART}0000").read_bytes()
+
+    def fail(*_, **__):
+        (tmp_path / "run/data").mkdir()
+        (tmp_path / "run/data/test_tasks.jsonl").write_text("saved")
+        raise RuntimeError("CUDA out of memory")
+
+    monkeypatch.setattr("kernelloop.pipeline.stages._check_trainers", fail)
+    packed = go()
+    (tmp_path / "run/data/test_tasks.jsonl").write_text("later")
+
+    assert go("--set=curate.seed=1") == packed
+    packing.unpack(tmp_path / "pack", tmp_path / "copy")
+    assert (tmp_path / "copy/data/test_tasks.jsonl").read_text() == "saved"
+
+
+@pytest.mark.slow
+def test_a_stop_cannot_cut_short_an_import_that_the_pack_needs(tmp_path):
+    script = (
+        "import sys; from kernelloop.cli import app; from kernelloop.training import stopping\n"
+        "stopping.limited = lambda _: sys.exit(7 if {'torch', 'safetensors.torch'} <= sys.modules.keys() else 1)\n"
+        "app()"
+    )
+    flags = [f"--output={tmp_path}/run", f"--pack={tmp_path}/pack"]
+    assert subprocess.run([sys.executable, "-c", script, "run", "smoke", *flags], check=False).returncode == 7
+
+
 @pytest.mark.slow
 def test_a_run_that_is_stopped_and_packed_in_every_stage_goes_on_elsewhere(tmp_path, monkeypatch):
-    stops = [("Pre-training", 4), ("SFT", 1), ("GRPO", 1)]
+    stops = [("Pre-training", 4), ("Mid-training", 1), ("SFT", 1), ("GRPO", 1)]
 
     def go(name, *flags):
         command = ["run", "smoke", "--device=cpu", "--json", f"--output={tmp_path / name}", f"--pack={tmp_path}/pack"]
@@ -104,7 +139,7 @@ def test_a_run_that_is_stopped_and_packed_in_every_stage_goes_on_elsewhere(tmp_p
     monkeypatch.setattr(ProgressBar, "on_step_begin", terminate)
     assert go("prepared", "--until=prepare") == (0, {"version": 1, "until": "prepare"})
     monkeypatch.setattr("kernelloop.pipeline.pretraining.judge_sample", None)  # It is not judged again.
-    for stage in ("pretrain", "sft", "grpo"):
+    for stage in ("pretrain", "midtrain", "sft", "grpo"):
         status, said = go(stage, f"--unpack={tmp_path}/pack")
         step = stops.pop(0)[1]
         assert status == 75 and f"Step {step} is saved in {tmp_path / stage / stage}" in said["stopped"]
@@ -120,4 +155,4 @@ def test_a_run_that_is_stopped_and_packed_in_every_stage_goes_on_elsewhere(tmp_p
     rates = [row["learning_rate"] for row in read_journal(tmp_path / "last/pretrain/log.jsonl")]
     assert rates == pytest.approx([0, 0.005, 0.01, 0.01, 0.005, 0.01, 0.01, 0.01])
     card = card_files(str(tmp_path / "last/grpo"), None, None, [])["README.md"]
-    assert "new optimiser: Pre-training at step 4; SFT at step 1; GRPO at step 1" in card
+    assert "new optimiser: Pre-training at step 4; Mid-training at step 1; SFT at step 1; GRPO at step 1" in card

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,20 +36,19 @@ def run(
 ) -> None:
     """Curate, fine-tune, train with GRPO, and score each model on unseen tasks. Run again, it continues."""
     loaded = pipeline.load_recipe(recipe, overrides or ())
-    judge = common.settings(loaded.judge, **judge_options)
+    loaded = loaded.model_copy(update={"judge": common.settings(loaded.judge, **judge_options)})
     if pack:
         packing.check_target(pack, output)
     if unpack and not packing.unpack(unpack, output):
         say(f"{output} holds a run, which continues: {unpack} is not used")
     report = stop = None
-    with redirect_stdout(sys.stderr):  # Whatever a library prints.
+    # Whatever a library prints goes to standard error.
+    with redirect_stdout(sys.stderr), packing.packed_afterwards(loaded, output, pack) if pack else nullcontext():
         try:
             with stopping.limited(stop_after):
-                report = pipeline.run(loaded.model_copy(update={"judge": judge}), output, until)
+                report = pipeline.run(loaded, output, until)
         except stopping.Stopped as stopped:
             stop = str(stopped)
-        if pack:
-            say(f"Packed the run into {pack}: {packing.pack(loaded, output, pack) / 2**20:.1f} MiB")
     if stop:
         print(json.dumps({"version": 1, "stopped": stop}) if as_json else stop)
         sys.exit(stopping.EXIT_STATUS)

@@ -12,14 +12,17 @@ import shutil
 import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
 from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO
 
 from kernelloop.core.errors import UserError, cannot
 from kernelloop.core.journal import Journal
+from kernelloop.core.progress import say
 from kernelloop.pipeline.recipe import Recipe
-from kernelloop.pipeline.stages import RECORD, TrainingStage, training_stages
+from kernelloop.pipeline.stages import TrainingStage, is_recorded, training_stages
 from kernelloop.policy.checkpoint import ADAPTER
 from kernelloop.training import output
 
@@ -40,10 +43,27 @@ def check_target(target: Path, folder: Path) -> None:
         raise UserError(f"--pack: {target} holds something other than a packed run: choose a new or empty folder")
 
 
+@contextmanager
+def packed_afterwards(recipe: Recipe, folder: Path, target: Path) -> Iterator[None]:
+    """Pack the run when the block ends, after a failure too. A recipe that the folder refused replaces no pack."""
+
+    def write() -> None:
+        say(f"Packed the run into {target}: {pack(recipe, folder, target) / 2**20:.1f} MiB")
+
+    import_module("safetensors.torch")  # A stop may interrupt the block's import of torch, which cannot be repeated.
+    try:
+        yield
+    except Exception:
+        if is_recorded(recipe, folder):
+            write()
+        raise
+    write()
+
+
 def pack(recipe: Recipe, folder: Path, target: Path) -> int:
     """Write the run in `folder` to the folder `target`, and return its size in bytes. The run stays as it is."""
     check_target(target, folder)
-    with Journal(folder / RECORD), cannot(f"write {target}"):
+    with Journal(folder / output.RUN_RECIPE), cannot(f"write {target}"):
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
             whole, draft = Path(scratch, "whole"), Path(scratch, "new")
@@ -61,7 +81,7 @@ def pack(recipe: Recipe, folder: Path, target: Path) -> int:
 
 def unpack(source: Path, folder: Path) -> bool:
     """Make `folder` the run that is packed in `source`. False, with nothing done, if it holds a run already."""
-    if (folder / RECORD).exists():
+    if (folder / output.RUN_RECIPE).exists():
         return False
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"--unpack: {folder} is there already, and holds no run: choose a new or empty output")

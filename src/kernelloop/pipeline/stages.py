@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, cast, get_args
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.files import read_text
-from kernelloop.core.journal import Journal
+from kernelloop.core.journal import Journal, read_journal
 from kernelloop.core.resume import Change, Keys, guard
 from kernelloop.data import curate, read_tasks
 from kernelloop.data.records import RL_TASKS, SAMPLES, SFT_SAMPLES, TEST_TASKS
@@ -25,7 +25,7 @@ from kernelloop.training import launch
 from kernelloop.training.config import Scratch, TrainConfig, base_of, check_model
 from kernelloop.training.held_out import curated_tasks
 from kernelloop.training.inputs import LazyJudge, curated
-from kernelloop.training.output import STREAM_STAGES, Summary, has_progress, lost_weights, read_summary
+from kernelloop.training.output import RUN_RECIPE, STREAM_STAGES, Summary, has_progress, lost_weights, read_summary
 from kernelloop.training.ownership import finished, may_change
 from kernelloop.training.provenance import JUDGE_RULES
 
@@ -49,7 +49,6 @@ CURVES = {
     | VALIDATION_CURVES,
 }
 
-RECORD = "recipe.jsonl"
 FUNNEL = ("samples", "judged", "pairs", "rl_tasks", "test_tasks")
 MAY_CHANGE = {"grpo": LIMITS, "judge": dict.fromkeys(Settings.model_fields.keys() - set(JUDGE_RULES), True)}
 
@@ -79,7 +78,7 @@ def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[s
     """Do what is left of the stages up to `until`. Returns the report, if the run came that far."""
     folder, wanted = Path(output), STAGES[: STAGES.index(until) + 1]
     _check_recipe(recipe, until)
-    with Journal(folder / RECORD) as journal, LazyJudge(recipe.grpo.judge_settings(recipe.judge)) as judge:
+    with Journal(folder / RUN_RECIPE) as journal, LazyJudge(recipe.grpo.judge_settings(recipe.judge)) as judge:
         _record(recipe, folder, journal)
         chain = training_stages(recipe, folder)
         done = max((place + 1 for place, each in enumerate(chain) if finished(each.folder, each.config)), default=0)
@@ -95,6 +94,12 @@ def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[s
         for place, each in enumerate(todo, done):
             _train(recipe, each, chain[place - 1].folder if place else None, judge, folder)
         return _evaluate(recipe, chain, judge, folder) if until == "evaluate" else None
+
+
+def is_recorded(recipe: Recipe, folder: Path) -> bool:
+    """Whether `recipe` is the one that the run in `folder` last accepted."""
+    rows = [row.get("recipe") for row in read_journal(folder / RUN_RECIPE)]
+    return rows[-1:] == [recipe.model_dump(mode="json", exclude=MAY_CHANGE)]
 
 
 def _gather(recipe: Recipe, judge: LazyJudge, folder: Path) -> None:
@@ -173,8 +178,8 @@ def _record(recipe: Recipe, folder: Path, journal: Journal) -> None:
         if earlier and (stale := ", ".join(str(folder / later) for later in list(keys)[index:] if begun[later])):
             saved, now = ({key: side.get(key) for key in keys[name]} for side in (earlier[0], dict(recipe)))
             guard(saved, now, partial(refusal, stale=stale), free)
-    if earlier != [values := recipe.model_dump(mode="json", exclude=MAY_CHANGE)]:
-        journal.append({"version": 1, "recipe": values})
+    if not is_recorded(recipe, folder):
+        journal.append({"version": 1, "recipe": recipe.model_dump(mode="json", exclude=MAY_CHANGE)})
 
 
 def _free_keys(recipe: Recipe, folder: Path, begun: Mapping[str, bool]) -> Keys:
@@ -195,7 +200,7 @@ def _free_keys(recipe: Recipe, folder: Path, begun: Mapping[str, bool]) -> Keys:
 
 def _check_trainers(recipe: Recipe, stages: Sequence[TrainingStage], judge: LazyJudge, first: bool) -> None:
     """What only TRL and the hub can refuse is found now, and not after curation."""
-    distinct = {each.stage: each for each in reversed(stages)}.values()
+    distinct = {each.stage: each for each in stages}.values()
     for each in distinct:
         each.config.check(recipe.judge.device)
     if recipe.judge.device == "cuda":
@@ -207,9 +212,9 @@ def _check_trainers(recipe: Recipe, stages: Sequence[TrainingStage], judge: Lazy
 
     for each in distinct:
         trainer: Any = grpo if each.stage == "grpo" else sft
-        args = trainer.arguments(each.config, each.folder, recipe.judge.device)
+        trainer.arguments(each.config, each.folder, recipe.judge.device)
     if first and isinstance(recipe.model, str):
-        load_tokenizer(recipe.model, args.trust_remote_code)
+        load_tokenizer(recipe.model, bool(stages[0].config.options.get("trust_remote_code")))
 
 
 def _base(recipe: Recipe, folder: Path) -> str | Path:

@@ -11,7 +11,7 @@ from kernelloop.sandbox.types import Device
 from kernelloop.sft.config import SftConfig
 from kernelloop.sft.samples import TrainingPair
 from kernelloop.training import output, ownership
-from kernelloop.training.config import Scratch, check_model
+from kernelloop.training.config import Scratch, check_model, weights_to_load
 
 MAX_PAIRS = 200_000_000
 _OWN_BATCHES = "the stream makes its own batches"
@@ -70,11 +70,11 @@ def pretrain(
 
     A model from scratch gets a tokenizer that is trained on `examples`.
     """
-    check_model(model, None)
+    check_model(weights_to_load(model, folder), None)
     config.check(device)
     with ownership.claim(folder, config, model, stream.identity):
         if finished := ownership.finished(folder, config):
             return finished
         from kernelloop.sft.stream import run
 
-        return run(config, model, stream, examples, folder, device, title)
+        return run(config, weights_to_load(model, folder), stream, examples, folder, device, title)

@@ -16,7 +16,7 @@ SETTINGS, SUMMARY, LOG = "settings.jsonl", "training.json", "log.jsonl"
 SEAL, TRAINER_STATE = "whole.json", "trainer_state.json"
 BEST, BEST_SCORE, KEPT, RESUME = "best", "best.json", "kept", "resume"
 ROLLOUTS, VALIDATED, STREAM = "rollouts", "validation", "stream.json"
-PACKED = "packed.jsonl"
+PACKED, RUN_RECIPE = "packed.jsonl", "recipe.jsonl"
 STREAM_STAGES = {"pretrain": "Pre-training", "midtrain": "Mid-training"}
 """The folders and titles of a recipe's stages that train on a stream."""
 WAITING, GENERATING = "waiting for the judge", "generating"

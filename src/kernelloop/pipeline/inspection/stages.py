@@ -20,7 +20,7 @@ from kernelloop.tasks.suite import natural
 from kernelloop.training import output
 from kernelloop.training.ownership import starts
 
-RECIPE, REPORT = "recipe.jsonl", "report.json"
+REPORT = "report.json"
 CURATION = ("curate.yaml", LOCK)
 """A round's curation has only the second."""
 EVALUATION = ("replies.jsonl", "verdicts.jsonl")
@@ -36,12 +36,13 @@ def inspect_run(run: str | Path, last: int | None = None) -> RunHealth:
     if not root.is_dir():
         raise UserError(f"{run} is {'a file' if root.exists() else 'not there'}: give the output folder of a run")
     found = sorted(_stages(root, root, last), key=lambda stage: (_place(stage.name), natural(stage.name)))
-    is_recipe = (root / RECIPE).exists()
+    is_recipe = (root / output.RUN_RECIPE).exists()
     if not (found or is_recipe):
         raise UserError(f"{run} holds no run: give the output folder of `kernelloop run`, sft/train.py or rl/grpo.py")
     states = {stage.state for stage in found}
     done = states == {"finished"} and (not is_recipe or _is_reported(root, found))
-    return RunHealth(run=str(run), state=_state("running" in states or in_use(root / RECIPE), done), stages=found)
+    running = "running" in states or in_use(root / output.RUN_RECIPE)
+    return RunHealth(run=str(run), state=_state(running, done), stages=found)
 
 
 def _is_reported(root: Path, stages: list[StageHealth]) -> bool:
