@@ -150,6 +150,13 @@ def test_a_nan_spreads_as_in_pytorch(judge, forward):
     assert_correct(judge, source, compiled(judge, source).answer())
 
 
+def test_whole_numbers_keep_the_digits_that_float32_lacks(judge):
+    rounded = "x.floor() - x.ceil() * 3 + x.round() * 5 - x.trunc() * 7"
+    replaced = "x.masked_fill(x < 0, 0.0), F.threshold(x, 5.0, 1.0), F.hardtanh(x, -1e11, 1e11)"
+    source = task(f"{rounded}, {replaced}", "torch.randint(-(2**40), 2**40, (5, 7))")
+    assert_correct(judge, source, compiled(judge, source).answer())
+
+
 def test_an_index_out_of_range_touches_no_memory(judge):
     reference = task("torch.where((y < 5)[:, None], x[y.clamp(max=4)], -7.0)", (5, 3), "torch.randint(0, 9, (30,))")
     unguarded = task("h = x[y]; torch.where(h.isnan(), -7.0, h)", (5, 3), "torch.randint(0, 5, (30,))")

@@ -17,6 +17,10 @@ def _unary(names: str, function: str) -> None:
     rule(names)(lambda x: apply(function, x))
 
 
+def _rounding(names: str, function: str) -> None:
+    rule(names)(lambda x: apply(function, x) if x.is_float else x)
+
+
 def _binary(names: str, function: str) -> None:
     rule(names)(lambda x, other: apply(function, x, other))
 
@@ -31,13 +35,13 @@ def _comparison(function: str) -> None:
 
 
 for _name in (*IN_TRITON, *IN_LIBDEVICE, "neg", "abs"):
-    _unary(_name, _name)
+    (_rounding if _name in ("floor", "ceil", "trunc") else _unary)(_name, _name)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _comparison(_name)
 for _name in ("and", "or", "xor"):
     _logical(_name)
 _unary("bitwise_not", "not")
-_unary("round.default", "rint")
+_rounding("round.default", "rint")
 _binary("maximum max.other", "maximum")
 _binary("minimum min.other", "minimum")
 _binary("atan2", "atan2")
@@ -55,16 +59,16 @@ rule("isnan")(lambda x: apply("ne", x, x))
 rule("isinf")(lambda x: apply("eq", apply("abs", x), math.inf))
 rule("sign sgn")(lambda x: where(apply("gt", x, 0), 1, where(apply("lt", x, 0), -1, 0)))
 rule("where.self where.ScalarSelf where.ScalarOther where.Scalar")(lambda c, self, other: where(c, self, other))
-rule("masked_fill")(lambda x, mask, value: where(mask, value, x))
+rule("masked_fill")(lambda x, mask, value: where(mask, _like(x, value), x))
 rule("clamp")(lambda x, min, max: clamp(x, min, max))
 rule("clamp_min")(lambda x, min: clamp(x, min, None))
 rule("clamp_max")(lambda x, max: clamp(x, None, max))
-rule("hardtanh")(lambda x, min_val, max_val: clamp(x, min_val, max_val))
+rule("hardtanh")(lambda x, min_val, max_val: clamp(x, _like(x, min_val), _like(x, max_val)))
 rule("relu")(lambda x: clamp(x, 0, None))
 rule("relu6")(lambda x: clamp(x, 0, 6))
 rule("leaky_relu")(lambda x, negative_slope: where(apply("gt", x, 0), x, mul(x, negative_slope)))
 rule("prelu")(lambda x, weight: where(apply("gt", x, 0), x, mul(x, _per_channel(weight, x))))
-rule("threshold")(lambda x, threshold, value: where(apply("le", x, threshold), value, x))
+rule("threshold")(lambda x, threshold, value: where(apply("le", x, _like(x, threshold)), _like(x, value), x))
 rule("silu")(lambda x: mul(x, apply("sigmoid", x)))
 rule("hardsigmoid")(lambda x: div(clamp(add(x, 3), 0, 6), 6))
 rule("hardswish")(lambda x: mul(x, div(clamp(add(x, 3), 0, 6), 6)))
@@ -167,6 +171,11 @@ def _rrelu(x: Tensor, lower: float, upper: float, training: bool, generator: Non
 def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
     require(not (train and p), "dropout in training")
     return x
+
+
+def _like(x: Tensor, value: Operand) -> Operand:
+    """For an op that keeps the dtype of `x`. A float would send whole numbers through float32, which loses digits."""
+    return value if x.is_float else convert(value, x.dtype)
 
 
 def _scaled(x: Operand, alpha: float) -> Operand:
