@@ -77,15 +77,6 @@ def as_shown(style: PromptStyle, graph: Graph, source: str) -> tuple[Graph, str]
 
 def _empty(spec: TensorSpec) -> str:
     dtype = "" if spec.dtype == "float32" else f", dtype=torch.{spec.dtype}"
-    if is_contiguous(spec):
+    if spec.is_contiguous:
         return f"torch.empty({list(spec.shape)}{dtype})"
     return f"torch.empty_strided({list(spec.shape)}, {list(spec.stride)}{dtype})"
-
-
-def is_contiguous(spec: TensorSpec) -> bool:
-    step = 1
-    for size, stride in reversed([*zip(spec.shape, spec.stride, strict=True)]):
-        if size > 1 and stride != step:
-            return False
-        step *= size
-    return True

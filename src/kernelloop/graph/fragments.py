@@ -130,7 +130,7 @@ def _ancestors(graph: Graph, makers: Mapping[str, int], names: Sequence[str], am
 def _extract(graph: Graph, specs: Mapping[str, TensorSpec], places: Sequence[int], outputs: Sequence[str]) -> Fragment:
     nodes = [graph.nodes[place] for place in places]
     made = [name for node in nodes for name in node.makes()]
-    given = [name for name in dict.fromkeys(itertools.chain(*map(Node.reads, nodes))) if name not in set(made)]
+    given = [name for name in dict.fromkeys(itertools.chain(*map(Node.reads, nodes))) if name not in made]
     weights = [name for name in given if name in graph.weights]
     constants = [name for name in given if name in graph.constants]
     inputs = [name for name in given if name not in graph.weights and name not in graph.constants]

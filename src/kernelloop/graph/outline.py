@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from kernelloop.graph.arguments import Argument, Ref
-from kernelloop.graph.canonical import is_contiguous
 from kernelloop.graph.listing import shown_number, text
 from kernelloop.graph.repeats import Repeat, find_repeats
 from kernelloop.graph.trace import TensorSpec
@@ -97,4 +96,4 @@ class _Outline:
 
 
 def _layout(spec: TensorSpec) -> str:
-    return str(spec) if is_contiguous(spec) else f"{spec}, strides {list(spec.stride)}"
+    return str(spec) if spec.is_contiguous else f"{spec}, strides {list(spec.stride)}"

@@ -13,7 +13,7 @@ from torch import Tensor
 from kernelloop.core.errors import UserError
 from kernelloop.graph import ops
 from kernelloop.graph.arguments import Argument, Ref, TorchName
-from kernelloop.graph.schemas import overloads, schema_of, tensors_in
+from kernelloop.graph.schemas import overload_of, schema_of, tensors_in
 from kernelloop.graph.trace import TensorSpec
 from kernelloop.graph.types import Graph, Node, weight_path
 from kernelloop.graph.views import Geometry
@@ -63,7 +63,8 @@ def run_graph(graph: Graph, inputs: Sequence[Tensor], weights: Mapping[str, Tens
 def _run_node(
     node: Node, values: Mapping[str, Tensor], specs: Mapping[str, TensorSpec], device: torch.device
 ) -> dict[str, Tensor]:
-    overload = _overload(node)
+    if node.name in ops.USES_FILES or (overload := overload_of(node.target)) is None:
+        raise UserError(f"{node.target} is not an ATen op that a graph may run")
     schema = schema_of(overload)
     copies = {old: _laid_out(values[old].clone(), specs[old]) for old in node.writes}
 
@@ -94,13 +95,6 @@ def _run_node(
         raise UserError(f"{node.target} gives {[list(each.shape) for each in made]}, against what its node declares")
     results = {name: _laid_out(tensor, specs[name]) for name, tensor in zip(node.results, made, strict=True)}
     return {new: copies[old] for old, new in node.writes.items()} | results
-
-
-def _overload(node: Node) -> Any:
-    found = (each for each in overloads(node.target.split(".")[1]) if schema_of(each).target == node.target)
-    if node.name in ops.USES_FILES or (overload := next(found, None)) is None:
-        raise UserError(f"{node.target} is not an ATen op that a graph may run")
-    return overload
 
 
 def _named(name: str) -> Any:

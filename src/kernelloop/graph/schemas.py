@@ -61,6 +61,11 @@ def overloads(name: str) -> list[Any]:
     return [overload for overload in found if torch._C._dispatch_has_kernel(overload.name())]
 
 
+def overload_of(target: str) -> Any | None:
+    """The overload that a node's target names, if it is ATen's."""
+    return next((each for each in overloads(target.split(".")[1]) if schema_of(each).target == target), None)
+
+
 @functools.cache
 def functional_form(overload: Any) -> Any | None:
     """`add.Tensor` for `add_.Tensor`: the op that takes the same arguments, and returns what this one writes."""

@@ -18,6 +18,15 @@ class TensorSpec(Record):
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
+    @property
+    def is_contiguous(self) -> bool:
+        step = 1
+        for size, stride in zip(self.shape[::-1], self.stride[::-1], strict=True):
+            if size > 1 and stride != step:
+                return False
+            step *= size
+        return True
+
 
 class TracedOp(Record):
     """One PyTorch op of the reference. Inputs are named x0, x1, ..., results t0, t1, ..., and weights as in `Model`."""

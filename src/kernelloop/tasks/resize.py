@@ -23,11 +23,12 @@ ARITHMETIC: dict[type, Callable[[int, int], int]] = {
 }
 
 
-def _sizes(tree: ast.Module) -> list[ast.Constant]:
+def _sizes(tree: ast.Module) -> dict[ast.Constant, int]:
     """Whole numbers outside the classes: in constants, `get_inputs` and `get_init_inputs`."""
     statements = (node for node in tree.body if not isinstance(node, ast.ClassDef))
     nodes = (node for statement in statements for node in ast.walk(statement))
-    return [node for node in nodes if isinstance(node, ast.Constant) and type(node.value) is int and node.value > 1]
+    constants = (node for node in nodes if isinstance(node, ast.Constant))
+    return {node: node.value for node in constants if isinstance(node.value, int) and node.value > 1}
 
 
 def resized(task: Task) -> Iterator[Task]:
@@ -35,7 +36,7 @@ def resized(task: Task) -> Iterator[Task]:
 
     Not all of them run, or change an input's shape: the caller must see to that.
     """
-    values = list(dict.fromkeys(int(str(node.value)) for node in _sizes(parse(task.source))))
+    values = dict.fromkeys(_sizes(parse(task.source)).values())
     changes = [
         (old, new)
         for shrink in (lambda n: n * 3 // 4 | 1, lambda n: n // 2)
@@ -53,7 +54,7 @@ def shrunk(task: Task, shapes: Sequence[tuple[int, ...]], elements: int) -> Iter
     candidate changes only the first axis of the first shape, for a model whose other sizes are written in its class.
     Not all of them run: the caller must see to that.
     """
-    values = {int(str(node.value)) for node in _sizes(_folded(task))}
+    values = set(_sizes(_folded(task)).values())
     for floor in FLOORS:
         tried: list[dict[int, int]] = []
         for power in POWERS:
@@ -96,6 +97,6 @@ def _folded(task: Task) -> ast.Module:
 
 
 def _replaced(task: Task, tree: ast.Module, changes: dict[int, int]) -> Task:
-    for node in _sizes(tree):
-        node.value = changes.get(int(str(node.value)), node.value)
+    for node, size in _sizes(tree).items():
+        node.value = changes.get(size, size)
     return Task(task.name, ast.unparse(tree), task.group)

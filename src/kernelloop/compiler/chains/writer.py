@@ -125,7 +125,7 @@ class Forward:
         self.steps = fuse(graph, split)
         self.forward: list[str | KernelText] = []
         self._in_hand, self._named = "x0", set(graph.inputs) - {"x0"}
-        self._dense = {name for name, spec in graph.weights.items() if _is_dense(spec.shape, spec.stride)}
+        self._dense = {name for name, spec in graph.weights.items() if spec.is_contiguous}
         for index, step in enumerate(self.steps):
             later = [name for each in self.steps[index + 1 :] for name in each.reads]
             if isinstance(step, Group):
@@ -194,12 +194,3 @@ def _upgraded(trace: Trace) -> Graph:
 
 def _is_product(group: Group) -> bool:
     return group.nodes[0].work in PRODUCTS
-
-
-def _is_dense(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
-    step = 1
-    for size, actual in reversed(list(zip(shape, stride, strict=True))):
-        if size > 1 and actual != step:
-            return False
-        step *= size
-    return True

@@ -13,7 +13,6 @@ from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.index import derived_strides
 from kernelloop.compiler.ir.sizes import shown
 from kernelloop.compiler.plan.steps import AnswerPlan
-from kernelloop.compiler.plan.strides import has_order
 from kernelloop.graph import Argument, Graph, Ref, TensorSpec
 from kernelloop.graph.types import weight_path
 
@@ -68,7 +67,7 @@ def _forward(graph: Graph, model: ModelClass, steps: AnswerPlan, kernels: dict[s
         if name in inputs:
             return inputs[name]
         spec, path = graph.weights[name], _attribute(weight_path(name))
-        may_be_channels_last = len(spec.shape) > 3 and _is_contiguous(spec) and name not in graph.updates
+        may_be_channels_last = len(spec.shape) > 3 and spec.is_contiguous and name not in graph.updates
         return f"{path}.contiguous()" if may_be_channels_last else path
 
     first = next((name for name in (*graph.inputs, *graph.weights) if name in read), None)
@@ -109,7 +108,7 @@ def _inputs(arguments: dict[str, Argument]) -> Iterator[tuple[str, str, str]]:
 def _checked(name: str, path: str, spec: TensorSpec, is_updated: bool) -> list[str]:
     """The kernels hold the sizes as constants, so any other tensor must be refused."""
     lines = [f"assert {path}.shape == {spec.shape} and {path}.dtype == torch.{spec.dtype}"]
-    if _is_contiguous(spec) and not is_updated:
+    if spec.is_contiguous and not is_updated:
         return [*lines, f"{name} = {path}.contiguous()"]
     strides = derived_strides(shown(spec.shape), spec.stride)
     steps = [f"{path}.stride({axis}) == {text}" for axis, text in enumerate(listed(strides)) if spec.shape[axis] > 1]
@@ -120,10 +119,6 @@ def _checked(name: str, path: str, spec: TensorSpec, is_updated: bool) -> list[s
         *([f"assert {' and '.join(steps)}"] if steps else []),
         *([f"{name} = {path}"] if name != path else []),
     ]
-
-
-def _is_contiguous(spec: TensorSpec) -> bool:
-    return has_order(spec.shape, spec.stride, range(len(spec.shape)))
 
 
 def _attribute(path: str) -> str:

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -187,7 +188,7 @@ class Body:
         """True in the lanes where these variables are in range and the guards hold."""
         used = self.ancestry(used.union(*(guard.at.vars for guard in guards)))
         ragged = [var for var in in_order(used) if self.bindings[var].ragged or self.bindings[var].checked]
-        parts = [self.once((var, "mask"), [var], lambda var=var: self._in_range(var)) for var in ragged]  # type: ignore[misc]
+        parts = [self.once((var, "mask"), [var], partial(self._in_range, var)) for var in ragged]
         parts += [self.holds(guard) for guard in guards]
         if not parts:
             return None

@@ -66,11 +66,10 @@ class Descriptors:
         if not (isinstance(pixel, Var) and isinstance(lane, Var)) or order[-1] != 1 or strides[1] != 1:
             return None
         rows = self._body.bindings[pixel]
-        if not rows.block == pixel.size == math.prod(box[:-1]) or not self._aligned(
-            image, tuple(strides[axis] for axis in order[:-1])
-        ):
+        shape, strides = (tuple(each[axis] for axis in order) for each in (image.shape, strides))
+        if not rows.block == pixel.size == math.prod(box[:-1]) or not self._aligned(image, strides[:-1]):
             return None
-        descriptor = Descriptor(image, *(tuple(each[axis] for axis in order) for each in (image.shape, strides)), box)  # type: ignore[call-arg]
+        descriptor = Descriptor(image, shape, strides, box)
         corner = [self._body.index(rest).text for _, rest in parts]
         return self._load(descriptor, corner, f".reshape({pixel.size}, {lane.size})", 1 in rows.axes)
 

@@ -4,6 +4,7 @@ import ast
 import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from kernelloop.compiler.constructor import attributes_in, definitions_for, matters, names_in
 from kernelloop.compiler.errors import NoRule
@@ -93,7 +94,7 @@ def _needed_members(members: dict[str, ast.stmt], needed: set[str]) -> list[ast.
     while True:
         kept = [each for each in body if isinstance(each, ast.Expr) or matters(each, needed)]
         helpers = [node for name, node in members.items() if name in needed and node is not start]
-        more = {node.attr for each in (*kept, *helpers) for node in ast.walk(each) if _names_member(node)}  # type: ignore[attr-defined]
+        more = {node.attr for each in (*kept, *helpers) for node in ast.walk(each) if _names_member(node)}
         if any(map(_hands_on_self, (*kept, *helpers))):
             more |= set().union(*map(attributes_in, body))
         if more <= needed:
@@ -102,7 +103,7 @@ def _needed_members(members: dict[str, ast.stmt], needed: set[str]) -> list[ast.
         needed = needed | more
 
 
-def _names_member(node: ast.AST) -> bool:
+def _names_member(node: ast.AST) -> TypeGuard[ast.Attribute]:
     return isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in ("self", "cls", "Model")
 
 
@@ -126,7 +127,7 @@ def _may_run_layers(classes: dict[str, ast.ClassDef]) -> bool:
     called = [method for method in methods if method.name == "__init__"]
     for method in called:
         for node in ast.walk(method):
-            if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and _names_member(node.func):
+            if isinstance(node, ast.Call) and _names_member(node.func):
                 if node.func.attr not in names | BUILDING:
                     return True
                 called += [other for other in methods if other.name == node.func.attr and other not in called]

@@ -1,6 +1,7 @@
 """Reductions and scans: by each lane alone, across one tile, or across many tiles in a loop."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -78,22 +79,18 @@ class Reductions:
         body, shape = self._body, access.reduced_shape(tensor)
         axes = body.axes(self._values.relevant(at, guards)[1])
         total = self._filled(noun(tensor), _neutral(op.kind, tensor), axes, working_type(tensor))
-        unrolled, count = 1, 1
-        ranges = []
-        for size in reversed(shape):
-            unrolled *= size
-            ranges.append("tl.static_range" if unrolled <= MAX_UNROLLED and not self._frame.products else "range")
         taps = []
         with contextlib.ExitStack() as loops:
-            for size in shape:
+            for axis, size in enumerate(shape):
+                unrolled = math.prod(shape[axis:]) <= MAX_UNROLLED and not self._frame.products
+                counter = "tl.static_range" if unrolled else "range"
                 taps.append(Var(body.names.new("tap"), size))
-                loops.enter_context(body.loop(f"{taps[-1].name} in {ranges.pop()}({body.size(size).text})"))
+                loops.enter_context(body.loop(f"{taps[-1].name} in {counter}({body.size(size).text})"))
                 body.bind(taps[-1], taps[-1].name)
-                count *= size
             inner = access.replaced(at, op.dims, [tap.index for tap in taps])
             self._accumulate(tensor, total, self._values(tensor.args[0], inner, guards))
         if op.kind == "mean":
-            return Expression(f"{total.text} / {body.size(count).within(ATOM)}", axes, PRODUCT)
+            return Expression(f"{total.text} / {body.size(math.prod(shape)).within(ATOM)}", axes, PRODUCT)
         return total
 
     def _in_tile(self, tensor: Tensor, op: ops.Reduce, at: Indices, guards: Guards) -> Expression:

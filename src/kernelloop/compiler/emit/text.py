@@ -45,14 +45,12 @@ def noun(tensor: Tensor) -> str:
         return NOUNS.get(tensor.label, tensor.label) or "value"
     if isinstance(op, ops.Reduce | ops.Scan):
         return NOUNS.get(op.kind, op.kind)
-    return noun(tensor.args[-1] if tensor.function == "where" else tensor.args[0]) if _passes_on(tensor) else "value"
+    return noun(tensor.args[0]) if _passes_on(tensor) else "value"
 
 
 def _passes_on(tensor: Tensor) -> bool:
-    return isinstance(tensor.op, ops.Copy | ops.HostView | ops.Reindex | ops.Pad) or tensor.function in (
-        "convert",
-        "round",
-    )
+    moves = isinstance(tensor.op, ops.Copy | ops.HostView | ops.Reindex | ops.Pad)
+    return moves or tensor.function in ("convert", "round")
 
 
 def number(value: ops.Number) -> str:

@@ -163,7 +163,8 @@ class Values:
                 source, inner, own = found[0]
                 return self._widened(source, self.load(source, inner, guards + own, result.text))
         else:
-            last = found.pop() if found else access.Read(tensor.args[0], at, (InRange(at[tensor.op.dim], 0),))  # type: ignore[attr-defined]
+            assert isinstance(tensor.op, ops.Concat)
+            last = found.pop() if found else access.Read(tensor.args[0], at, (InRange(at[tensor.op.dim], 0),))
             result = self(last.tensor, last.at, guards + last.guards)
         for piece in reversed(found):
             value, mask = self(piece.tensor, piece.at, guards + piece.guards), self.body.mask(frozenset(), piece.guards)

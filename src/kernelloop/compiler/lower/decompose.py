@@ -13,7 +13,7 @@ from kernelloop.compiler.lower.rules import require
 from kernelloop.graph import Argument, Graph, Node, Ref, TorchName
 from kernelloop.graph.builder import GraphBuilder
 from kernelloop.graph.ops import USES_FILES
-from kernelloop.graph.schemas import overloads, schema_of, tensors_in
+from kernelloop.graph.schemas import overload_of, tensors_in
 
 
 class Decomposing(TorchDispatchMode):
@@ -33,8 +33,7 @@ class Decomposing(TorchDispatchMode):
 
 def decomposed(node: Node, operands: Sequence[Tensor]) -> Graph:
     """Its inputs are `operands`, the distinct tensors that the node reads. It runs on tensors that hold no data."""
-    candidates = overloads(node.target.split(".")[1])
-    overload = next((each for each in candidates if schema_of(each).target == node.target), None)
+    overload = overload_of(node.target)
     if overload is None or node.name in USES_FILES or torch.Tag.nondeterministic_seeded in overload.tags:
         raise NoRule(f"no rule for {node.target}")
     composite = overload.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)

@@ -82,11 +82,16 @@ def _var_mean(
 
 
 def _spread(name: str, exponent: float) -> None:
-    rule(name)(
-        lambda x, out, dim=None, keepdim=False, unbiased=True, correction=None: power(
-            _var_mean(x, out, dim, keepdim, unbiased, correction)[0], exponent
-        )
-    )
+    @rule(name)
+    def lower(
+        x: Tensor,
+        out: TensorSpec,
+        dim: Dims = None,
+        keepdim: bool = False,
+        unbiased: bool = True,
+        correction: float | None = None,
+    ) -> Tensor:
+        return power(_var_mean(x, out, dim, keepdim, unbiased, correction)[0], exponent)
 
 
 _spread("var", 1)
@@ -131,8 +136,8 @@ def _distances(x: Tensor, x2: Tensor, p: float, compute_mode: int | None, out: T
     return _vector_norm(differences, p, -1, False, None, out)
 
 
-rule("norm")(
-    lambda x, out, p=2, dim=None, keepdim=False, dtype=None: _vector_norm(
-        x, 2 if p is None else p, dim, keepdim, dtype, out
-    )
-)
+@rule("norm")
+def _norm(
+    x: Tensor, out: TensorSpec, p: float | None = 2, dim: Dims = None, keepdim: bool = False, dtype: str | None = None
+) -> Tensor:
+    return _vector_norm(x, 2 if p is None else p, dim, keepdim, dtype, out)

@@ -9,7 +9,7 @@ from kernelloop.compiler.ir import build, ops
 from kernelloop.compiler.ir.build import Operand, add, apply, convert, iota, mul, narrow, reshape, sub, where
 from kernelloop.compiler.ir.ops import Ints, Number
 from kernelloop.compiler.ir.tensor import Tensor
-from kernelloop.compiler.lower.rules import per_axis, require, rule
+from kernelloop.compiler.lower.rules import require, rule
 from kernelloop.graph import TensorSpec
 
 rule("alias detach clone contiguous lift_fresh lift_fresh_copy positive")(lambda x: x)
@@ -197,10 +197,8 @@ def _embedding_bag(
 ) -> list[Tensor]:
     """Its other results serve only the gradient."""
     size = indices.numel // offsets.numel
-    steps = offsets.args[1].base.op if offsets.function == "mul" else ops.Fill(1)
-    even = isinstance((offsets.args[0] if offsets.function == "mul" else offsets).op, ops.Iota) and steps == ops.Fill(
-        size
-    )
+    counter, step = (offsets.args[0], offsets.args[1].base.op) if offsets.function == "mul" else (offsets, ops.Fill(1))
+    even = isinstance(counter.op, ops.Iota) and step == ops.Fill(size)
     require(even and size * offsets.numel == indices.numel, "bags of different sizes")
     require(padding_idx is None and not include_last_offset, "bags with padding, or with a last offset")
     rows = _embedding(weight, reshape(indices, (offsets.numel, size)), -1, False, False)
@@ -241,7 +239,7 @@ def _nearest(x: Tensor, output_size: Any, out: TensorSpec, scale_factors: tuple[
     indices = [iota(out.shape, axis) for axis in range(x.rank)]
     for axis in range(2, x.rank):
         old, new = x.shape[axis], out.shape[axis]
-        factor: Any = per_axis(scale_factors, x.rank - 2)[axis - 2] if scale_factors else new / old  # type: ignore[arg-type]
+        factor = scale_factors[axis - 2] if scale_factors else new / old
         require(new not in (old, 2 * old) or math.isclose(factor * old, new), "a scale that the sizes do not show")
         source: Operand = convert(mul(indices[axis], 1 / factor), "int64")
         indices[axis] = apply("minimum", source, old - 1)

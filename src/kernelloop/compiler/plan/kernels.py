@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from kernelloop.compiler.ir import ops
 from kernelloop.compiler.ir.index import volume
-from kernelloop.compiler.ir.tensor import ITEM_SIZE
+from kernelloop.compiler.ir.tensor import ITEM_SIZE, Tensor
 from kernelloop.compiler.plan import tiles
 from kernelloop.compiler.plan.frame import KernelFrame
 from kernelloop.compiler.plan.fusion import FusedKernel
 from kernelloop.compiler.plan.products import SHARED_MEMORY
 from kernelloop.compiler.plan.strides import Strides
-from kernelloop.compiler.schedule import Chooser, power_of_two
+from kernelloop.compiler.schedule import Chooser, KernelSchedule, power_of_two
 
 REGISTERS = 128 * 128
 """The elements that four warps hold without spilling."""
@@ -80,8 +80,7 @@ def tiling_for(kernel: FusedKernel, identity: tuple[object, ...], chooser: Choos
 def _around_product(frame: KernelFrame) -> Tiling:
     """The product's own tiles, but that a reduced axis is held whole, and no tile is longer than its axis."""
     product = frame.products[0]
-    assert isinstance(product.op, ops.Contraction)
-    chosen = product.op.schedule
+    chosen = _schedule(product)
     blocks = [
         min(block, max(16, power_of_two(var.size))) for block, var in zip(chosen.tiles, frame.tiles, strict=False)
     ]
@@ -97,6 +96,11 @@ def _around_product(frame: KernelFrame) -> Tiling:
         if blocks[0] * blocks[1] * held > 2 * REGISTERS and not frame.across:
             blocks[0] = max(blocks[0] // 2, 32)
         warps = 8 if blocks[0] * blocks[1] * held > REGISTERS else warps
-        depth = sum(each.op.schedule.tiles[2] * ITEM_SIZE[each.args[0].dtype] for each in frame.products)  # type: ignore[attr-defined]
+        depth = sum(_schedule(each).tiles[2] * ITEM_SIZE[each.args[0].dtype] for each in frame.products)
         stages = max(1, min(stages, SHARED_MEMORY // (sum(blocks) * depth)))
     return Tiling(tuple(blocks), warps, stages, "swapped" in chosen.method, product.op.unit)
+
+
+def _schedule(product: Tensor) -> KernelSchedule:
+    assert isinstance(product.op, ops.Contraction)
+    return product.op.schedule

@@ -39,8 +39,8 @@ class Methods:
     def __init__(self, program: Computation, chooser: Chooser, strides: Strides, budget: Mapping[str, float]) -> None:
         self._chooser, self._strides, self._left = chooser, strides, dict(budget)
         self._tails = Tails(program)
-        slices = (each for each in program.tensors() if isinstance(each.op, ops.Slice))
-        self._slices = Counter((shape, op.dim) for shape, op in {(each.args[0].shape, each.op) for each in slices})  # type: ignore[attr-defined]
+        slices = {(each.args[0].shape, each.op) for each in program.tensors() if isinstance(each.op, ops.Slice)}
+        self._slices = Counter((shape, op.dim) for shape, op in slices)
         self._packed: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
 
     def rule(self, tensor: Tensor, _: Counter[Tensor]) -> Tensor | None:

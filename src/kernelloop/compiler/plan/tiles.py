@@ -21,7 +21,7 @@ def options_for(frame: KernelFrame) -> tuple[str, list[KernelSchedule]]:
 
 
 def _pointwise(frame: KernelFrame) -> list[KernelSchedule]:
-    size = frame.tiles[0].size if frame.tiles else 1
+    size = frame.tiles[0].size
     most = min(
         power_of_two(size),
         max(128 if frame.taps > 1 else SMALLEST, power_of_two(size * _scalars(frame) // FEW_PROGRAMS)),

@@ -8,7 +8,7 @@ import torch
 
 from kernelloop.core.errors import UserError
 from kernelloop.graph import Argument, Constant, Node, Ref, TensorSpec, TorchName
-from kernelloop.graph.schemas import overloads, schema_of
+from kernelloop.graph.schemas import overload_of, schema_of
 
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "matmul": "@"}
 METHODS = {"view": "reshape", "_unsafe_view": "reshape", "lift_fresh_copy": "clone", "lift_fresh": "clone"} | {
@@ -34,7 +34,8 @@ class CallPrinter:
         for old, new in node.writes.items():
             yield f"{self._name_of(new)} = {self._name_of(old)}.clone()"
         targets = [*map(self._name_of, node.results)]
-        overload = _overload(node)
+        if (overload := overload_of(node.target)) is None:
+            raise UserError(f"{node.target} is not one of PyTorch's own ops")
         returns = overload._schema.returns
         in_list = len(targets) == 1 and (len(returns) > 1 or isinstance(returns[0].type, torch.ListType))
         call = self._call(node, overload)
@@ -90,7 +91,7 @@ class CallPrinter:
         start = "" if args["start"] in (None, 0) else args["start"]
         end = "" if args["end"] in (None, END) else args["end"]
         part = f"{start}:{end}" + ("" if args["step"] == 1 else f":{args['step']}")
-        axis = int(str(args["dim"])) % rank
+        axis = args["dim"] % rank
         return f"..., {part}" if 0 < axis == rank - 1 else ", ".join([":"] * axis + [part])
 
     def _rounded(self, node: Node, call: str, overload: torch._ops.OpOverload) -> str:
@@ -119,13 +120,6 @@ def literal(value: Argument, name_of: Callable[[str], str] = str) -> str:
 def tensor_literal(values: tuple[Argument, ...], spec: TensorSpec, options: str = "") -> str:
     text = f"torch.tensor({literal(values if spec.shape else values[0])}, dtype=torch.{spec.dtype}{options})"
     return f"{text}.view({spec.shape})" if len(spec.shape) > 1 else text
-
-
-def _overload(node: Node) -> torch._ops.OpOverload:
-    for overload in overloads(node.target.split(".")[1]):
-        if schema_of(overload).target == node.target:
-            return overload
-    raise UserError(f"{node.target} is not one of PyTorch's own ops")
 
 
 def _function(node: Node, name: str) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelloop.graph import Graph, Ref, TensorSpec
-from kernelloop.graph.fragments import computes, layout_of
+from kernelloop.graph.fragments import computes
 
 SAMPLE = 1 << 20
 MASKED = -1e4
@@ -37,9 +37,9 @@ def uses_of(graph: Graph) -> dict[str, Use]:
         if node.name == "embedding":
             needs["indices"] = Use(shapes["weight"][0])
         elif "ignore_index" in args and "target" in shapes:
-            needs["target"] = Use(shapes["self"][min(len(shapes["self"]), 2) - 1], int(str(args["ignore_index"])))
+            needs["target"] = Use(shapes["self"][min(len(shapes["self"]), 2) - 1], args["ignore_index"])
         elif "index" in shapes and shapes.get("self") and isinstance(args.get("dim"), int):
-            needs["index"] = Use(shapes["self"][int(str(args["dim"]))])
+            needs["index"] = Use(shapes["self"][args["dim"]])
         elif node.name in NEED_POSITIVE:
             needs[NEED_POSITIVE[node.name]] = Use(positive=True)
         elif not computes(node) and (passed_on := [found[name] for name in node.results if name in found]):
@@ -52,7 +52,7 @@ def uses_of(graph: Graph) -> dict[str, Use]:
 
 def draw(spec: TensorSpec, example: Tensor | None, use: Use) -> str:
     """One expression. It may call the functions of `HELPERS`."""
-    shape = tuple(size if step else min(size, 1) for size, step in zip(spec.shape, spec.stride, strict=True))
+    shape = _unexpanded(spec)
     values, dtype = None if example is None else _sample(example), getattr(torch, spec.dtype)
     if dtype == torch.bool:
         text = f"mask({shape}, {_share(values)})"
@@ -65,9 +65,8 @@ def draw(spec: TensorSpec, example: Tensor | None, use: Use) -> str:
 
 def laid_out(text: str, spec: TensorSpec) -> str:
     """`text` gives a contiguous tensor, with one element along each axis that `spec` expands."""
-    shape = tuple(size if step else min(size, 1) for size, step in zip(spec.shape, spec.stride, strict=True))
-    dense = TensorSpec(dtype=spec.dtype, shape=shape, stride=spec.stride)
-    if layout_of(dense) != layout_of(dense.model_copy(update={"stride": torch.empty(shape, device="meta").stride()})):
+    shape = _unexpanded(spec)
+    if not spec.model_copy(update={"shape": shape}).is_contiguous:
         text = f"torch.empty_strided({shape}, {spec.stride}, dtype=torch.{spec.dtype}).copy_({text})"
     return text if shape == spec.shape else f"{text}.expand({spec.shape})"
 
@@ -95,6 +94,10 @@ def padded(values, padding, share):
     return values.masked_fill(chosen, padding)
 ''',
 }
+
+
+def _unexpanded(spec: TensorSpec) -> tuple[int, ...]:
+    return tuple(size if step else min(size, 1) for size, step in zip(spec.shape, spec.stride, strict=True))
 
 
 def _sample(example: Tensor) -> Tensor:

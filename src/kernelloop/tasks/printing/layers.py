@@ -46,10 +46,10 @@ def _constructor(node: Node, shape: tuple[int, ...], rank: int, has: set[str]) -
         case "linear" if len(shape) == 2:
             return _call("Linear", shape[1], shape[0], *bias)
         case "conv1d" | "conv2d" | "conv3d":
-            channels = shape[1] * int(str(args["groups"])), shape[0]
+            channels = shape[1] * args["groups"], shape[0]
             return _call(f"Conv{node.name[-2:]}", *channels, *_window(args, shape[2:]), *bias)
         case "conv_transpose1d" | "conv_transpose2d" | "conv_transpose3d":
-            channels = shape[0], shape[1] * int(str(args["groups"]))
+            channels = shape[0], shape[1] * args["groups"]
             return _call(f"ConvTranspose{node.name[-2:]}", *channels, *_window(args, shape[2:]), *bias)
         case "layer_norm":
             return _call("LayerNorm", shape[0] if len(shape) == 1 else shape, *eps, *bias)

@@ -119,7 +119,7 @@ class _Constructor:
         self.faint: dict[str, float] = {}
         self.layers: dict[int, tuple[str, Layer]] = {}
         specs, readers = graph.specs(), Counter(name for node in graph.nodes for name in node.reads())
-        own = {name for name, spec in graph.weights.items() if readers[name] == 1 and not draws.laid_out("", spec)}
+        own = {name for name, spec in graph.weights.items() if readers[name] == 1 and spec.is_contiguous}
         own -= {*unsaved, *graph.updates}
         found = {
             name: (place, layer)

@@ -1,4 +1,4 @@
-"""Every operator. To add one, add a row here or in `pointwise.py`, and its ATen ops to `compiler/lowering.py`."""
+"""Every operator. A new one needs a row here or in `pointwise.py`, and rules in `compiler/chains/lowering.py`."""
 
 from collections.abc import Callable
 from typing import Any
