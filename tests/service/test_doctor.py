@@ -120,6 +120,18 @@ def test_prompts_must_leave_room_for_a_reply(doctor, model, relu, tmp_path, repl
     assert words in found["grpo lengths"]["detail"] and code == (reply > 64)
 
 
+def test_prompts_are_measured_in_the_models_style(doctor, judge, relu, tmp_path):
+    from kernelloop.policy.prompt import prompt_for
+    from kernelloop.training import models
+
+    job = {"model": "shipped", "data": str(relu.folder / "tasks/relu_scale.py"), "output_dir": "unused", "turns": 1}
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    tokenizer = models.load_tokenizer("shipped")
+    prompt = prompt_for(relu.task, judge.trace(relu.task), judge, style="graph")
+    (ids,) = models.encode(tokenizer, models.render(tokenizer, [prompt]))
+    assert f"the longest has {len(ids)}," in doctor(tmp_path / "job.yaml")[1]["grpo lengths"]["detail"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("reply", [None, 32])
 def test_a_stage_is_timed_for_as_many_steps_as_its_data_makes(doctor, model, relu, tmp_path, reply):

@@ -16,6 +16,7 @@ from kernelloop.rl import trainer as grpo
 from kernelloop.sft import SftConfig
 from kernelloop.sft import trainer as sft
 from kernelloop.training import options
+from kernelloop.training.config import Scratch
 from kernelloop.training.options import trainer_options
 
 ROOT = Path(__file__).parents[2]
@@ -44,7 +45,7 @@ def test_the_launchers_fit_their_recipes(tmp_path):
 def test_one_setting_asks_for_cuda_and_takes_the_engine_that_can_build_it(double, judge):
     job, config = load(GrpoConfig, RL, ["--language", "cuda", "--device", "cpu"])
     assert config.judge_settings(job.judge).engine == "live"
-    ((asked,),) = grpo._prompts([double.task], Scorer(judge, language=config.language))
+    ((asked,),) = grpo.prompts_for([double.task], Scorer(judge, language=config.language), Scratch())
     assert "CUDA C++" in asked["content"] and "load_inline" in asked["content"] and "Triton" not in asked["content"]
     with pytest.raises(UserError, match="needs the live engine"):
         config.judge_settings(Settings(engine="replay"))

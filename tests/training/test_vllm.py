@@ -49,7 +49,7 @@ def test_the_correction_is_by_token_and_vllms_context_holds_a_whole_reply(tmp_pa
     config = GrpoConfig(use_vllm=True, max_completion_length=1000, vllm_max_model_length=3000)
     args = trainer.arguments(config, tmp_path, "cpu")
     assert (args.vllm_importance_sampling_mode, args.top_p, args.top_k) == ("token_truncate", 1, 0)
-    assert trainer._prompt_limit(config, args, context=32_768) == 2000
+    assert trainer.prompt_limit(config, args, context=32_768) == 2000
 
 
 def test_a_server_with_raw_log_probabilities_is_refused(monkeypatch, tmp_path):

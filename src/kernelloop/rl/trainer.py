@@ -86,17 +86,15 @@ def run(
     held_out: Sequence[Task] = (),
 ) -> Summary:
     args, ranks = arguments(config, folder, device), Ranks()
-    init, args.model_init_kwargs = args.model_init_kwargs, None
     if args.use_vllm and args.vllm_mode == "server":
         args.vllm_max_model_length = ranks.on_main(lambda: server_context(args))
-    style: PromptStyle = LocalModel(model).prompt_style if isinstance(model, str) else "source"
     everything = [*tasks, *held_out]
-    asked = ranks.on_main(lambda: _prompts(everything, scorer, style))
+    asked = ranks.on_main(lambda: prompts_for(everything, scorer, model))
     known = {task: prompt for task, prompt in zip(everything, asked, strict=True) if prompt}
     prompts = {task: known[task] for task in tasks if task in known}
     name = models.locate(model, lambda: [prompt[-1]["content"] for prompt in prompts.values()], args)
     tokenizer = models.load_tokenizer(name, args.trust_remote_code)
-    limit = _prompt_limit(config, args, models.context_length(name, args.trust_remote_code))
+    limit = prompt_limit(config, args, models.context_length(name, args.trust_remote_code))
 
     texts = models.render(tokenizer, list(known.values()), **args.chat_template_kwargs or {})
     fitting = {task for task, ids in zip(known, models.encode(tokenizer, texts), strict=True) if len(ids) <= limit}
@@ -113,7 +111,7 @@ def run(
     if args.should_log:
         say(f"GRPO: {counts}")
 
-    policy = for_generation(models.load_model(name, tokenizer, config.lora, args, init), args)
+    policy = for_generation(models.load_model(name, tokenizer, config.lora, args), args)
     group_size = args.num_generations // config.turns
 
     def reward_for(tasks: Iterable[Task], scorer: Any, name: str, group_size: int) -> JudgeReward:
@@ -169,7 +167,9 @@ def _sampler(config: GrpoConfig, tasks: Sequence[Task], group_size: int, scorer:
     return PassRateSampler(len(tasks), group_size, config.seed) if config.sampler == "pass_rate" else None
 
 
-def _prompts(tasks: Sequence[Task], scorer: Scorer, style: PromptStyle = "source") -> list[Messages | None]:
+def prompts_for(tasks: Sequence[Task], scorer: Scorer, model: str | Scratch) -> list[Messages | None]:
+    """In the style that `model` was trained on. None for a task that cannot be traced."""
+    style: PromptStyle = LocalModel(model).prompt_style if isinstance(model, str) else "source"
     traces = zip(tasks, track(scorer.judge.trace_many(tasks), "Tracing tasks", len(tasks)), strict=True)
     prompts = [
         prompt_for(task, trace, scorer.judge, scorer.language, style) if trace else None for task, trace in traces
@@ -181,7 +181,7 @@ def _prompts(tasks: Sequence[Task], scorer: Scorer, style: PromptStyle = "source
     return prompts
 
 
-def _prompt_limit(config: GrpoConfig, args: Any, context: int) -> int:
+def prompt_limit(config: GrpoConfig, args: Any, context: int) -> int:
     """The longest prompt that leaves a whole reply room, in the model's context and in vLLM's."""
     if args.use_vllm:
         context = min(context, args.vllm_max_model_length or context)

@@ -43,7 +43,6 @@ def run(
     title: str,
 ) -> Summary:
     args = sft.arguments(config, folder, device)
-    init, args.model_init_kwargs = args.model_init_kwargs, None
     name = models.locate(model, lambda: [f"{pair.prompt[-1]['content']}\n{pair.reply}" for pair in examples], args)
     tokenizer = models.load_tokenizer(name, args.trust_remote_code)
     set_style(tokenizer, stream.config.prompt_style)
@@ -75,7 +74,7 @@ def run(
         repeats=config.repeats,
     )
     numbers = Dataset.from_dict({"number": np.arange(args.max_steps * config.pairs_a_step, dtype=np.int32)})
-    policy = models.load_model(name, tokenizer, None, args, init)
+    policy = models.load_model(name, tokenizer, None, args)
     if config.compile_layers:
         models.compile_layers(policy)
     with loop.refusals():

@@ -60,7 +60,6 @@ def run(
     judge: Judge | None = None,
 ) -> Summary:
     args = arguments(config, folder, device)
-    init, args.model_init_kwargs = args.model_init_kwargs, None
     name = models.locate(model, lambda: [f"{s.prompt[-1]['content']}\n{s.reply}" for s in samples], args)
     tokenizer = models.load_tokenizer(name, args.trust_remote_code)
     set_style(tokenizer, prompt_style(samples))
@@ -91,7 +90,7 @@ def run(
     else:
         as_dataset, collator = partial(with_lengths, column=args.length_column_name), collate
         args.dataset_kwargs, args.remove_unused_columns = {"skip_prepare_dataset": True}, False
-    policy = models.load_model(name, tokenizer, config.lora, args, init)
+    policy = models.load_model(name, tokenizer, config.lora, args)
     if config.compile_layers:
         models.compile_layers(policy)
     with loop.refusals():

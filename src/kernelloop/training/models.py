@@ -81,8 +81,9 @@ def encode(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[lis
     return tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
 
-def load_model(name: str, tokenizer: PreTrainedTokenizerBase, lora: Lora | None, args: Any, init: Any = None) -> Any:
-    """The model to train."""
+def load_model(name: str, tokenizer: PreTrainedTokenizerBase, lora: Lora | None, args: Any) -> Any:
+    """The model to train. It takes `model_init_kwargs` out of `args`, since TRL would warn that it ignores them."""
+    init, args.model_init_kwargs = args.model_init_kwargs, None
     base = base_of(name) or name
     dtype = weight_type(bool(lora) or base != name, args.bf16)
     options = {"dtype": dtype, "trust_remote_code": args.trust_remote_code} | (init or {})

@@ -111,7 +111,7 @@ class _StageChecks:
         if self._args is None:
             return "skipped", "TRL refuses the settings"
         if isinstance(self._config, GrpoConfig):
-            limit, kind = grpo._prompt_limit(self._config, self._args, self._context), "prompts"
+            limit, kind = grpo.prompt_limit(self._config, self._args, self._context), "prompts"
         else:
             limit, kind = min(self._args.max_length or self._context, self._context), "samples"
         self._note_longest(limit)
@@ -172,8 +172,8 @@ class _StageChecks:
         assert self._judge and isinstance(self._config, GrpoConfig)
         tasks = load_suite(file) if (file := self._file(RL_TASKS)) else [probe.TASK]
         self._rows, tasks = len(tasks) if file else None, tasks[:MEASURED_TASKS]
-        prompts = [*filter(None, grpo._prompts(tasks, Scorer(self._judge, language=self._config.language)))]
-        return list(map(len, models.encode(self.tokenizer, self._render(prompts))))
+        prompts = grpo.prompts_for(tasks, Scorer(self._judge, language=self._config.language), self._model)
+        return list(map(len, models.encode(self.tokenizer, self._render([*filter(None, prompts)]))))
 
     def _render(self, prompts: list[Messages]) -> list[str]:
         return models.render(self.tokenizer, prompts, **self._config.options.get("chat_template_kwargs") or {})

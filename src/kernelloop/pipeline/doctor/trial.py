@@ -136,9 +136,8 @@ def _sft_trainer(args: Any, work: Workload, tokenizer: Any) -> Any:
 
 def _grpo_trainer(args: Any, work: Workload, tokenizer: Any) -> Any:
     def full_length(prompts: list[Any], trainer: Any) -> dict[str, Any]:
-        replies = np.random.default_rng(0).integers(
-            len(tokenizer), size=(len(prompts), work.reply)
-        )  # TRL decodes them.
+        known = len(tokenizer)  # TRL decodes the replies, and the model's vocabulary may be larger.
+        replies = np.random.default_rng(0).integers(known, size=(len(prompts), work.reply))
         asked = _tokens(work, len(prompts), work.prompt)
         return {"prompt_ids": asked.tolist(), "completion_ids": replies.tolist(), "logprobs": None}
 
