@@ -1,8 +1,10 @@
 """The sampler for small Llamas, against `transformers`. Without a GPU, Triton's interpreter runs its kernel."""
 
+import functools
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +12,8 @@ import transformers
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kernelloop.policy import graphed
+from kernelloop.policy import Sampling, decoding, graphed
+from kernelloop.policy.rows import EncodedPrompt
 
 PROMPTS = [[3], [5, 9, 2, 7], [5, 9, 2, 7], [*range(1, 24)] * 6, [8, 8]]
 ROOMS = [12, 3, 10, 5, 1]
@@ -39,6 +42,16 @@ def check(device):
     noise = torch.empty(16, 24, device=device).exponential_(generator=seeded(device))
     chances = (model(torch.tensor([[5, 9]], device=device)).logits[0, -1] / 2).softmax(-1)
     assert drawn == (chances / noise).argmax(-1, keepdim=True).tolist()
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_on_a_cpu_it_draws_what_transformers_does(temperature, monkeypatch):
+    rows = [EncodedPrompt(str(place), *row, False) for place, row in enumerate(zip(PROMPTS, ROOMS, strict=True))]
+    sample = functools.partial(decoding._sample, llama(), rows, {0}, Sampling(temperature=temperature))
+    with mock.patch.object(decoding, "_PaddedBatch", None):
+        replies = sample()
+    monkeypatch.setattr(graphed, "suits", lambda _: False)
+    assert replies == sample() and len({*map(len, replies)}) > 2
 
 
 def seeded(device):
@@ -71,6 +84,7 @@ def test_its_kernel_compiles_for_a_gpu():
         {"attention_bias": True},
         {"hidden_act": "gelu"},
         {"hidden_size": 48},
+        {"quantization_config": {"quant_method": "gptq"}},
         {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
     ],
 )

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelloop.core.errors import UserError
+from kernelloop.policy import graphed
 from kernelloop.policy.checkpoint import loading, tokenizer_source
 from kernelloop.policy.generation import Completion, Sampling
 from kernelloop.policy.prompt import Messages
@@ -42,7 +44,8 @@ def generate(
         while waiting:
             batch = waiting.pop(0)
             try:
-                replies = _sample(model, batch, ends, sampling)
+                with sdpa_kernel(ATTENTION):
+                    replies = _sample(model, batch, ends, sampling)
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
                     raise UserError(f"the GPU has too little free memory to generate with {name}") from None
@@ -117,44 +120,59 @@ def _sample(model: Any, batch: Sequence[EncodedPrompt], ends: set[int], sampling
 
     Not `model.generate`, which computes every row until the last one ends, and has one length limit for all of them.
     """
-    device, width, temperature = model.device, max(len(row.prompt) for row in batch), sampling.effective_temperature
-    tokens = torch.tensor([[0] * (width - len(row.prompt)) + row.prompt for row in batch], device=device)
-    lengths = torch.tensor([len(row.prompt) for row in batch], device=device)
-    positions = torch.arange(width, device=device) - (width - lengths)[:, None]
-    mask, positions = positions >= 0, positions.clamp(min=0)
+    device, temperature = model.device, sampling.effective_temperature
+    prompts, rooms = [row.prompt for row in batch], [row.room for row in batch]
     # Seeded by the batch itself, so that a run that continues after a kill draws what an unbroken one would.
     seed = hashlib.sha256(repr((sampling.seed, [row.key for row in batch])).encode()).digest()
     random = torch.Generator(device).manual_seed(int.from_bytes(seed[:7]))
-    if device.type == "cuda" and model.dtype == torch.bfloat16:
-        from kernelloop.policy import graphed
-
-        with sdpa_kernel(ATTENTION):
-            prompts, rooms = [row.prompt for row in batch], [row.room for row in batch]
-            if quick := graphed.sample(model, prompts, rooms, ends, temperature, random):
-                return quick
-    takes = inspect.signature(model.forward).parameters
-    options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
-    cache_name = "cache" if "cache" in takes else "past_key_values"  # Later releases of transformers renamed it.
+    if model.dtype == torch.bfloat16 and (quick := graphed.sample(model, prompts, rooms, ends, temperature, random)):
+        return quick
+    small = device.type == "cpu" and graphed.suits(model)
+    rows = graphed.CpuBatch(model, prompts, rooms, model.dtype) if small else _PaddedBatch(model, prompts)
 
     replies: list[list[int]] = [[] for _ in batch]
-    active, cache = list(range(len(batch))), None
+    active = list(range(len(batch)))
     while active:
-        with sdpa_kernel(ATTENTION):
-            output = model(tokens, attention_mask=mask, position_ids=positions, **options, **{cache_name: cache})
-        cache, logits = output[cache_name], output.logits[:, -1].float()
+        logits = rows.logits()
         if temperature > 0:  # The Gumbel-max trick: a draw from softmax(logits / temperature).
             logits = logits - temperature * torch.empty_like(logits).exponential_(generator=random).log()
-        tokens = logits.argmax(-1, keepdim=True)
-        mask, positions = torch.nn.functional.pad(mask, (0, 1), value=True), positions[:, -1:] + 1
-
-        going = []
-        for place, (index, token) in enumerate(zip(active, tokens.flatten().tolist(), strict=True)):
+        tokens, going = logits.argmax(-1), []
+        for place, (index, token) in enumerate(zip(active, tokens.tolist(), strict=True)):
             replies[index].append(token)
-            if token not in ends and len(replies[index]) < batch[index].room:
+            if token not in ends and len(replies[index]) < rooms[index]:
                 going.append(place)
-        if 0 < len(going) < len(active):
-            keep = torch.tensor(going, device=device)
-            cache.reorder_cache(keep)
-            tokens, mask, positions = tokens[keep], mask[keep], positions[keep]
-        active = [active[place] for place in going]
+        if active := [active[place] for place in going]:
+            rows.advance(tokens, going)
     return replies
+
+
+class _PaddedBatch:
+    """Rows that `transformers` computes, padded on the left."""
+
+    def __init__(self, model: Any, prompts: Sequence[list[int]]) -> None:
+        self._model, device, width = model, model.device, max(map(len, prompts))
+        self._tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        padding = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
+        positions = torch.arange(width, device=device) - padding[:, None]
+        self._mask, self._positions = positions >= 0, positions.clamp(min=0)
+        takes = inspect.signature(model.forward).parameters
+        self._cache = "cache" if "cache" in takes else "past_key_values"  # Later releases of transformers renamed it.
+        self._options: dict[str, Any] = {"use_cache": True, self._cache: None}
+        if "logits_to_keep" in takes:
+            self._options["logits_to_keep"] = 1
+
+    def logits(self) -> Tensor:
+        """Of each row's next token."""
+        output = self._model(self._tokens, attention_mask=self._mask, position_ids=self._positions, **self._options)
+        self._options[self._cache] = output[self._cache]
+        return output.logits[:, -1].float()
+
+    def advance(self, tokens: Tensor, going: list[int]) -> None:
+        """Add a token to each row, and keep the rows at the places `going`."""
+        tokens, positions = tokens[:, None], self._positions[:, -1:] + 1
+        mask = torch.nn.functional.pad(self._mask, (0, 1), value=True)
+        if len(going) < len(tokens):
+            keep = torch.tensor(going, device=tokens.device)
+            self._options[self._cache].reorder_cache(keep)
+            tokens, mask, positions = tokens[keep], mask[keep], positions[keep]
+        self._tokens, self._mask, self._positions = tokens, mask, positions

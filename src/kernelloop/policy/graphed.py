@@ -1,7 +1,7 @@
-"""Sampling from a small Llama on a GPU, with one replay of a CUDA graph for each token of a batch.
+"""Sampling from a small Llama. On a GPU, each token of a batch is one replay of a CUDA graph.
 
 `transformers` spends about 10 ms of Python on a step, however small the model, and copies the whole KV cache in each.
-Here each row has a stretch of the cache to itself, and a row that has ended reads none of it.
+Here each row has a stretch of the cache to itself, with no padding, and a row that has ended reads none of it.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -25,13 +25,15 @@ Ended = Callable[[int, list[int]], None]
 
 
 def suits(model: Any) -> bool:
-    """Whether `Batch` computes what this model does."""
+    """Whether `Batch` and `CpuBatch` compute what this model does."""
     config = model.config
     if type(model).__name__ != "LlamaForCausalLM" or model.num_parameters() > MAX_PARAMETERS:
         return False
     plain = config.hidden_act == "silu" and not (config.attention_bias or config.mlp_bias)
     adapted = any(type(module).__module__.startswith("peft") for module in model.modules())
-    return plain and not adapted and model.model.rotary_emb.rope_type == "default" and config.head_dim.bit_count() == 1
+    if adapted or hasattr(config, "quantization_config"):
+        return False
+    return plain and model.model.rotary_emb.rope_type == "default" and config.head_dim.bit_count() == 1
 
 
 def sample(
@@ -68,20 +70,12 @@ class _Layer(NamedTuple):
     values: Tensor
 
 
-class Batch:
-    """Rows that are sampled together. A step changes its tensors in place, so that it can be replayed."""
+class _Rows:
+    """The model's weights, and a cache that holds all but the last token of each prompt."""
 
-    def __init__(
-        self,
-        model: Any,
-        prompts: Sequence[list[int]],
-        rooms: Sequence[int],
-        ends: Collection[int],
-        temperature: float,
-        dtype: torch.dtype,
-    ) -> None:
+    def __init__(self, model: Any, prompts: Sequence[list[int]], rooms: Sequence[int], dtype: torch.dtype) -> None:
         config, device = model.config, model.device
-        self._config, self._temperature, self._steps = config, temperature, max(rooms)
+        self._config = config
         lengths = [len(prompt) + room for prompt, room in zip(prompts, rooms, strict=True)]
         *starts, slots = accumulate(lengths, initial=0)
 
@@ -111,10 +105,6 @@ class Batch:
         self._starts = torch.tensor(starts, device=device)
         self._tokens = torch.tensor([prompt[-1] for prompt in prompts], device=device)
         self._positions = torch.tensor([len(prompt) - 1 for prompt in prompts], device=device)
-        self._firsts, self._limits = self._positions.tolist(), torch.tensor(lengths, device=device) - 1
-        self._live = torch.ones_like(self._tokens)
-        self._goes_on = torch.tensor([int(token not in ends) for token in range(len(self._head))], device=device)
-        self._noise = torch.ones(len(prompts), len(self._head), device=device)
 
         alike: dict[tuple[int, ...], list[int]] = {}
         for prompt, start in zip(prompts, starts, strict=True):
@@ -122,6 +112,88 @@ class Batch:
         for known, its_starts in alike.items():
             if known:
                 self._prefill(torch.tensor(known, device=device), torch.tensor(its_starts, device=device))
+
+    def _logits(self, attend: Callable[[_Layer, Tensor], Tensor]) -> Tensor:
+        return functional.linear(self._normed(self._forward(self._tokens, attend), self._norm), self._head).float()
+
+    def _forward(self, tokens: Tensor, attend: Callable[[_Layer, Tensor], Tensor]) -> Tensor:
+        x = self._embedding[tokens]
+        for layer in self._layers:
+            x = x.addmm(attend(layer, functional.linear(self._normed(x, layer.first_norm), layer.qkv)), layer.out.T)
+            gate, up = functional.linear(self._normed(x, layer.second_norm), layer.gate_up).chunk(2, -1)
+            x = x.addmm(functional.silu(gate) * up, layer.down.T)
+        return x
+
+    def _normed(self, x: Tensor, weight: Tensor) -> Tensor:
+        return functional.rms_norm(x, weight.shape, weight, self._config.rms_norm_eps)
+
+    def _prefill(self, tokens: Tensor, starts: Tensor) -> None:
+        """Cache these tokens for each row that starts with them."""
+        count, heads, shared = len(tokens), self._config.num_attention_heads, self._config.num_key_value_heads
+        slots = starts[:, None] + torch.arange(count, device=starts.device)
+
+        def attend(layer: _Layer, qkv: Tensor) -> Tensor:
+            turned, v = qkv.view(count, heads + 2 * shared, -1).transpose(0, 1).split([heads + shared, shared])
+            turned = _rotated(turned, self._cos[:count], self._sin[:count])
+            q, k = turned.to(v.dtype).contiguous().split([heads, shared])
+            layer.keys[:, slots], layer.values[:, slots] = k[:, None], v[:, None]
+            mixed = functional.scaled_dot_product_attention(
+                q[None], k[None], v[None].contiguous(), is_causal=True, enable_gqa=heads != shared
+            )
+            return mixed[0].transpose(0, 1).reshape(count, -1)
+
+        self._forward(tokens, attend)
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat([-high, low], -1) * sin
+
+
+class CpuBatch(_Rows):
+    """Gives `decoding` the logits of the rows that go on. It does no work for the others."""
+
+    def logits(self) -> Tensor:
+        heads, shared = self._config.num_attention_heads, self._config.num_key_value_heads
+        cos, sin = self._cos[self._positions, None], self._sin[self._positions, None]
+        slots = self._starts + self._positions
+        stretches = [*map(slice, self._starts.tolist(), (slots + 1).tolist())]
+
+        def attend(layer: _Layer, qkv: Tensor) -> Tensor:
+            turned, v = qkv.view(len(qkv), heads + 2 * shared, -1).split([heads + shared, shared], 1)
+            q, k = _rotated(turned, cos, sin).split([heads, shared], 1)
+            layer.keys[:, slots], layer.values[:, slots] = k.transpose(0, 1), v.transpose(0, 1)
+            queries = (q * q.shape[-1] ** -0.5).unflatten(1, (shared, -1))
+            mixed = [  # For one query, two products are faster than PyTorch's fused attention.
+                query.bmm(layer.keys[:, own].mT).softmax(-1).bmm(layer.values[:, own])
+                for query, own in zip(queries, stretches, strict=True)
+            ]
+            return torch.stack(mixed).flatten(1)
+
+        return self._logits(attend)
+
+    def advance(self, tokens: Tensor, going: list[int]) -> None:
+        self._tokens, self._starts, self._positions = tokens[going], self._starts[going], self._positions[going] + 1
+
+
+class Batch(_Rows):
+    """Rows that are sampled together. A step changes its tensors in place, so that it can be replayed."""
+
+    def __init__(
+        self,
+        model: Any,
+        prompts: Sequence[list[int]],
+        rooms: Sequence[int],
+        ends: Collection[int],
+        temperature: float,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(model, prompts, rooms, dtype)
+        self._temperature, self._steps, device = temperature, max(rooms), model.device
+        self._firsts, self._limits = self._positions.tolist(), self._positions + torch.tensor(rooms, device=device)
+        self._live = torch.ones_like(self._tokens)
+        self._goes_on = torch.tensor([int(token not in ends) for token in range(len(self._head))], device=device)
+        self._noise = torch.ones(len(prompts), len(self._head), device=device)
 
     def replies(self, random: torch.Generator | None = None, ended: Ended | None = None) -> list[list[int]]:
         """Sample every row to its end. `ended` hears of each soon after."""
@@ -157,42 +229,12 @@ class Batch:
         return graph.replay
 
     def _step(self) -> None:
-        last = self._normed(self._forward(self._tokens, self._attend_to_cache), self._norm)
-        logits = functional.linear(last, self._head).float()
+        logits = self._logits(self._attend_to_cache)
         if self._temperature > 0:  # The Gumbel-max trick.
             logits = logits - self._temperature * self._noise.log()
         self._tokens.copy_(logits.argmax(-1))
         self._positions.add_(self._live)
         self._live.mul_(self._goes_on[self._tokens] * (self._positions < self._limits))
-
-    def _forward(self, tokens: Tensor, attend: Callable[[_Layer, Tensor], Tensor]) -> Tensor:
-        x = self._embedding[tokens]
-        for layer in self._layers:
-            x = x.addmm(attend(layer, functional.linear(self._normed(x, layer.first_norm), layer.qkv)), layer.out.T)
-            gate, up = functional.linear(self._normed(x, layer.second_norm), layer.gate_up).chunk(2, -1)
-            x = x.addmm(functional.silu(gate) * up, layer.down.T)
-        return x
-
-    def _normed(self, x: Tensor, weight: Tensor) -> Tensor:
-        return functional.rms_norm(x, weight.shape, weight, self._config.rms_norm_eps)
-
-    def _prefill(self, tokens: Tensor, starts: Tensor) -> None:
-        """Cache these tokens for each row that starts with them."""
-        count, heads, shared = len(tokens), self._config.num_attention_heads, self._config.num_key_value_heads
-        slots = starts[:, None] + torch.arange(count, device=starts.device)
-
-        def attend(layer: _Layer, qkv: Tensor) -> Tensor:
-            turned, v = qkv.view(count, heads + 2 * shared, -1).transpose(0, 1).split([heads + shared, shared])
-            low, high = turned.chunk(2, -1)
-            turned = turned * self._cos[:count] + torch.cat([-high, low], -1) * self._sin[:count]
-            q, k = turned.to(v.dtype).contiguous().split([heads, shared])
-            layer.keys[:, slots], layer.values[:, slots] = k[:, None], v[:, None]
-            mixed = functional.scaled_dot_product_attention(
-                q[None], k[None], v[None].contiguous(), is_causal=True, enable_gqa=heads != shared
-            )
-            return mixed[0].transpose(0, 1).reshape(count, -1)
-
-        self._forward(tokens, attend)
 
     def _attend_to_cache(self, layer: _Layer, qkv: Tensor) -> Tensor:
         heads, (shared, slots, width) = self._config.num_attention_heads, layer.keys.shape

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from triton.errors import TritonError
 
 from kernelloop.compiler.decoder import DecoderVariant, LoopSchedule, Weights
@@ -30,6 +30,7 @@ from kernelloop.inference.generation.request import (
 from kernelloop.inference.generation.steps import Steps
 from kernelloop.inference.generation.tuning import SavedSchedule, climb
 from kernelloop.inference.generation.weights import check_weights, stack_weights
+from kernelloop.policy.decoding import ATTENTION
 from kernelloop.tasks.decoder import Config
 from kernelloop.tasks.decoder.reading import LAYER_TYPES, Inexpressible, describe
 
@@ -39,8 +40,6 @@ TIMED_STEPS = 64
 """Of each schedule that is tried."""
 DISAGREEMENT = 0.1
 """A schedule whose logits differ by this share is never chosen. Rounding alone moves them by a few percent."""
-ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Not cuDNN's, which plans anew for each length."""
 
 
 class LoopedModel:
