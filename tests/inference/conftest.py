@@ -20,7 +20,7 @@ def cpu_as_gpu(monkeypatch, tmp_path):
     state = SimpleNamespace(calls=0, searched=[], edit=lambda source: source, kernel_ms=-0.1)
     correct = Verdict(status="correct", engine="interpret")
 
-    def tune(tasks, judge, budget):
+    def tune(tasks, judge, budget, chores):
         for task in tasks:
             state.searched.append(task)
             yield task, SimpleNamespace(code=f"{state.edit(task.source)}\nModelNew = Model\n"), correct, "", 1

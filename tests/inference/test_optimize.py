@@ -4,9 +4,7 @@ import json
 import subprocess
 import sys
 import warnings
-from concurrent.futures import Future
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -23,7 +21,7 @@ from kernelloop.inference.optimizing import model as optimizing
 from kernelloop.inference.optimizing import planning
 from kernelloop.inference.optimizing.lowering import allows_tf32
 from kernelloop.inference.optimizing.options import OptimizeOptions
-from kernelloop.inference.optimizing.solutions import Solutions, _Overlapping
+from kernelloop.inference.optimizing.solutions import Solutions
 from kernelloop.inference.twin import FallbackWarning
 from kernelloop.sandbox.check.tolerance import tf32
 
@@ -254,13 +252,6 @@ def test_inductor_can_cache_a_graph_with_kernels_and_methods(cpu_as_gpu, monkeyp
     assert "kernelloop" in compiled[-1].code and ".copy_(" in compiled[-1].code
     for node in compiled[-1].graph.nodes:
         check_node_safe(node)
-
-
-def test_chores_are_done_only_while_verdicts_are_awaited():
-    verdict, done = Future(), []
-    chores = iter([lambda: 1 / 0, lambda: verdict.set_result("correct"), lambda: done.append(1)])
-    judge = _Overlapping(SimpleNamespace(submit=lambda *_: verdict), chores)
-    assert list(judge.judge_many([("task", "answer")])) == ["correct"] and not done and next(chores)
 
 
 def test_a_gates_activation_is_cut_with_the_op_that_inductor_fuses_it_with(cpu_as_gpu):

@@ -1,5 +1,8 @@
 """The loop of search, with proposers and a judge that need no process."""
 
+from concurrent.futures import Future
+from types import SimpleNamespace
+
 import pytest
 
 from kernelloop import Task, UserError, Verdict
@@ -119,3 +122,11 @@ def test_teachers_and_write_share_the_sampling_settings_and_the_back_ends():
     for kind in ModelSpec, Teacher:
         with pytest.raises(UserError, match="does not go with a server"):
             validate(kind, {"model": "m", "url": "http://localhost:1", "vllm": True}, "settings")
+
+
+def test_chores_are_done_only_while_verdicts_are_awaited():
+    awaited, correct, done = Future(), Verdict(status="correct", engine="replay"), []
+    chores = iter([lambda: 1 / 0, lambda: awaited.set_result(correct), lambda: done.append(1)])
+    archive = MemoryArchive(SimpleNamespace(submit=lambda *_: awaited), chores)
+    search([Climber()], archive, 1)
+    assert [verdict for _, verdict in archive.scored()] == [correct] and not done and next(chores)

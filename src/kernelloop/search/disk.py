@@ -19,7 +19,7 @@ from kernelloop.graph import Graph
 from kernelloop.policy import Completion, Messages
 from kernelloop.sandbox import Judge, Status, Verdict
 from kernelloop.sandbox.runtime.identity import code_digest
-from kernelloop.search.archive import MemoryArchive
+from kernelloop.search.archive import Chores, MemoryArchive
 from kernelloop.search.types import Candidate
 from kernelloop.tasks import Task
 
@@ -58,8 +58,10 @@ class DiskArchive(MemoryArchive):
     writer's, which cost nothing to write, are left where they are.
     """
 
-    def __init__(self, folder: str | Path, judge: Judge, graphs: Mapping[Task, Graph | None]) -> None:
-        super().__init__(judge)
+    def __init__(
+        self, folder: str | Path, judge: Judge, graphs: Mapping[Task, Graph | None], chores: Chores | None = None
+    ) -> None:
+        super().__init__(judge, chores)
         self._identity = _hash(json.dumps(judge_identity(judge), sort_keys=True))
         self._files = {
             task: gpu_folder(folder, judge) / f"{_hash(graph.model_dump_json() if graph else task.source)}.jsonl"

@@ -18,7 +18,7 @@ from kernelloop.graph import Graph
 from kernelloop.graph.canonical import PromptStyle, as_shown
 from kernelloop.sandbox import Judge, Verdict
 from kernelloop.sandbox.types import Policy
-from kernelloop.search.archive import MemoryArchive
+from kernelloop.search.archive import Chores, MemoryArchive
 from kernelloop.search.disk import DiskArchive, gpu_folder
 from kernelloop.search.loop import search
 from kernelloop.search.schedules import Proposal, fastest, proposals
@@ -147,11 +147,12 @@ def tune(
     folder: str | Path | None = None,
     *,
     style: PromptStyle = "source",
+    chores: Chores | None = None,
 ) -> Iterator[Tuned]:
     """For each task in order, the writer's fastest correct answer within `budget` verdicts.
 
     With a `folder`, every candidate is archived there, and the same call continues where a killed one stopped.
-    Answers hold nothing that a prompt of `style` hides.
+    Answers hold nothing that a prompt of `style` hides. `chores` are called while verdicts are awaited.
     """
     _check(budget)
     winners = Winners(gpu_folder(folder, judge) / "winners.jsonl" if folder else None)
@@ -165,7 +166,7 @@ def tune(
             traced = dict(zip(some, graphs_or_reasons(some, judge), strict=True))
             graphs = {task: graph for task, graph in traced.items() if isinstance(graph, Graph)}
             proposer = WriterProposer(graphs, judge, budget, winners=winners, style=style)
-            archive = DiskArchive(folder, judge, graphs) if folder else MemoryArchive(judge)
+            archive = DiskArchive(folder, judge, graphs, chores) if folder else MemoryArchive(judge, chores)
             search([proposer], archive, proposer.rounds)
             found = proposer.results(archive)
             yield from (found.get(task) or Tuned(task, declined=str(traced[task])) for task in some)

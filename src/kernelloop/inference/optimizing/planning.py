@@ -85,6 +85,7 @@ class Planner:
         with torch.autocast(device.type, enabled=False):
             parts = sorted(parts, key=lambda part: -len(part.copies) * (times[part].eager if times else part.traffic))
             fused = {part: functools.cache(functools.partial(self._fused, part)) for part in parts}
+            # Inductor may not run on a thread beside the writer, so it fills the waits for verdicts.
             # With a mode of its own, Inductor times kernels as it compiles, and would disturb the judge.
             chores = (fused[part] for part in parts if times and not times[part].compile and not self.inductor_settings)
             tasks = {key: task for part in parts for key, task in part.tasks.items()}

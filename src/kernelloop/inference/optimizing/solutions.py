@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -22,6 +22,7 @@ from kernelloop.sandbox import Judge, Settings, Status, Verdict
 from kernelloop.sandbox.runtime.disk_cache import default_folder
 from kernelloop.sandbox.runtime.identity import code_digest
 from kernelloop.search import tune
+from kernelloop.search.archive import Chores
 from kernelloop.search.writer import TASKS_AT_A_TIME, compiler_digest
 from kernelloop.tasks import MAX_SOURCE_BYTES, Task
 
@@ -80,22 +81,6 @@ class GraphTimes(Record):
 
 
 T = TypeVar("T", Times, GraphTimes)
-Chores = Iterator[Callable[[], object]]
-
-
-class _Overlapping(Judge):
-    """The same judge, whose caller does chores while it waits. Inductor may not run on a thread beside the writer."""
-
-    def __init__(self, judge: Judge, chores: Chores) -> None:
-        vars(self).update(vars(judge))
-        self._chores = chores
-
-    def judge_many(self, pairs: Iterable[tuple[Task, str]]) -> Iterator[Verdict]:
-        verdicts = [self.submit(*pair) for pair in pairs]
-        while not all(each.done() for each in verdicts) and (chore := next(self._chores, None)):
-            with contextlib.suppress(Exception):  # Whoever needs its result will meet the error again.
-                chore()
-        return (each.result() for each in verdicts)
 
 
 def unanswered(task: Task, reason: str) -> Solution:
@@ -152,18 +137,19 @@ class Solutions:
         return self.folder / "times" / f"{_hash(key, _hardware(device), _verifier())[:32]}.json"
 
     def _search(self, tasks: Mapping[str, Task], device: torch.device, chores: Chores) -> None:
-        judge, waiting = _Overlapping(self._judge(device), chores), iter(tasks.items())
+        judge, waiting = self._judge(device), iter(tasks.items())
         at_a_time = min(max(judge.settings.jobs or 0, FEWEST_AT_A_TIME), TASKS_AT_A_TIME)
         with Progress("Searching fragments", len(tasks)) as progress:
             while self._seconds > 0 and (some := dict(islice(waiting, at_a_time))):
                 start = time.monotonic()
-                for name, solution in zip(some, self._answers([*some.values()], judge), strict=True):
+                for name, solution in zip(some, self._answers([*some.values()], judge, chores), strict=True):
                     self._known[name] = solution if solution.verdict.status in PASSING else self._save(name, solution)
                     progress.advance()
                 self._seconds -= time.monotonic() - start
 
-    def _answers(self, tasks: list[Task], judge: Judge) -> Iterator[Solution]:
-        for task, best, verdict, declined, _ in tune(tasks, judge, self._options.verdicts if judge.gpu else 1):
+    def _answers(self, tasks: list[Task], judge: Judge, chores: Chores) -> Iterator[Solution]:
+        budget = self._options.verdicts if judge.gpu else 1
+        for task, best, verdict, declined, _ in tune(tasks, judge, budget, chores=chores):
             if best and verdict and verdict.correct:
                 yield Solution(task=task.source, answer=best.code, origin=WRITER, verdict=verdict)
                 continue
