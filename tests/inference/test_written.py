@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from kernelloop import Task, UserError, Verdict
 from kernelloop.compiler import Compiler
+from kernelloop.core.errors import JudgeOutage
 from kernelloop.graph.canonical import as_shown
 from kernelloop.inference import Budget, Unsolved, Written, write
 from kernelloop.inference.calls import CallArguments, as_module
@@ -23,6 +24,7 @@ from kernelloop.inference.standalone.purity import only_reads_weights
 from kernelloop.inference.standalone.runtime import load_source, settings_in
 from kernelloop.inference.twin import FallbackWarning
 from kernelloop.policy import Completion, format_reply
+from kernelloop.sandbox.types import Admission
 from kernelloop.search import tune
 
 pytestmark = pytest.mark.filterwarnings("error::kernelloop.inference.twin.FallbackWarning")
@@ -308,6 +310,38 @@ def test_a_graph_too_long_for_a_model_goes_to_it_in_fragments(judge):
     written = write(Task("stack", STACK), model=model, judge=judge, budget=Budget(samples=1))
     assert (written.origin, written.fragments, model.answered) == ("model", 3, 1)
     assert "in 3 fragments" in written.source and judge.judge(written.task, written.source).correct
+
+
+class Down(TooLong):
+    """Its server goes away once a prompt fits."""
+
+    def generate(self, prompts, sampling):
+        if not any("for " in asked["content"].split("```")[1] for asked, *_ in prompts.values()):
+            raise UserError("cannot reach the server")
+        return super().generate(prompts, sampling)
+
+
+def test_a_model_that_fails_on_a_fragment_does_not_make_the_task_unsolved(judge):
+    with pytest.raises(UserError, match=r"^cannot reach the server$"):
+        write(Task("stack", STACK), model=Down(judge), judge=judge, budget=Budget(samples=1))
+
+
+@pytest.mark.parametrize(("judge_failed", "error"), [(False, Unsolved), (True, JudgeOutage)])
+def test_no_model_is_asked_for_a_fragment_that_is_not_admitted(judge, monkeypatch, judge_failed, error):
+    def admit(task):
+        return Admission(name=task.name, admitted=task.name == "stack", reason="why", judge_failed=judge_failed)
+
+    monkeypatch.setattr(judge, "admit", admit)
+    with pytest.raises(error, match="linear_tanh_mul is not admitted as a task: why"):
+        write(Task("stack", STACK), model=Down(judge), judge=judge, budget=Budget(samples=1))
+
+
+@pytest.mark.parametrize(("status", "error"), [("wrong", Unsolved), ("judge_error", JudgeOutage)])
+def test_only_the_files_own_fault_in_its_last_check_makes_the_task_unsolved(judge, monkeypatch, status, error):
+    monkeypatch.setattr(judge, "judge_many", lambda pairs: [CORRECT for _ in pairs])
+    monkeypatch.setattr(judge, "judge", lambda *_: Verdict(status=status, engine="interpret", message="why"))
+    with pytest.raises(error, match=": why"):
+        write(Task("stack", STACK), proposers=["writer"], judge=judge)
 
 
 def test_an_answer_that_numbers_its_weights_gets_them_in_the_judges_order(judge):

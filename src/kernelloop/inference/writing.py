@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kernelloop.core.errors import UserError
+from kernelloop.core.errors import JudgeOutage, UserError
 from kernelloop.core.files import write_atomic
 from kernelloop.core.progress import printable, say
-from kernelloop.graph.fragments import OPERATORS_FOR_A_MODEL, cut
+from kernelloop.graph.fragments import OPERATORS_FOR_A_MODEL, Fragment, cut
 from kernelloop.inference.solving import WRITER, Authors, Budget, Model, Search, Unsolved, origin_of
-from kernelloop.sandbox import Judge, Settings, Verdict
+from kernelloop.sandbox import Judge, Settings, Status, Verdict
 from kernelloop.sandbox.runtime.judgement import INTERPRETED_ELEMENTS
 from kernelloop.tasks import Task
 
@@ -154,7 +154,6 @@ def _in_fragments(
     """Each distinct fragment as a task of its own, and then the whole again. None if the task is one fragment."""
     from kernelloop.inference.standalone.file import binding, coverage_of, standalone_file
     from kernelloop.inference.standalone.piecewise import FragmentAnswer, joined
-    from kernelloop.tasks.printing import print_task
 
     (graph,) = judge.graph_many([task]) if authors.models else [None]
     if graph is None or graph.data_dependent or len(fragments := cut(graph, OPERATORS_FOR_A_MODEL)) < 2:
@@ -162,23 +161,48 @@ def _in_fragments(
     if len(distinct := {fragment.digest: fragment for fragment in fragments}) > MAX_FRAGMENTS:
         raise Unsolved(f"it has {len(distinct):,} distinct ones, and the limit is {MAX_FRAGMENTS}")
     say(f"Trying {task.name} in {len(fragments)} fragments, of which {len(distinct)} are distinct")
+    # All are admitted first, since one that the judge refuses would make the search for the others futile.
+    tasks = {digest: _fragment_task(fragment, judge) for digest, fragment in distinct.items()}
     answers, origins = {}, list[str]()
-    try:
-        for digest, fragment in distinct.items():
-            printed = print_task(fragment.graph, {})
-            search = Search(Task(fragment.name, printed.source), strict, budget, deadline)
-            search.ask(authors, judge)
+    for digest, (part, paths) in tasks.items():
+        search = Search(part, strict, budget, deadline)
+        search.ask(authors, judge)
+        try:
             best, _ = search.answers()[0]
-            options = binding(best.code, bool(best.reply), judge.trace(best.task).weights)
-            answers[digest] = FragmentAnswer(best.code, printed.paths, options)
-            origins.append(origin_of(best))
+        except Unsolved as error:
+            raise Unsolved(f"{part.name} has no answer: {error}") from None
+        options = binding(best.code, bool(best.reply), judge.trace(part).weights)
+        answers[digest] = FragmentAnswer(best.code, paths, options)
+        origins.append(origin_of(best))
+    try:
         kernels = joined(graph, fragments, answers)
     except UserError as error:
-        raise Unsolved(f"{fragment.name} has no answer: {error}") from None
+        raise Unsolved(f"each passed, but they cannot be joined: {error}") from None
     verdict = strict.judge(task, standalone_file("", kernels, coverage_of(task, judge, None)))
     if not verdict.correct:
-        raise Unsolved(f"each passed, but the whole is {verdict.status}: {verdict.message[:300]}")
+        raise _failure(f"each passed, but the whole is {verdict.status}", verdict)
     return _Found(kernels, verdict, " + ".join(dict.fromkeys(origins)), len(fragments))
+
+
+def _fragment_task(fragment: Fragment, judge: Judge) -> tuple[Task, Mapping[str, str]]:
+    """The fragment as a task that the judge admits, and where that keeps each of its weights."""
+    from kernelloop.tasks.printing import print_task
+
+    try:
+        printed = print_task(fragment.graph, {})
+    except UserError as error:
+        raise Unsolved(f"{fragment.name} cannot be a task: {error}") from None
+    if not (admission := judge.admit(task := Task(fragment.name, printed.source))).admitted:
+        kind = JudgeOutage if admission.judge_failed else Unsolved
+        raise kind(f"{fragment.name} is not admitted as a task: {admission.reason}")
+    return task, printed.paths
+
+
+def _failure(what: str, verdict: Verdict) -> UserError:
+    """A failure of the judge does not show that the task is unsolved."""
+    if verdict.status is Status.JUDGE_ERROR:
+        return JudgeOutage(f"the judge failed in the last check: {verdict.message[:300]}")
+    return Unsolved(f"{what}: {verdict.message[:300]}")
 
 
 def _confirmed(task: Task, candidates: Sequence[_Found], judge: Judge, captured: "Captured | None") -> Written:
@@ -195,7 +219,7 @@ def _confirmed(task: Task, candidates: Sequence[_Found], judge: Judge, captured:
                 source = standalone_file(_header(task, found, verdict, judge), found.kernels, coverage)
                 return Written(task, source, verdict, on_gpu, found.origin, found.fragments, captured)
             say(f"An answer that passed is {again.status} in its file's last check: {again.message[:300]}")
-    raise Unsolved(f"the best {len(candidates)} answers passed in the search, but not {how}: {again.message[:300]}")
+    raise _failure(f"the best {len(candidates)} answers passed in the search, but not {how}", again)
 
 
 def _header(task: Task, found: _Found, verdict: Verdict, judge: Judge) -> str:
