@@ -106,7 +106,7 @@ def test_a_report_counts_mended_failures_and_compares_each_model_with_the_first(
     assert mended == [{"failed": 1, "mended": 1}, {"failed": 0, "mended": 0}]
     ratios = {(gain["model"], gain["over"]): gain["speedup"] for gain in report["gains"]}
     assert ratios == pytest.approx({("sft", "writer"): 0.5, ("grpo", "sft"): 4, ("grpo", "writer"): 2})
-    assert "  grpo over writer: 2.000x on the 1 tasks that both solve" in summary_lines(report)
+    assert "  grpo over writer: 2.000x on the 1 task that both solve" in summary_lines(report)
 
 
 LAYER = """\
@@ -133,6 +133,7 @@ def get_init_inputs():
 def test_an_answer_to_a_graph_gets_the_seeded_weights_under_kernelbenchs_protocol(judge, tmp_path):
     task = Task("layer", LAYER)
     right = compiler_for(task, judge.graph(task), "library", "graph").answer()
+    right = right.replace("super()", "super(ModelNew, self)")  # As KernelBench's examples spell it.
     answers = {"right": right, "wrong": right.replace("tl.maximum", "tl.minimum")}
     models = {name: Learner(answer, prompt_style="graph") for name, answer in answers.items()}
     with Judge(Settings(device="cpu", protocol="kernelbench")) as theirs:

@@ -80,9 +80,8 @@ def evaluate(
             else _generated(replies, name, source, prompts[styles[name]], sampling, judge)
             for name, source in sources.items()
         }
-        for task, graph in zip(tasks, judge.graph_many(tasks), strict=True) if seeded else ():
-            for draft in (draft for name in seeded for draft in drafts[name][task.name] if "answer" in draft):
-                draft["answer"] = with_seeded_weights(draft["answer"], task, graph)
+        for name in seeded:
+            _seed_weights(tasks, drafts[name], judge)
         # Task by task, so that the judge prepares each reference once for all models.
         waiting = [(task, d) for task in tasks for name in drafts for d in drafts[name][task.name] if "answer" in d]
         judged = judge_once(verdicts, judge, [(task, draft["answer"]) for task, draft in waiting])
@@ -111,6 +110,13 @@ def evaluate(
     if not generators:
         return Evaluation(suite, list(tasks), samples, judge.settings, judge.gpu, None)
     return Evaluation(suite, list(tasks), samples, judge.settings, judge.gpu, sampling, turns, seeded)
+
+
+def _seed_weights(tasks: Sequence[Task], drafts: Mapping[str, list[Draft]], judge: Judge) -> None:
+    for task, graph in zip(tasks, judge.graph_many(tasks), strict=True):
+        for draft in drafts[task.name]:
+            if "answer" in draft:
+                draft["answer"] = with_seeded_weights(draft["answer"], task, graph)
 
 
 def _conversations(tasks: Sequence[Task], drafts: Mapping[str, Mapping[str, list[Draft]]]) -> dict[Conversation, Draft]:

@@ -14,16 +14,19 @@ _ENDING = """
 # Added by kernelloop, and not the model's text: the weights that the reference draws from the same seed.
 _task = {{"__name__": "task"}}
 exec({source!r}, _task)
+_own_init = ModelNew.__init__
 
 
-class ModelNew(ModelNew):
-    def __init__(self, *args, **kwargs):
-        from operator import attrgetter
+def _seeded_init(self, *args, **kwargs):
+    from operator import attrgetter
 
-        reference = _task["Model"](*args, **kwargs)
-        super().__init__(*args, **kwargs)
-        for name, path in {paths!r}.items():
-            getattr(self, name).data.copy_(attrgetter(path)(reference).data)
+    reference = _task["Model"](*args, **kwargs)
+    _own_init(self, *args, **kwargs)
+    for name, path in {paths!r}.items():
+        getattr(self, name).data.copy_(attrgetter(path)(reference).data)
+
+
+ModelNew.__init__ = _seeded_init
 """
 
 

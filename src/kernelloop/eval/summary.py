@@ -38,12 +38,16 @@ def _suite(suite: Mapping[str, Any]) -> Iterator[str]:
     for gain in suite.get("gains", ()):
         if gain["speedup"]:
             interval = " ({:.3f} to {:.3f})".format(*gain["speedup_interval"]) if gain["speedup_interval"] else ""
-            both = f"on the {gain['timed_tasks']:,} tasks that both solve"
+            both = f"on the {_tasks(gain['timed_tasks'])} that both solve"
             yield f"  {gain['model']} over {gain['over']}: {gain['speedup']:.3f}x{interval} {both}"
 
 
+def _tasks(count: int) -> str:
+    return "1 task" if count == 1 else f"{count:,} tasks"
+
+
 def _figures(score: Mapping[str, Any]) -> str:
-    parts = [f"{score['correct']:.1%} correct on {score['tasks']:,} {'task' if score['tasks'] == 1 else 'tasks'}"]
+    parts = [f"{score['correct']:.1%} correct on {_tasks(score['tasks'])}"]
     if (k := max(score["pass_at"], key=int)) != "1":
         parts.append(f"pass@{k} {score['pass_at'][k]:.1%}")
     if score["fast"] is not None:
