@@ -110,6 +110,15 @@ def test_an_evaluation_gives_every_turn_and_only_faster_ready_answers(module, ke
     assert (fixed.author, fixed.reasoning, fixed.history, mistake.code) == ("sft", "Hm.", told, kernel("x * 3"))
 
 
+def test_what_evaluation_added_to_an_answer_is_not_taken_for_the_models_text(module, kernel, tmp_path):
+    write_run_tasks(tmp_path, [Task("a", module("return x * 2"))])
+    code = kernel("x * 2")
+    reply = {"text": format_reply("Hm.", code), "finish": "stop", "prompt_tokens": 1, "tokens": 1}
+    row = {"model": "m", "reply": reply, "answer": f"{code}\n# Added by kernelloop\n"}
+    write(tmp_path / "samples.jsonl", [rollout("a", code) | row])
+    assert [attempt.code for attempt in read(tmp_path)[0].attempts] == [code]
+
+
 def test_a_run_without_its_tasks_or_answers_says_what_to_do(stored, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/rollouts").symlink_to(stored / "finished/grpo/rollouts")

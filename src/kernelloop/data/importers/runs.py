@@ -193,9 +193,11 @@ def _evaluated(folder: Path, rejects: Rejects) -> Iterator[tuple[str, RunAnswer]
         style, author = style_of_prompt(row.prompt or []), Path(row.model).name or row.model
         ready: Origin = "rule-generated" if (row.file or "").startswith("rule-generated") else "imported"
         for turn in row.turns or [row]:
-            reasoning = split_reply(turn.reply.text, thinking=turn.reply.thinking).reasoning if turn.reply else ""
-            origin = "model-written" if turn.reply else ready
-            yield row.task, RunAnswer(author, reasoning, turn.answer or "", turn.history, turn.verdict, style, origin)
+            reasoning, code, origin = "", turn.answer or "", ready
+            if turn.reply:  # Under KernelBench's protocol, `answer` may have an ending that the model did not write.
+                reasoning, code = split_reply(turn.reply.text, thinking=turn.reply.thinking)
+                origin = "model-written"
+            yield row.task, RunAnswer(author, reasoning, code, turn.history, turn.verdict, style, origin)
 
 
 def _tasks(folder: Path, suite: str | None, rejects: Rejects) -> dict[str, TaskText]:
