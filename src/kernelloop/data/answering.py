@@ -35,9 +35,8 @@ def generate(config: CurateConfig, judge: Judge | None, folder: Folder) -> None:
             waiting = [task for task in tasks.values() if task.split == "train" and task.name not in answered]
             if config.writer == "search":
                 assert judge
-                _search(
-                    config, [task for task in waiting if not decoding.is_decoders(task.program)], done, journal, judge
-                )
+                searched = [task for task in waiting if not decoding.is_decoders(task.program)]
+                _search(config, searched, done, journal, judge)
                 waiting = [task for task in waiting if decoding.is_decoders(task.program)]
             _write(config, waiting, done, journal)
         else:

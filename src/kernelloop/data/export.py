@@ -33,7 +33,8 @@ def export(config: CurateConfig, folder: Folder) -> None:
     pairs += repairs
     aside = _validation_tasks({pair.task_id for pair in pairs}, config)
     test = [row for row in tasks.values() if row.split == "test" and row.name in sound]
-    candidates = [row for row in tasks.values() if _for_rl(row, config) and row.name in sound - aside]
+    usable = sound - aside
+    candidates = [row for row in tasks.values() if _for_rl(row, config) and row.name in usable]
     rl = [row for row in candidates if ratings.get(row.name, Rating()).suits(config)]
 
     funnel: dict[str, Any] = _funnel(config, folder, tasks, sound, outcomes, pairs) | {
@@ -45,10 +46,8 @@ def export(config: CurateConfig, folder: Folder) -> None:
         "test_tasks": len(test),
     }
     write_atomic(folder / "funnel.json", json.dumps(funnel, indent=2) + "\n")
-    if funnel["judge_failed"]:
-        say(
-            f"warning: the judge failed on {funnel['judge_failed']:,} tasks or answers; run again to try them once more"
-        )
+    if failed := funnel["judge_failed"]:
+        say(f"warning: the judge failed on {failed:,} tasks or answers; run again to try them once more")
     if len(rl) < len(candidates):
         unrated = sum(row.name not in ratings for row in candidates)
         say(
@@ -75,7 +74,7 @@ def export(config: CurateConfig, folder: Folder) -> None:
     for name, rows in tables.items():
         write_table(folder / name, rows)
         (packed := (folder / name).with_suffix(".parquet")).unlink(missing_ok=True)
-        if rows.args[0]:
+        if (folder / name).stat().st_size:
             files[name.partition(".")[0]] = packed.name if config.format == "parquet" else name
             if config.format == "parquet":
                 write_table(packed, rows)

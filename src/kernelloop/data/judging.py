@@ -122,7 +122,7 @@ class JudgingQueue:
 
     def _may_better(self, row: Judged) -> bool:
         if row.status is Status.UNSUPPORTED:
-            return self._judge.settings.engine == "live" != row.engine
+            return self._judge.settings.engine == "live" and row.engine != "live"
         wants_a_gpu = row.status in self._wants_a_gpu and not row.gpu
         return row.status is Status.JUDGE_ERROR or (wants_a_gpu and bool(self._judge.gpu))
 

@@ -58,7 +58,8 @@ def gather_tasks(config: CurateConfig, judge: Judge, folder: Folder) -> None:
             for asked, found in zip(todo, track(examined, "Tracing", total, max(0, total - len(todo))), strict=True):
                 if isinstance(found, JudgeOutage):
                     found = _drop(asked, "judge failed", str(found))
-                if isinstance(row := found if isinstance(found, Dropped) else screen.place(*found), Dropped):
+                row = found if isinstance(found, Dropped) else screen.place(*found)
+                if isinstance(row, Dropped):
                     drop.append(row.model_dump())
                     dropped.append(row)
                     continue

@@ -51,14 +51,14 @@ class FolderArchive(JudgingQueue):
 
     def __init__(self, config: CurateConfig, teacher: Teacher, judge: Judge, folder: Folder, samples: Journal) -> None:
         super().__init__(config, judge, folder)
-        self._samples, shared_gpu = samples, _shares_the_gpu(teacher, judge)
+        self._samples, self._shared_gpu = samples, _shares_the_gpu(teacher, judge)
         self._licence = f"; teacher: {teacher.licence}" if teacher.licence else ""
         costs = {row.key: row.cost for row in folder.rows(records.SAMPLES, SampleRow)}
         self.keys, self.spent = set(costs), sum(costs.values())
-        self._shared_gpu, self.overlap = shared_gpu, not shared_gpu if teacher.overlap is None else teacher.overlap
-        if shared_gpu and self.overlap:
+        self.overlap = not self._shared_gpu if teacher.overlap is None else teacher.overlap
+        if self._shared_gpu and self.overlap:
             say("warning: the teacher may share the judge's GPU, which spoils the times; such verdicts say shared_gpu")
-        elif shared_gpu:
+        elif self._shared_gpu:
             say("The teacher may share the judge's GPU, so they take turns; teacher.overlap=true if it has its own")
 
     def add(self, candidates: Sequence[Candidate]) -> None:

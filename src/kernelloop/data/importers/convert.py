@@ -58,10 +58,8 @@ def _mock_layer(in_features=None, out_features=None, *_, **options):
 
 def convert(task: str, entry: str | None, answers: Sequence[str] = ()) -> tuple[str, list[str]]:
     """The task whose class is `entry`, and its answers. What cannot be converted stays, for the judge to refuse."""
-    task, answers = (
-        _without_harness(_unix(task)),
-        [_without_harness(_from_inductor(_unix(answer))) for answer in answers],
-    )
+    task = _without_harness(_unix(task))
+    answers = [_without_harness(_from_inductor(_unix(answer))) for answer in answers]
     if (tree := _parse(task)) is None:
         return task, answers
     classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
@@ -122,10 +120,9 @@ def _function(parent: ast.Module | ast.ClassDef, name: str) -> ast.FunctionDef |
 def _plain_arguments(task: str, tree: ast.Module, model: ast.ClassDef) -> tuple[str, str]:
     """KernelBook's `get_init_inputs` returns `[args, kwargs]`. Also gives a constructor to put in front, if needed."""
     if (function := _function(tree, "get_init_inputs")) is None:
-        return (
-            task if "get_init_inputs" in task else f"{task.rstrip()}\n\n\ndef get_init_inputs():\n    return []\n",
-            "",
-        )
+        if "get_init_inputs" not in task:
+            task = f"{task.rstrip()}\n\n\ndef get_init_inputs():\n    return []\n"
+        return task, ""
     match function.body[-1]:
         case ast.Return(
             ast.List([ast.List(given) | ast.Tuple(given), ast.Dict(keys, values)])
