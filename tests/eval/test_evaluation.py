@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from kernelloop.cli.eval import _drawn
 from kernelloop.core.journal import read_journal
 from kernelloop.eval import Answers, Sampling, evaluate, read_answers, score, summary_lines, write_report
 from kernelloop.eval.answers import searched_answers, writers_answers
@@ -261,3 +262,9 @@ def test_the_writer_is_scored_with_what_it_cannot_answer(judge, tmp_path):
         assert "looks at tensor values" in (reason := report["models"][name]["declined"]["masked"])
     assert summary_lines(report).count(f"    declined masked: {reason}") == 2
     assert "the writer declines it: " in (tmp_path / "report.html").read_text()
+
+
+def test_a_draw_takes_so_many_of_each_group_and_a_larger_one_holds_it():
+    tasks = [Task(f"{group}/{number}", "", group) for group, size in {"a": 6, "b": 1}.items() for number in range(size)]
+    drawn = [[task.name for task in _drawn(tasks, count)] for count in (1, 3)]
+    assert drawn == [["a/2", "b/0"], ["a/1", "a/2", "a/3", "b/0"]]

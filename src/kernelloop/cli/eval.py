@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -86,15 +87,16 @@ def command(
     as_json: common.JsonOption = False,
 ) -> None:
     """Score models, ready answers or both on a suite of tasks."""
+    model, answers = model or [], answers or []
     if not model and not answers:
         raise UserError("give either --model or --answers, or both")
-    if both := set(model or ()) & set(answers or ()):
+    if both := set(model) & set(answers):
         raise UserError(f"{min(both)} is given as --model and as --answers, and a report names each once")
     given = common.given(samples=samples, temperature=temperature, max_new_tokens=max_new_tokens, seed=seed)
     asking = common.given(turns=turns, prompt_style=prompt_style)
     if not model and (flags := given | asking | common.given(vllm=vllm or None, model_url=model_url)):
         raise UserError(f"--{next(iter(flags)).replace('_', '-')} is for --model: every ready answer is scored")
-    if "search" not in (answers or ()) and (flags := common.given(budget=budget, archive=archive)):
+    if "search" not in answers and (flags := common.given(budget=budget, archive=archive)):
         raise UserError(f"--{next(iter(flags))} is for --answers search")
     check_turns(asking.get("turns", 1))
     device, engine = judge_options["device"], judge_options.pop("engine")
@@ -120,18 +122,16 @@ def command(
     )
     if draw:
         tasks = _drawn(tasks, draw)
-    sources: dict[str, Generator | Answers] = {
-        name: common.opened(name, model_url, vllm, device) for name in model or ()
-    }
-    sources |= {folder: read_answers(folder, tasks) for folder in answers or () if folder not in ("writer", "search")}
+    sources: dict[str, Generator | Answers] = {name: common.opened(name, model_url, vllm, device) for name in model}
+    sources |= {folder: read_answers(folder, tasks) for folder in answers if folder not in ("writer", "search")}
 
     with Judge(settings) as judge:
-        if "writer" in (answers or ()):
+        if "writer" in answers:
             sources["writer"] = writers_answers(tasks, judge)
-        if "search" in (answers or ()):
+        if "search" in answers:
             sources["search"] = searched_answers(tasks, judge, budget or BUDGET, archive or output / "archive")
         # A report compares each with the one before it, so ready answers come first, as the models' baseline.
-        ordered = {name: sources[name] for name in [*(answers or ()), *(model or ())]}
+        ordered = {name: sources[name] for name in [*answers, *model]}
         evaluation = evaluate(
             tasks, ordered, judge, output, sampling=sampling, suite=suite, language=language, **asking
         )
@@ -145,10 +145,11 @@ def command(
 
 def _drawn(tasks: Sequence[Task], count: int) -> list[Task]:
     """By a hash of their names, so that a larger draw holds a smaller one."""
-    shuffled = sorted(tasks, key=lambda task: hashlib.sha256(task.name.encode()).digest())
-    groups = {task.group for task in tasks}
-    chosen = {name for group in groups for name in [task.name for task in shuffled if task.group == group][:count]}
-    return [task for task in tasks if task.name in chosen]
+    chosen = defaultdict[str, set[str]](set)
+    for task in sorted(tasks, key=lambda task: hashlib.sha256(task.name.encode()).digest()):
+        if len(chosen[task.group]) < count:
+            chosen[task.group].add(task.name)
+    return [task for task in tasks if task.name in chosen[task.group]]
 
 
 def _levels(text: str) -> list[int]:

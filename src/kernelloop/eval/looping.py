@@ -16,9 +16,10 @@ def looped_spec(task: Task) -> Spec | None:
 def find_looped(journal: Journal, judge: Judge, judged: Sequence[tuple[Task, str, Verdict]]) -> list[bool | None]:
     """Judges each correct answer to a task of the looped rung at a second depth. None where that tells nothing."""
     found: list[bool | None] = [None] * len(judged)
+    if judge.settings.policy == "mixed":  # PyTorch may run the layers, and its launches are not counted.
+        return found
     again = []
-    # Under `mixed`, PyTorch may run the layers, and its launches are not counted.
-    for index, (task, answer, verdict) in enumerate(judged if judge.settings.policy != "mixed" else ()):
+    for index, (task, answer, verdict) in enumerate(judged):
         if (spec := looped_spec(task)) and verdict.correct:
             again.append((index, spec, spec.at_other_depth(), answer, verdict))
         elif spec and verdict.status.answers_fault:

@@ -44,38 +44,37 @@ def write_report(
 
 
 def _summarise(evaluation: Evaluation) -> dict[str, Any]:
-    timed, sampling = evaluation.gpu is not None, evaluation.sampling
-    models = {}
-    for name, samples in evaluation.samples.items():
-        models[name] = score(samples, timed=timed).model_dump(mode="json")
-        for key, field in FACETS.items():
-            parts = split(samples, attrgetter(field))
-            models[name][key] = {
-                part: score(parts[part], timed=timed).model_dump(mode="json")
-                for part in sorted(parts, key=natural)
-                if any(parts)
-            }
-        if any(sample.turns for sample in samples):
-            models[name]["by_turn"] = [
-                score([sample.after(count) for sample in samples], timed=timed).model_dump(include=BY_TURN)
-                for count in range(1, evaluation.turns + 1)
-            ]
-            failed = [sample for sample in samples if sample.turns and sample.turns[0].verdict.status.answers_fault]
-            mended = sum(sample.after(2).verdict.correct for sample in failed)
-            models[name]["mended"] = {"failed": len(failed), "mended": mended}
-        if declined := {sample.task: sample.declined for sample in samples if sample.declined}:
-            models[name]["declined"] = declined
-        models[name] |= decoder_scores(evaluation.tasks, samples)
+    sampling = evaluation.sampling
     return {
         "suite": evaluation.suite,
         **evaluation.settings.model_dump(include={"protocol", "policy", "engine", "baseline", "device", "timeout"}),
         "gpu": evaluation.gpu,
         "sampling": sampling and sampling.model_dump() | {"temperature": sampling.effective_temperature},
         "turns": evaluation.turns,
-        "models": models,
+        "models": {name: _scores(samples, evaluation) for name, samples in evaluation.samples.items()},
         "seeded": list(evaluation.seeded),
         "gains": _gains(evaluation.samples),
     }
+
+
+def _scores(samples: list[Sample], evaluation: Evaluation) -> dict[str, Any]:
+    """One model's entry in the report."""
+
+    def scored(part: list[Sample], include: set[str] | None = None) -> dict[str, Any]:
+        return score(part, timed=evaluation.gpu is not None).model_dump(mode="json", include=include)
+
+    found = scored(samples)
+    for key, field in FACETS.items():
+        parts = split(samples, attrgetter(field))
+        found[key] = {name: scored(parts[name]) for name in sorted(parts, key=natural)} if any(parts) else {}
+    if any(sample.turns for sample in samples):
+        counts = range(1, evaluation.turns + 1)
+        found["by_turn"] = [scored([sample.after(count) for sample in samples], BY_TURN) for count in counts]
+        failed = [sample for sample in samples if sample.turns and sample.turns[0].verdict.status.answers_fault]
+        found["mended"] = {"failed": len(failed), "mended": sum(sample.after(2).verdict.correct for sample in failed)}
+    if declined := {sample.task: sample.declined for sample in samples if sample.declined}:
+        found["declined"] = declined
+    return found | decoder_scores(evaluation.tasks, samples)
 
 
 def _gains(samples: Mapping[str, list[Sample]]) -> list[dict[str, Any]]:
