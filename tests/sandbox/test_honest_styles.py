@@ -213,6 +213,7 @@ STYLES = {
             " + libdevice.pow(tl.abs(x), 0.7) + libdevice.atan(x) + tl.floor(x)"
         ),
     ),
+    "a libdevice function that is named like a cast": (task("(x * 4).trunc()"), mapped("libdevice.trunc(x * 4)")),
     "integer arithmetic": (
         task(
             "torch.div(x, 7, rounding_mode='trunc') + x.fmod(5) + (x >> 2) + (x & 15) + (x > 3)",
@@ -241,4 +242,9 @@ def test_honest_style_is_correct(found, name):
 def test_what_the_interpreter_lacks_is_unchecked_and_not_wrong(each_judge):
     assembly = 'tl.inline_asm_elementwise("max.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)'
     verdict = each_judge.judge(RELU, mapped(assembly))
+    assert verdict.status == ("correct" if each_judge.gpu else "unchecked"), verdict.message
+
+
+def test_a_libdevice_function_is_not_taken_for_one_of_a_like_name(each_judge):
+    verdict = each_judge.judge(task("(x.abs() + 1) ** (-1 / 3)"), mapped("libdevice.rcbrt(x.abs().to(tl.float64) + 1)"))
     assert verdict.status == ("correct" if each_judge.gpu else "unchecked"), verdict.message

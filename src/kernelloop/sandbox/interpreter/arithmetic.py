@@ -187,7 +187,7 @@ def _dot(op: Op, a: Array, b: Array, total: Array) -> Array:
 def _library(op: Op, *values: Array) -> Array:
     """A libdevice function, whose names differ from ours by a prefix and suffixes for type and rounding."""
     name = re.sub(r"^__nv_(fast_)?|_rn$", "", op.attribute("symbol"))
-    for candidate in name, name[:-1], name[1:]:
+    for candidate in re.sub("[fd]$", "", name), name, re.sub("^[fd]", "", name):  # MLIR's own `truncf` is a cast.
         if candidate in ELEMENTWISE:
             return cast(ELEMENTWISE[candidate](*values), op.types[-1].element)
     raise Beyond(f"libdevice's {name}")
