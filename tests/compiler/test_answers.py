@@ -157,6 +157,11 @@ def test_whole_numbers_keep_the_digits_that_float32_lacks(judge):
     assert_correct(judge, source, compiled(judge, source).answer())
 
 
+def test_a_bilinear_layer_keeps_to_float32(judge):
+    source = task("self.f(x, y)", (2, 7, 5), (2, 7, 6), f="nn.Bilinear(5, 6, 9)")
+    assert_correct(judge, source, compiled(judge, source).answer())
+
+
 def test_an_index_out_of_range_touches_no_memory(judge):
     reference = task("torch.where((y < 5)[:, None], x[y.clamp(max=4)], -7.0)", (5, 3), "torch.randint(0, 9, (30,))")
     unguarded = task("h = x[y]; torch.where(h.isnan(), -7.0, h)", (5, 3), "torch.randint(0, 5, (30,))")
@@ -292,6 +297,9 @@ def test_layers_may_be_defined_in_any_order_and_parameters_have_any_name(judge):
         ("x[x > 0].sum()", "looks at tensor values"),
         ("F.dropout(x, training=True)", "dropout in training"),
         ("x.double().sum().float()", "float64"),
+        ("x.sum().unfold(0, 1, 1)", "no axes"),
+        ("x.sum().gather(0, x.argmax() * 0)", "no axes"),
+        ("x.sum().scatter(0, x.argmax() * 0, 2.5) + x", "no axes"),
     ],
 )
 def test_what_it_declines_it_explains(judge, forward, reason):

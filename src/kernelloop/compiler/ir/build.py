@@ -156,6 +156,8 @@ def concat(parts: Sequence[Tensor], dim: int) -> Tensor:
 
 
 def gather(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    if not x.rank:
+        raise NoRule("no rule for reading at an index of a tensor with no axes")
     shape = broadcast_shape(index.shape for index in indices)
     return Tensor(ops.Gather(), (x, *(with_rank(convert(i, "int64"), len(shape)) for i in indices)), shape, x.dtype)
 

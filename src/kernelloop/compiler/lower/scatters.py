@@ -16,7 +16,7 @@ rule("index_add")(lambda x, dim, index, source, alpha: _rows(x, dim, index, buil
 
 @rule("scatter.value")
 def _scatter_value(x: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
-    if index.shape == build.resized(x.shape, dim, 1):
+    if x.rank and index.shape == build.resized(x.shape, dim, 1):
         return build.where(build.apply("eq", iota(x.shape, dim), index), convert(value, x.dtype), x)
     return _scatter_along(x, dim, index, build.expand(convert(value, x.dtype), index.shape), False)
 

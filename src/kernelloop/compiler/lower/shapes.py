@@ -77,6 +77,7 @@ def _flip(x: Tensor, dims: Ints) -> Tensor:
 
 @rule("unfold")
 def _unfold(x: Tensor, dimension: int, size: int, step: int, out: TensorSpec) -> Tensor:
+    require(x.rank, "windows over a tensor with no axes")
     dimension %= x.rank
     windows = build.windows(build.transpose(x, dimension, -1), (out.shape[dimension],), (size,), (step,), (0,), (1,), 0)
     return build.transpose(windows, dimension, -2)
