@@ -13,6 +13,7 @@ from kernelloop import Task, UserError
 from kernelloop.core.journal import read_journal
 from kernelloop.data import CurateConfig, curate
 from kernelloop.data.folder import curated_rows
+from kernelloop.data.records import LOCK
 from kernelloop.data.stream import PairStream
 from kernelloop.data.synthesis import SynthesisConfig, fresh_pairs
 from kernelloop.graph.hashing import keys_of
@@ -195,6 +196,7 @@ def test_every_stage_stops_and_continues_in_the_models_style(judge, tmp_path, mo
         tasks.append({row["task_id"] for row in judged})
     assert not tasks[0] & tasks[1]
 
+    (folder / "rounds/2/data" / LOCK).unlink()  # As a pack does.
     stages = {stage.name: stage for stage in inspect_run(folder).stages}
     rounds = [f"rounds/{number}/{part}" for number in (1, 2) for part in ("data", "sft")]
     assert list(stages) == ["data", "pretrain", "sft", *rounds, "grpo", "eval"]

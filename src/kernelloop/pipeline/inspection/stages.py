@@ -21,8 +21,8 @@ from kernelloop.training import output
 from kernelloop.training.ownership import starts
 
 REPORT = "report.json"
-CURATION = ("curate.yaml", LOCK)
-"""A round's curation has only the second."""
+CURATION = ("curate.yaml", LOCK, JUDGED)
+"""A round's curation lacks the first, and after a pack the second too."""
 EVALUATION = ("replies.jsonl", "verdicts.jsonl")
 DEPTH = 3
 ORDER = ("data", *output.STREAM_STAGES, ".", "sft", "rounds", "grpo", "eval")
