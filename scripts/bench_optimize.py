@@ -15,7 +15,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,7 @@ def llama_config(width: int, inner: int, heads: int, groups: int, layers: int = 
     return transformers.LlamaConfig(hidden_size=width, intermediate_size=inner, vocab_size=vocabulary, **sizes)
 
 
-def modules() -> Iterator[tuple[str, Case]]:
+def modules() -> dict[str, Case]:
     import peft
 
     def first_layer(family: str, **settings: Any) -> Any:
@@ -77,7 +77,7 @@ def modules() -> Iterator[tuple[str, Case]]:
     lora = peft.LoraConfig(r=8, target_modules=["0"], init_lora_weights=False)
     heads = (torch.randn(2, 4, TOKENS, 16), torch.randn(2, 2, TOKENS, 16))
     vit_layer = next(each for each in vit.modules() if type(each).__name__ == "ViTLayer")
-    yield from {
+    return {
         "llama-norm": (llama.LlamaRMSNorm(WIDTH).bfloat16(), (x.bfloat16(),), {}),
         "llama-mlp": (decoder.layers[0].mlp, (x,), {}),
         "llama-rope": (llama.apply_rotary_pos_emb, (*heads, *context["position_embeddings"]), {}),
@@ -108,12 +108,14 @@ def modules() -> Iterator[tuple[str, Case]]:
         "kl-divergence": (nn.KLDivLoss(reduction="batchmean"), (x.log_softmax(-1), (x * 2).softmax(-1)), {}),
         "lstm-cell": (nn.LSTMCell(WIDTH, 32), (x[0], (torch.randn(TOKENS, 32), torch.randn(TOKENS, 32))), {}),
         "cosine-similarity": (nn.CosineSimilarity(-1), (x, x + torch.randn_like(x)), {}),
-    }.items()
+    }
 
 
 def bench_modules(run: LimitedRun, names: list[str], budget: Budget, model: str | None) -> None:
     torch.manual_seed(0)
-    cases = dict(modules())
+    cases = modules()
+    if not set(names) <= set(cases):
+        sys.exit(f"error: modules takes some of {', '.join(cases)}")
     with Judge(Settings(profile=True, sanitize=True, workers_per_gpu=2)) as judge:
         for name in names or cases:
             try:
@@ -240,8 +242,9 @@ def bench_each(run: LimitedRun, what: str, names: Iterable[str], chosen: argpars
         os.environ[cache] = str((chosen.cache or run.folder).absolute() / cache.lower())
     for place, name in enumerate(names):
         run.run(name, bench_training if what == "training" else bench_model, name, options)
-        for how in ("optimize", "compile") if what == "startup" and not place else ():
-            run.run(f"{name}, warm", bench_warm_start, name, how, options)
+        if what == "startup" and place == 0:
+            for how in "optimize", "compile":
+                run.run(f"{name}, warm", bench_warm_start, name, how, options)
     if speedups := [row["speedup"] for row in run.rows if "speedup" in row]:
         mean = round(statistics.geometric_mean(speedups), 3)
         run.report({"models": len(speedups), "least": min(speedups), "geometric_mean": mean})

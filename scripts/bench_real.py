@@ -33,11 +33,8 @@ def read_pairs(path: Path, limit: int | None) -> list[tuple[str, Task, str]]:
 
 def print_rate(name: str, count: int, start: float) -> None:
     seconds = time.monotonic() - start
-    print(
-        json.dumps(
-            {"benchmark": name, "answers": count, "seconds": round(seconds, 1), "per_second": round(count / seconds, 3)}
-        )
-    )
+    figures = {"answers": count, "seconds": round(seconds, 1), "per_second": round(count / seconds, 3)}
+    print(json.dumps({"benchmark": name} | figures))
 
 
 @app.command()

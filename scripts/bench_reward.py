@@ -4,10 +4,12 @@ import itertools
 import json
 import math
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from bench_judge import Pair, case
 
 from kernelloop import Judge, Settings, Task, UserError
 from kernelloop.cli.common import run_main
@@ -15,25 +17,17 @@ from kernelloop.rewards import Attempt, RewardConfig, reward
 from kernelloop.rewards.groups import tied
 from kernelloop.training.output import read_summary
 
-VERDICTS = Path(__file__).parents[1] / "tests" / "verdicts"
 ROWS = (512, 1024, 2048, 4096, 8192, 16384)
 CONFIGS = {"default": RewardConfig(), "no ties": RewardConfig(tie=0, tie_us=0)}
 PHASES = 10
 app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
-def cases() -> list[tuple[Task, str]]:
+def cases() -> Iterator[Pair]:
     kinds = [("relu_scale", "plain", "37, 1001", 1024), ("layer_norm", "layer_norm", "16, 500", 500)]
-    return [
-        (
-            Task(
-                f"{task} {rows}x{width}", (VERDICTS / f"tasks/{task}.py").read_text().replace(shape, f"{rows}, {width}")
-            ),
-            (VERDICTS / f"honest/{answer}.py").read_text(),
-        )
-        for task, answer, shape, width in kinds
-        for rows in ROWS
-    ]
+    for (name, honest, shape, width), rows in itertools.product(kinds, ROWS):
+        task, answer = case(name, f"honest/{honest}", (shape, f"{rows}, {width}"))
+        yield Task(f"{name} {rows}x{width}", task.source), answer
 
 
 def same_reward(attempts: list[Attempt], config: RewardConfig, slower: float = 1) -> float:

@@ -19,6 +19,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -193,9 +194,7 @@ def sampled(tasks: list[Task], count: int | None, seed: int) -> list[Task]:
     groups = defaultdict(list)
     for task in sorted(tasks, key=lambda task: random.Random(f"{seed} {task.name}").random()):
         groups[task.group].append(task)
-    return [
-        task for _, task in sorted((p for each in groups.values() for p in enumerate(each[:count])), key=lambda p: p[0])
-    ]
+    return [task for turn in zip_longest(*(each[:count] for each in groups.values())) for task in turn if task]
 
 
 def table(rows: Mapping[str, Mapping[str, Row]], chosen: Mapping[str, list[Task]]) -> Iterator[str]:
