@@ -157,6 +157,11 @@ def test_whole_numbers_keep_the_digits_that_float32_lacks(judge):
     assert_correct(judge, source, compiled(judge, source).answer())
 
 
+def test_exponentials_of_whole_numbers_are_floats(judge):
+    source = task("x.logsumexp(1), x.softmax(0, dtype=torch.float32)", "torch.randint(-4, 4, (5, 7))")
+    assert_correct(judge, source, compiled(judge, source).answer())
+
+
 def test_a_bilinear_layer_keeps_to_float32(judge):
     source = task("self.f(x, y)", (2, 7, 5), (2, 7, 6), f="nn.Bilinear(5, 6, 9)")
     assert_correct(judge, source, compiled(judge, source).answer())
@@ -297,6 +302,7 @@ def test_layers_may_be_defined_in_any_order_and_parameters_have_any_name(judge):
         ("x[x > 0].sum()", "looks at tensor values"),
         ("F.dropout(x, training=True)", "dropout in training"),
         ("x.double().sum().float()", "float64"),
+        ("F.avg_pool1d(x.argsort(), 2) + x[:, :2]", "a pool of whole numbers"),
         ("x.sum().unfold(0, 1, 1)", "no axes"),
         ("x.sum().gather(0, x.argmax() * 0)", "no axes"),
         ("x.sum().scatter(0, x.argmax() * 0, 2.5) + x", "no axes"),

@@ -169,7 +169,7 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 def reduce(kind: ops.ReductionKind, x: Tensor, dims: Iterable[int], serial: bool = False) -> Tensor:
     dims = tuple(sorted({dim % x.rank for dim in dims if x.rank and x.shape[dim] > 1}))
-    x = convert(x, "float32" if x.is_float or kind == "mean" else "int64")
+    x = convert(x, "float32" if x.is_float or kind in ("mean", "squares", "exps") else "int64")
     args: tuple[Tensor, ...] = (x,)
     if kind == "squares":
         args = x, reduce("mean", x, dims).named("mean")

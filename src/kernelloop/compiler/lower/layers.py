@@ -111,6 +111,7 @@ def _pools(count: int) -> None:
         out: TensorSpec,
         divisor_override: int | None = None,
     ) -> Tensor:
+        require(x.is_float, "a pool of whole numbers")
         taps, stride, padding = (per_axis(each, count) for each in (kernel_size, stride or kernel_size, padding))
         total = _pool("sum", x, out.shape, taps, stride, padding, (1,) * count)
         if divisor_override:
