@@ -72,6 +72,21 @@ def test_the_command_writes_a_verified_file_or_nothing(command, undecided, doubl
     assert command(task, "--model", undecided, "--output", task).returncode == 2
 
 
+def test_a_file_that_cannot_be_written_is_refused_before_the_search(command, double, tmp_path):
+    (task := tmp_path / "double.py").write_text(double.task.source)
+    done = command(task, "--output", out := task / "new/kernel.py")
+    assert done.returncode == 2
+    assert done.stderr == f"error: cannot write {out}: {task} is not a folder that you may write to\n"
+
+
+def test_export_names_the_extra_that_it_needs(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("kernelloop.cli.write.find_spec", lambda _: None)
+    monkeypatch.setattr("sys.argv", ["kernelloop", "export", "shipped", "--output", str(tmp_path)])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert capsys.readouterr().err == "error: export needs accelerate: pip install 'kernelloop[train]'\n"
+
+
 def test_a_failed_answer_is_refined_with_the_judges_message(double, judge):
     model = Replies(lambda messages: double.right if messages[1:] else double.wrong)
     written = write(double.task, model=model, judge=judge, budget=Budget(samples=2, rounds=5))

@@ -1,7 +1,9 @@
 """`kernelloop write`, `kernelloop optimize` and `kernelloop export`."""
 
 import json
+import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -43,7 +45,7 @@ def write(
     rounds: int = DEFAULT.rounds,
     refine: Annotated[int, typer.Option(help="How many of the best answers go back to the model.")] = DEFAULT.refine,
     verdicts: Annotated[int, typer.Option(help="How many schedules the writer may try.")] = DEFAULT.verdicts,
-    seconds: Annotated[float | None, typer.Option(help="Start no round after this long.")] = None,
+    seconds: Annotated[float | None, typer.Option(help="Start no further round after this long.")] = None,
     temperature: float = DEFAULT.temperature,
     max_new_tokens: Annotated[int, typer.Option(help="The longest reply.")] = DEFAULT.max_new_tokens,
     seed: int = DEFAULT.seed,
@@ -51,6 +53,9 @@ def write(
 ) -> None:
     """Write the best kernel that the judge accepts. It always sanitizes. Exits 1 if there is none."""
     loaded = Task.load(task)
+    folder = next((each for each in output.absolute().parents if os.access(each, os.F_OK)), output)
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UserError(f"cannot write {output}: {folder} is not a folder that you may write to")
     if output.is_dir() or (output.exists() and output.samefile(task)):
         raise UserError(f"{output} is {'a folder' if output.is_dir() else 'the task'}: name a file for the kernel")
     limits = {"samples": samples, "rounds": rounds, "refine": refine, "seconds": seconds, "seed": seed}
@@ -112,5 +117,7 @@ def export(
     report: Annotated[list[Path] | None, typer.Option(help="A report.json for the card; may be repeated.")] = None,
 ) -> None:
     """Merge an adapter into its base, and write a folder that is ready for the hub, with its card."""
+    if find_spec("accelerate") is None:
+        raise UserError("export needs accelerate: pip install 'kernelloop[train]'")
     exporting.export(model, output, dtype=dtype, shard_megabytes=shard_megabytes, licence=licence, report=report)
     say(f"Wrote {output}")

@@ -42,7 +42,7 @@ class Budget(Sampling):
     refine: int = Field(default=2, ge=0, le=1024)
     """How many of the best answers go back to the model in a later round."""
     seconds: float | None = Field(default=None, gt=0)
-    """No round starts after this long."""
+    """After this long, only a task or a fragment that has no correct answer gets a round, one from each author."""
     verdicts: int = Field(default=BUDGET, ge=1, le=MAX_BUDGET)
     """How many schedules the writer may try."""
 
@@ -97,7 +97,7 @@ class Search:
             self._failures.append(f"the writer declines it: {reason}")
             return
         search([writer], self._archive, writer.rounds, done=self._done)
-        self._note("the writer's {} answers", writer.author)
+        self._note("the writer's", "answers", writer.author)
 
     def ask_chain_writer(self) -> None:
         """The writer for chains knows fewer ops than the compiler, but its kernels read their sizes at run time."""
@@ -113,7 +113,7 @@ class Search:
             return
         self._archive.add([Candidate(self._task, CHAINS, number, 0, "", code) for number, code in enumerate(answers)])
         self._archive.judge()
-        self._note("the {} answers for any size", CHAINS)
+        self._note("the writer's", "answers for any size", CHAINS)
 
     def ask_model(self, name: str, model: Generator, prompt: Messages) -> None:
         def own() -> list[Candidate]:
@@ -128,7 +128,7 @@ class Search:
             tokens = max((each.reply.prompt_tokens for each in own() if each.reply), default=0)
             self._failures.append(f"the prompt's {tokens:,} tokens leave no room in the model's context")
         else:
-            self._note("the model's {} replies", name)
+            self._note("the model's", "replies", name)
 
     def answers(self) -> list[Scored]:
         """The correct ones, fastest first. Raises `Unsolved` if there is none."""
@@ -147,13 +147,13 @@ class Search:
         """Without times, no answer can be shown to be better than the first correct one."""
         return any(verdict.speedup is None for _, verdict in self._correct()) or time.monotonic() > self.deadline
 
-    def _note(self, what: str, author: str) -> None:
+    def _note(self, whose: str, what: str, author: str) -> None:
         verdicts = [verdict for candidate, verdict in self._archive.scored() if candidate.author == author]
-        what, statuses = what.format(len(verdicts)), Counter(verdict.status for verdict in verdicts)
+        statuses = Counter(verdict.status for verdict in verdicts)
         counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
         best = max((verdict.speedup or 0 for verdict in verdicts), default=0)
-        say(f"Of {what}: {counts}" + (f"; the best is {best:.2f}x" if best else ""))
-        self._failures.append(f"none of {what} passed the judge ({counts})")
+        say(f"Of {whose} {what}: {counts}" + (f"; the best is {best:.2f}x" if best else ""))
+        self._failures.append(f"none of {whose} {len(verdicts)} {what} passed the judge ({counts})")
 
 
 def origin_of(candidate: Candidate) -> str:
