@@ -68,20 +68,7 @@ _scan("sum")
 _scan("prod")
 
 
-@rule("var_mean")
-def _var_mean(
-    x: Tensor,
-    out: TensorSpec,
-    dim: Dims = None,
-    keepdim: bool = False,
-    unbiased: bool = True,
-    correction: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    mean, variance = moments(x, axes(x, dim), unbiased if correction is None else correction)
-    return reshape(variance, out.shape), reshape(mean, out.shape)
-
-
-def _spread(name: str, exponent: float) -> None:
+def _spread(name: str, exponent: float, with_mean: bool = False) -> None:
     @rule(name)
     def lower(
         x: Tensor,
@@ -90,12 +77,15 @@ def _spread(name: str, exponent: float) -> None:
         keepdim: bool = False,
         unbiased: bool = True,
         correction: float | None = None,
-    ) -> Tensor:
-        return power(_var_mean(x, out, dim, keepdim, unbiased, correction)[0], exponent)
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        mean, variance = moments(x, axes(x, dim), unbiased if correction is None else correction)
+        spread = power(reshape(variance, out.shape), exponent)
+        return (spread, reshape(mean, out.shape)) if with_mean else spread
 
 
 _spread("var", 1)
 _spread("std", 0.5)
+_spread("var_mean", 1, with_mean=True)
 
 
 @rule("softmax _softmax special_softmax")
