@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import redirect_stdout
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +13,7 @@ from kernelloop.cli import common
 from kernelloop.core.config import read_yaml
 from kernelloop.core.progress import printable
 from kernelloop.pipeline.doctor import Finding, Training, examine
+from kernelloop.pipeline.stages import training_stages
 from kernelloop.rl import GrpoConfig
 from kernelloop.sandbox import Settings
 from kernelloop.sft import SftConfig
@@ -66,10 +66,12 @@ def _load(name: str) -> tuple[Settings, list[Training]]:
     keys = read_yaml(name).keys() if name not in pipeline.built_in() and Path(name).exists() else {"sft"}
     if keys & {"sft", "grpo", "curate", "evaluate"}:
         recipe = pipeline.load_recipe(name)
-        streams = [Training(config, recipe.model, name=stage) for stage, config in recipe.streams.items()]
-        tuned = partial(Training, model=recipe.model, lora=recipe.sft.lora)
-        rounds = [tuned(recipe.rounds.sft, name="round sft")] if recipe.rounds else []
-        return recipe.judge, [*streams, tuned(recipe.sft), *rounds, tuned(recipe.grpo)]
+        configs: dict[str, Any] = {each.stage: each.config for each in training_stages(recipe, Path())}
+        stages = []
+        for stage, config in configs.items():
+            lora = None if stage in recipe.streams else recipe.sft.lora
+            stages.append(Training(config, recipe.model, lora=lora, name="round sft" if stage == "rounds" else stage))
+        return recipe.judge, stages
     sft, grpo = ({*kind.model_fields, *trainer_options(kind.trainer).model_fields} for kind in (SftConfig, GrpoConfig))
     job, config = load(GrpoConfig, name) if keys & (grpo - sft) else load(SftConfig, name)
     return job.judge, [Training(config, job.model, Path(job.data) if isinstance(job.data, str) else None)]

@@ -80,8 +80,8 @@ def evaluate(
             else _generated(replies, name, source, prompts[styles[name]], sampling, judge)
             for name, source in sources.items()
         }
-        for name in seeded:
-            _seed_weights(tasks, drafts[name], judge)
+        if seeded:
+            _seed_weights(tasks, [drafts[name] for name in seeded], judge)
         # Task by task, so that the judge prepares each reference once for all models.
         waiting = [(task, d) for task in tasks for name in drafts for d in drafts[name][task.name] if "answer" in d]
         judged = judge_once(verdicts, judge, [(task, draft["answer"]) for task, draft in waiting])
@@ -112,9 +112,9 @@ def evaluate(
     return Evaluation(suite, list(tasks), samples, judge.settings, judge.gpu, sampling, turns, seeded)
 
 
-def _seed_weights(tasks: Sequence[Task], drafts: Mapping[str, list[Draft]], judge: Judge) -> None:
+def _seed_weights(tasks: Sequence[Task], models: Sequence[Mapping[str, list[Draft]]], judge: Judge) -> None:
     for task, graph in zip(tasks, judge.graph_many(tasks), strict=True):
-        for draft in drafts[task.name]:
+        for draft in (draft for drafts in models for draft in drafts[task.name]):
             if "answer" in draft:
                 draft["answer"] = with_seeded_weights(draft["answer"], task, graph)
 

@@ -108,7 +108,9 @@ class _Formula:
 
     def _joined(self, *pair: _Value) -> _Value:
         a, b = self.rng.sample(pair, 2)
-        forms = ["{} + {}"] * 4 + ["{} * {}"] * 5 + ["{} - {}"] * 2 + ["{} / ({} + 0.001)"] * (6 * b.positive)
+        forms = ["{} + {}"] * 4 + ["{} * {}"] * 5 + ["{} - {}"] * 2
+        if b.positive:
+            forms += ["{} / ({} + 0.001)"] * 6
         form = self.rng.choice([*forms, "torch.maximum({}, {})", "torch.where({0} > 0.5, {0}, {1})"])
         shape = tuple(map(max, a.shape, b.shape))
         return self._let(form.format(a.name, b.name), shape, a.positive and b.positive and " - " not in form)
