@@ -18,6 +18,7 @@ from kernelloop.policy import Messages, build_prompt, format_reply
 from kernelloop.policy.prompt import graph_prompt
 from kernelloop.sandbox import Judge
 from kernelloop.sandbox.types import Policy
+from kernelloop.search.writer import compiler_digest
 from kernelloop.tasks import Task
 
 BLOCK = 1 << 24
@@ -61,10 +62,19 @@ class PairStream:
         left_out = hashlib.sha256(" ".join(sorted(self.held_out)).encode()).hexdigest()
         return f"{self.config.model_dump_json(exclude_defaults=True)} {left_out} {self.policy}"
 
+    @property
+    def origin(self) -> str:
+        """Text that also changes with the GPU that prompts name, and with the compiler."""
+        return f"{self.identity} {self.target} {compiler_digest()}"
+
     def block(self, number: int) -> Iterator[StreamPair]:
         """It never ends: take as many as you need."""
+        return (pair for _, pair in self.draws(number * BLOCK))
+
+    def draws(self, start: int) -> Iterator[tuple[int, StreamPair]]:
+        """The pairs from this draw on, each with the index of its draw."""
         skipped = 0
-        for pair in fresh_pairs(self.config, start=number * BLOCK):
+        for pair in fresh_pairs(self.config, start=start):
             keys = keys_of(pair.graph)
             if keys.operators > 1 and not self.held_out.isdisjoint(keys.matching):
                 if (skipped := skipped + 1) == PATIENCE:
@@ -75,4 +85,4 @@ class PairStream:
                 prompt = graph_prompt(pair.graph, policy=self.policy, target=self.target)
             else:
                 prompt = build_prompt(pair.task, trace_of(pair.graph), policy=self.policy, target=self.target)
-            yield StreamPair(prompt, format_reply(pair.reasoning, pair.answer), pair.task, pair.answer)
+            yield pair.index, StreamPair(prompt, format_reply(pair.reasoning, pair.answer), pair.task, pair.answer)

@@ -104,9 +104,9 @@ def unpack(source: Path, folder: Path) -> bool:
 
 
 def _write_archive(contents: Iterable[tuple[Path, bytes]], folder: Path, raw: BinaryIO) -> None:
-    """One tar file as several xz streams, which every reader joins, so that weights have a filter of their own."""
-    for weights, files in groupby(contents, lambda file: file[0].suffix == ".safetensors"):
-        with lzma.open(raw, "wb", filters=[WEIGHT_FILTER if weights else RECORD_FILTER]) as stream:
+    """One tar file as several xz streams, which every reader joins, so that dense files have a filter of their own."""
+    for dense, files in groupby(contents, lambda file: file[0].suffix in (".safetensors", ".xz")):
+        with lzma.open(raw, "wb", filters=[WEIGHT_FILTER if dense else RECORD_FILTER]) as stream:
             for path, data in files:
                 member = tarfile.TarInfo(path.relative_to(folder).as_posix())
                 member.size, member.mtime = len(data), path.stat().st_mtime if path.exists() else 0

@@ -16,11 +16,11 @@ from kernelloop.data.stream import PairStream, StreamPair
 from kernelloop.eval.saved import judge_once
 from kernelloop.pipeline.recipe import Recipe
 from kernelloop.sandbox import Judge, Status
-from kernelloop.search.writer import compiler_digest
-from kernelloop.sft.pretrain import pretrain
+from kernelloop.sft.ahead import StoredStream
+from kernelloop.sft.pretrain import PretrainConfig, pretrain
 from kernelloop.sft.samples import read_samples
 from kernelloop.training.config import Scratch
-from kernelloop.training.output import STREAM, STREAM_STAGES, has_progress
+from kernelloop.training.output import STREAM, STREAM_STAGES, has_progress, reached
 
 PASS_RATE = 0.99
 LISTED_FAILURES = 20
@@ -36,7 +36,7 @@ def prepare_stream(recipe: Recipe, stage: str, data: Path, judge: Judge, folder:
     """Judge the stream's sample and save the tokenizer's examples, unless that has been done for this very stream."""
     config, stream = recipe.streams[stage], PairStream.beside(recipe.curate, recipe.stream_config(stage), data, judge)
     count = max(config.examples or 0, config.judged_sample)
-    made_from = (stream.identity, stream.target, compiler_digest(), config.judged_sample, count, config.allow_unchecked)
+    made_from = (stream.origin, config.judged_sample, count, config.allow_unchecked)
     key = hashlib.sha256(repr(made_from).encode()).hexdigest()[:16]
     if (folder / EXAMPLES).exists() and (has_progress(folder) or _passed_as(folder) == key):
         return stream
@@ -46,6 +46,12 @@ def prepare_stream(recipe: Recipe, stage: str, data: Path, judge: Judge, folder:
     rows = ({"version": 1, "prompt": pair.prompt, "completion": pair.reply} for pair in pairs)
     write_atomic(folder / EXAMPLES, (json.dumps(row) + "\n" for row in rows))
     return stream
+
+
+def draw_ahead(config: PretrainConfig, stream: PairStream, folder: Path) -> None:
+    """Store the `ahead` share of every block that the stage has yet to train on."""
+    if pairs := round(config.ahead * config.pairs_a_block):
+        StoredStream(stream, folder).draw_ahead(config.blocks_after(reached(folder).step), pairs)
 
 
 def _passed_as(folder: Path) -> str | None:

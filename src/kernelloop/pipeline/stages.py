@@ -14,7 +14,7 @@ from kernelloop.data import curate, read_tasks
 from kernelloop.data.records import RL_TASKS, SAMPLES, SFT_SAMPLES, TEST_TASKS
 from kernelloop.data.stages import MAY_CHANGE as CURATION_MAY_CHANGE
 from kernelloop.eval import evaluate, write_report
-from kernelloop.pipeline.pretraining import prepare_stream, run_pretraining
+from kernelloop.pipeline.pretraining import draw_ahead, prepare_stream, run_pretraining
 from kernelloop.pipeline.recipe import Recipe
 from kernelloop.pipeline.rounds import round_folder, run_round
 from kernelloop.rl import train_grpo
@@ -88,7 +88,8 @@ def run(recipe: Recipe, output: str | Path, until: Stage = "evaluate") -> dict[s
         if until == "prepare" and (streams or not done):
             _gather(recipe, judge, folder)
             for each in streams:
-                prepare_stream(recipe, each.stage, folder / "data", judge(), each.folder)
+                stream = prepare_stream(recipe, each.stage, folder / "data", judge(), each.folder)
+                draw_ahead(recipe.streams[each.stage], stream, each.folder)
         elif until == "curate":
             _curate(recipe, judge, folder)
         for place, each in enumerate(todo, done):

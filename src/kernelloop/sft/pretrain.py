@@ -1,6 +1,8 @@
 """Pre-training's settings and entry point: SFT on a stream of fresh pairs."""
 
+import shutil
 from collections.abc import Sequence
+from math import ceil, floor
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -8,6 +10,7 @@ from pydantic import Field, model_validator
 
 from kernelloop.data.stream import PairStream
 from kernelloop.sandbox.types import Device
+from kernelloop.sft.ahead import AHEAD
 from kernelloop.sft.config import SftConfig
 from kernelloop.sft.samples import TrainingPair
 from kernelloop.training import output, ownership
@@ -37,6 +40,8 @@ class PretrainConfig(SftConfig):
     """How often each pair is trained on, for a GPU that outruns the cores that draw."""
     block_batches: int = Field(default=8, ge=1, le=256)
     """So many batches are drawn together and sorted by length, to save padding."""
+    ahead: float = Field(default=0, ge=0, le=1)
+    """The share of each block that a recipe's `prepare` draws and stores, so that the GPU need not wait for it."""
 
     @model_validator(mode="after")
     def _fits_a_stream(self) -> Self:
@@ -53,8 +58,25 @@ class PretrainConfig(SftConfig):
 
     @property
     def pairs_a_step(self) -> int:
-        options = self.options
-        return int(options.get("per_device_train_batch_size", 8) * options.get("gradient_accumulation_steps", 1))
+        return self._batch_size * self._batches_a_step
+
+    @property
+    def pairs_a_block(self) -> int:
+        return self._batch_size * self.block_batches
+
+    def blocks_after(self, step: int) -> range:
+        """The blocks that later steps train on. Each of the data loader's workers has one open at a time."""
+        lanes = max(1, self.options.get("dataloader_num_workers", 0))
+        steps_a_lap = lanes * self.block_batches * self.repeats / self._batches_a_step
+        return range(floor(step / steps_a_lap) * lanes, ceil(self.options["max_steps"] / steps_a_lap) * lanes)
+
+    @property
+    def _batch_size(self) -> int:
+        return int(self.options.get("per_device_train_batch_size", 8))
+
+    @property
+    def _batches_a_step(self) -> int:
+        return int(self.options.get("gradient_accumulation_steps", 1))
 
 
 def pretrain(
@@ -77,4 +99,6 @@ def pretrain(
             return finished
         from kernelloop.sft.stream import run
 
-        return run(config, weights_to_load(model, folder), stream, examples, folder, device, title)
+        summary = run(config, weights_to_load(model, folder), stream, examples, folder, device, title)
+        shutil.rmtree(folder / AHEAD, ignore_errors=True)
+        return summary

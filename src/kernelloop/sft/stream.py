@@ -1,14 +1,11 @@
 """The pre-training run itself. Its data set holds only numbers, and the data loader's workers draw the pairs."""
 
-import gc
-import os
 import random
-import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import pairwise
-from multiprocessing import RawValue, parent_process
+from multiprocessing import RawValue
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +20,7 @@ from kernelloop.core.progress import say
 from kernelloop.data.stream import PATIENCE, PairStream
 from kernelloop.policy.checkpoint import set_style
 from kernelloop.sft import trainer as sft
+from kernelloop.sft.ahead import StoredStream, settle_worker
 from kernelloop.sft.pretrain import PretrainConfig
 from kernelloop.sft.samples import TrainingPair
 from kernelloop.training import loop, models
@@ -64,8 +62,10 @@ def run(
     args.dataset_kwargs = {"skip_prepare_dataset": True}
     if args.dataloader_num_workers:  # A worker is silent while it draws a block, and then has all of its batches.
         args.dataloader_prefetch_factor = args.dataloader_prefetch_factor or config.block_batches * config.repeats + 1
+    stored = StoredStream(stream, folder)
+    stored.say_what_is_stored()
     batches = StreamBatches(
-        stream,
+        stored,
         tokenizer,
         batch_size=args.per_device_train_batch_size,
         block_batches=config.block_batches,
@@ -115,7 +115,7 @@ class StreamBatches:
 
     def __init__(
         self,
-        stream: PairStream,
+        stream: PairStream | StoredStream,
         tokenizer: PreTrainedTokenizerBase,
         *,
         batch_size: int,
@@ -135,7 +135,7 @@ class StreamBatches:
 
     def __call__(self, rows: Sequence[dict[str, int]]) -> dict[str, np.ndarray]:
         if self._number < 0 and get_worker_info():
-            _settle_worker()
+            settle_worker()
         turn, lane = divmod(rows[0]["number"] // self._batch_size, self._lanes)
         lap, place = divmod(turn, self._block_batches * self._repeats)
         if (number := lap * self._lanes + lane) != self._number:
@@ -176,15 +176,3 @@ def even_batches(lengths: Sequence[int], count: int) -> list[int]:
 
     limits = range(lengths[0] * len(lengths) + 1)
     return ends(bisect_left(limits, True, key=lambda tokens: ends(tokens)[-1] == len(lengths)))
-
-
-def _settle_worker() -> None:
-    def end_with_parent() -> None:
-        if parent := parent_process():
-            parent.join()
-            os._exit(0)  # It would wait for ever to hand over its last batches.
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    os.setpgrp()  # A SIGTERM to the job's group leaves it to serve the trainer's last step.
-    os.nice(5)  # The trainer's own threads feed the GPU, so they go first.
-    gc.freeze()  # Going over the libraries' objects again and again takes a tenth of the time.

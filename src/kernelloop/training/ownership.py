@@ -28,7 +28,7 @@ WATCHING = """
     eval_strategy eval_steps eval_delay eval_on_start eval_data eval_tasks eval_judge num_generations_eval
     per_device_eval_batch_size metric_for_best_model greater_is_better logging_strategy logging_steps
     logging_first_step report_to run_name save_strategy save_steps save_seconds save_total_limit keep_steps
-    keep_optimizer allow_change
+    keep_optimizer allow_change ahead
 """.split()  # noqa: SIM905
 """These say what is measured, logged and saved, and change nothing that is learned."""
 _MEANT = "if that is meant, set allow_change (--allow_change); if not, change it back or choose another output"

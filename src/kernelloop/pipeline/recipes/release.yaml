@@ -25,7 +25,7 @@ curate:
   dedupe: tests
   writer: search
   search_budget: 6
-  judge_seconds: 60
+  judge_seconds: 45
   select: concur
 
 pretrain: &stream
@@ -70,8 +70,10 @@ midtrain:
                branches, transformer, conv_block, module, module, module, module, module, module, network, network,
                expression, expression, expression, expression, decoder, decoder]
   examples: null
-  max_seconds: 1100
-  repeats: 3
+  max_steps: 8064
+  max_seconds: 555
+  repeats: 1
+  ahead: 0.73 # With the rest from 14 cores, every pair is fresh.
   learning_rate: 1.5e-3
 
 sft: &fine_tuning
@@ -88,10 +90,11 @@ rounds: # Repair pairs start here, since they need the model's own mistakes.
   count: 1
   tasks: 192
   samples: 4
+  temperature: 1 # For more mistakes to mend.
   max_new_tokens: 3072
   writer: compiler
-  judge_seconds: 90
-  repairs: 2
+  judge_seconds: 55
+  repairs: 3
   replay: 1
   sft: *fine_tuning
 
@@ -99,7 +102,7 @@ grpo:
   turns: 2
   sampler: pass_rate
   max_steps: 256
-  max_seconds: 240
+  max_seconds: 230
   # 16 tasks a batch, and four updates from it.
   num_generations: 8
   generation_batch_size: 128
