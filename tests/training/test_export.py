@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -7,7 +9,9 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kernelloop import UserError
+from kernelloop.policy.checkpoint import SHIPPED, located
 from kernelloop.sft import SftConfig, train_sft
+from kernelloop.training.card import card_files
 from kernelloop.training.export import export
 
 
@@ -40,3 +44,26 @@ def test_a_bad_report_is_refused_before_anything_is_written(undecided, tmp_path)
     with pytest.raises(UserError, match=r"is not a report\.json"):
         export(str(undecided), tmp_path / "out", report=tmp_path / "report.json")
     assert not (tmp_path / "out").exists()
+
+
+def test_an_exported_model_keeps_its_card_and_gains_scores(tmp_path):
+    def card(folder, **given):
+        return card_files(str(folder), None, given.get("licence"), given.get("reports", []))["README.md"]
+
+    best = {"a": {"architecture": "olmo-2-1b", "rung": "layer", "correct": 1}}
+    scores = {"m": {"tasks": 1, "correct": 1, "speedup": None, "best": best}}
+    report, shipped = tmp_path / "report.json", located(SHIPPED)
+    report.write_text(json.dumps({"suite": "s", "protocol": "p", "policy": "q", "gpu": None, "models": scores}))
+
+    before, after = card(shipped), card(shipped, reports=[report, report])
+
+    assert after.startswith(before) and after.count("## Scores on s\n") == 1 and "| m | far | 1 | 100.0% |" in after
+    assert card(shipped, licence="mit") == before.replace('"apache-2.0"', '"mit"') != before
+
+
+@pytest.mark.slow
+def test_a_whole_model_is_exported_without_the_train_extra(undecided, tmp_path):
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['accelerate', 'peft', 'trl', 'datasets']))"
+    program = f"{blocked}; from kernelloop.cli import main; main()"
+    subprocess.run([sys.executable, "-c", program, "export", undecided, "--output", tmp_path / "out"], check=True)
+    assert (tmp_path / "out/model.safetensors").exists()

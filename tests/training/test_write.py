@@ -79,14 +79,6 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_search(command, dou
     assert done.stderr == f"error: cannot write {out}: {task} is not a folder that you may write to\n"
 
 
-def test_export_names_the_extra_that_it_needs(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr("kernelloop.cli.write.find_spec", lambda _: None)
-    monkeypatch.setattr("sys.argv", ["kernelloop", "export", "shipped", "--output", str(tmp_path)])
-    with pytest.raises(SystemExit, match="2"):
-        main()
-    assert capsys.readouterr().err == "error: export needs accelerate: pip install 'kernelloop[train]'\n"
-
-
 def test_a_failed_answer_is_refined_with_the_judges_message(double, judge):
     model = Replies(lambda messages: double.right if messages[1:] else double.wrong)
     written = write(double.task, model=model, judge=judge, budget=Budget(samples=2, rounds=5))

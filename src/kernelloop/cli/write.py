@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -117,7 +116,5 @@ def export(
     report: Annotated[list[Path] | None, typer.Option(help="A report.json for the card; may be repeated.")] = None,
 ) -> None:
     """Merge an adapter into its base, and write a folder that is ready for the hub, with its card."""
-    if find_spec("accelerate") is None:
-        raise UserError("export needs accelerate: pip install 'kernelloop[train]'")
     exporting.export(model, output, dtype=dtype, shard_megabytes=shard_megabytes, licence=licence, report=report)
     say(f"Wrote {output}")

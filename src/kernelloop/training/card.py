@@ -30,6 +30,7 @@ STYLES = {
     "source": "Its prompt style is `source`: a task's text and its traced ops.",
     "graph": "Its prompt style is `graph`: a task's graph, and nothing of its text.",
 }
+UNSCORED = "No scores were given for this card."
 FROM_RULES = (
     "It learned from a rule-based writer, whose reasoning and code are rule-generated. It shows that the pipeline "
     "learns, and is no expert: expect it to fail on operators, dtypes, sizes and styles that the writer's tasks lack."
@@ -50,8 +51,11 @@ def _on_the_hub(name: str | None) -> str | None:
 def _opening(base: str | None, licence: str | None, library: str = "transformers") -> list[str]:
     head = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["kernelloop", "triton"]}
     head |= {key: value for key, value in {"license": licence, "base_model": _on_the_hub(base)}.items() if value}
-    front = "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in head.items()), "---"])
-    return [front, "# A model that writes GPU kernels", USE]
+    return [_front(head), "# A model that writes GPU kernels", USE]
+
+
+def _front(head: dict[str, Any]) -> str:
+    return "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in head.items()), "---"])
 
 
 def card_files(name: str, base: str | None, licence: str | None, reports: Sequence[Path]) -> dict[str, str]:
@@ -62,9 +66,8 @@ def card_files(name: str, base: str | None, licence: str | None, reports: Sequen
     folder = Path(name).resolve()
     records = (SUMMARY, STREAM, PACKED) if (folder / STREAM).exists() else ()
     files = {file: read_text(folder / file) for file in records if (folder / file).exists()}
-    own = [folder / file for file in (CARD, RECIPE)]
-    if not (licence or reports) and all(file.is_file() for file in own):  # It was exported before.
-        return files | {file.name: read_text(file) for file in own}
+    if (folder / CARD).is_file() and (folder / RECIPE).is_file():  # It was exported before, and its run may be gone.
+        return files | {RECIPE: read_text(folder / RECIPE), CARD: _amended(folder, licence, reports)}
     parts = _opening(base, licence)
     held_out = None
     parts.append(STYLES[LocalModel(name).prompt_style])
@@ -85,21 +88,33 @@ def card_files(name: str, base: str | None, licence: str | None, reports: Sequen
             elif (run / "data" / "funnel.json").exists():
                 parts += _data(run / "data" / "funnel.json")
             parts += _further_data(stages, recipe)
-            if _draws_decoders(recipe):
-                held_out = recipe["curate"].get("decoder_leave_out") or []
+            if (held_out := _held_out(recipe)) is not None:
                 parts.append(looped_sameness())
         files[RECIPE] = yaml.safe_dump(recipe, sort_keys=False, default_flow_style=None, width=120)
-    parts += [part for report in reports for part in _scores(report, held_out)] or [
-        "No scores were given for this card."
-    ]
+    parts += [_scores(report, held_out) for report in reports] or [UNSCORED]
     return files | {CARD: "\n\n".join(parts) + "\n"}
+
+
+def _amended(folder: Path, licence: str | None, reports: Sequence[Path]) -> str:
+    """An exported model's card, with another licence and the scores that it lacks."""
+    card = read_text(folder / CARD)
+    if licence:
+        with _reading(folder / CARD, "card"):
+            _, head, body = card.split("---", 2)
+            card = _front(yaml.safe_load(head) | {"license": licence}) + body
+    for report in reports:
+        with _reading(folder / RECIPE):
+            held_out = _held_out(yaml.safe_load(read_text(folder / RECIPE)))
+        if (section := _scores(report, held_out)) not in card:
+            card = f"{card.strip().removesuffix(UNSCORED).strip()}\n\n{section}\n"
+    return card
 
 
 @contextmanager
 def _reading(path: Path, name: str = "") -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
         raise UserError(f"{path} is not a {name or path.name} of kernelloop") from None
 
 
@@ -196,10 +211,13 @@ def _stream(stage: _Stage, config: dict[str, Any]) -> str:
     return said
 
 
-def _draws_decoders(recipe: dict[str, Any]) -> bool:
+def _held_out(recipe: dict[str, Any]) -> list[str] | None:
+    """The architectures that training left out, or None if it had no decoder tasks."""
     draws = ((recipe.get(name) or {}).get("draw", {}) for name in STREAM_STAGES)
     streamed = [family for draw in draws for family in draw.get("families", ())]
-    return "decoder" in streamed or (recipe["curate"]["tasks"] > 0 and "decoder" in recipe["curate"]["families"])
+    if "decoder" in streamed or (recipe["curate"]["tasks"] > 0 and "decoder" in recipe["curate"]["families"]):
+        return list(recipe["curate"].get("decoder_leave_out") or ())
+    return None
 
 
 def _by_origin(funnel: dict[str, Any]) -> tuple[str, set[str]]:
@@ -210,7 +228,7 @@ def _by_origin(funnel: dict[str, Any]) -> tuple[str, set[str]]:
     return " and ".join(f"{count:,} {plain(origin)}" for origin, count in origins.items()), set(origins)
 
 
-def _scores(path: Path, held_out: Sequence[str] | None) -> list[str]:
+def _scores(path: Path, held_out: Sequence[str] | None) -> str:
     with _reading(path, "report.json"):
         report = json.loads(read_text(path))
         names = [*report["models"]]
@@ -220,7 +238,7 @@ def _scores(path: Path, held_out: Sequence[str] | None) -> list[str]:
         report["models"] = {shown[name]: whole for name, whole in report["models"].items()}
         for gain in report.get("gains", ()):
             gain["model"], gain["over"] = shown[gain["model"]], shown[gain["over"]]
-        return [f"## Scores on {plain(_public(report['suite']))}", *scores(report, held_out)]
+        return "\n\n".join([f"## Scores on {plain(_public(report['suite']))}", *scores(report, held_out)])
 
 
 def _public(value: Any) -> Any:

@@ -15,7 +15,6 @@ from kernelloop.policy.rows import context_of
 from kernelloop.training import scratch
 from kernelloop.training.config import Lora, Scratch, base_of
 from kernelloop.training.output import last_checkpoint
-from kernelloop.training.saving import saving
 
 # For models that have no chat template. It is saved with the trained model, so inference uses it too.
 PLAIN_TEMPLATE = (
@@ -30,6 +29,8 @@ def locate(model: str | Scratch, texts: Callable[[], Sequence[str]], args: Any) 
     """The name to load. A model from scratch is made first, with a tokenizer that is trained on `texts`."""
     if isinstance(model, str):
         return located(model)
+    from kernelloop.training.saving import saving  # It needs the `train` extra, and `export` does not.
+
     folder = Path(args.output_dir) / "base"
     with args.main_process_first(local=False):
         checkpoint = last_checkpoint(folder.parent)
