@@ -102,7 +102,7 @@ grpo:
   turns: 2
   sampler: pass_rate
   max_steps: 256
-  max_seconds: 230
+  max_seconds: 200
   # 16 tasks a batch, and four updates from it.
   num_generations: 8
   generation_batch_size: 128
