@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from kernelloop.core.errors import UserError
 from kernelloop.core.progress import say
-from kernelloop.data.stream import PATIENCE, PairStream
+from kernelloop.data.stream import PATIENCE, PairStream, StreamPair
 from kernelloop.policy.checkpoint import set_style
 from kernelloop.sft import trainer as sft
 from kernelloop.sft.ahead import StoredStream, settle_worker
@@ -143,7 +143,8 @@ class StreamBatches:
         return sft.padded(self._batches[place])
 
     def _draw(self, number: int) -> list[list[dict[str, Any]]]:
-        pairs, rows, skipped = self._stream.block(number), list[dict[str, Any]](), 0
+        pairs: Iterator[StreamPair | TrainingPair] = self._stream.block(number)
+        rows, skipped = list[dict[str, Any]](), 0
         while len(rows) < self._batch_size * self._block_batches:
             if self._closed.value:
                 raise ValueError("the stream is closed")
