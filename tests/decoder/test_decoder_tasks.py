@@ -220,3 +220,8 @@ def test_the_synthesiser_draws_features_but_not_all_of_an_architecture_left_out(
     assert not any(features.qkv_bias for features in left) and any(features.window for features in left)
     with pytest.raises(ValueError, match="decoder_leave_out: cannot leave out 'gema'"):
         SynthesisConfig(decoder_leave_out=["gema"])
+
+
+def test_a_drawn_recurrent_task_has_heads_that_its_answer_can_tile():
+    rng = random.Random(0)
+    assert {one_task(rng, "recurrent", "drawn", "full", True, []).config.head_dim for _ in range(60)} == {64, 128, 256}

@@ -115,6 +115,8 @@ def _resized(rng: random.Random, spec: Spec) -> Spec:
 
     head_dim, group = rng.choice([64, 64, 96, 128, 128, 256]), rng.choice([1, 2, 2, 3, 4, 4, 7, 8])
     kv_heads = rng.choice([count for count in (1, 2, 4, 8, 8, 16, 32) if count * group * head_dim <= 4096])
+    if spec.kind == "recurrent":  # Its answer holds a head's state in one tile.
+        head_dim = 1 << head_dim.bit_length() - 1
     experts = unlike("experts", rng.choice([range(4, 17), range(16, 161, 2)]))
     config = replace(
         spec.config,
