@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from kernelloop import UserError
 from kernelloop.policy.checkpoint import SHIPPED, located
 from kernelloop.sft import SftConfig, train_sft
-from kernelloop.training.card import card_files
+from kernelloop.training.card import UNSCORED, card_files
 from kernelloop.training.export import export
 
 
@@ -57,7 +57,8 @@ def test_an_exported_model_keeps_its_card_and_gains_scores(tmp_path):
 
     before, after = card(shipped), card(shipped, reports=[report, report])
 
-    assert after.startswith(before) and after.count("## Scores on s\n") == 1 and "| m | far | 1 | 100.0% |" in after
+    assert after.startswith(before.partition(UNSCORED)[0]) and UNSCORED not in after
+    assert after.count("## Scores on s\n") == 1 and "| m | far | 1 | 100.0% |" in after
     assert card(shipped, licence="mit") == before.replace('"apache-2.0"', '"mit"') != before
 
 

@@ -1,5 +1,5 @@
 # A Llama of under 36 MiB, from scratch, for fused and looped decoder kernels and all that the compiler writes. It is sized
-# for one H100 with 16 cores, and `--until prepare` needs no GPU. Of its stages, only pre-training has run on a GPU.
+# for one H100 with 16 cores, and `--until prepare` needs no GPU.
 model: {layers: 9, width: 384, heads: 6, context: 16384, vocabulary: 5120, line_share: 0.01}
 
 judge:

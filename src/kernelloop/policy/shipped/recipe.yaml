@@ -23,7 +23,9 @@ curate:
     bce_loss, hinge_loss, kl_loss, cross_entropy, triplet_loss, cosine_loss, linear, matmul, matmul_tn, matmul_nt, matmul_tt,
     bmm, scores, tensor_matmul, matvec, matmul_column, matmul_weight, conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d,
     conv_transpose3d, depthwise_conv1d, depthwise_conv2d]
+  op_weights: {}
   length: [1, 6]
+  stage_share: null
   constants: null
   surface: varied
   decoder_features: true
@@ -31,6 +33,7 @@ curate:
   held_out_pairs: 0.05
   half_share: 0.15
   backward_share: 0.0
+  fragment_shares: {}
   writer: search
   search_budget: 6
   schedules: [1, 2]
@@ -42,7 +45,7 @@ curate:
   exclude: [KernelBench]
   dedupe: tests
   teacher: null
-  judge_seconds: 150.0
+  judge_seconds: 45.0
   retime: true
   select: concur
   noise: 0.02
@@ -79,11 +82,54 @@ pretrain:
   examples: 4000
   repeats: 4
   block_batches: 16
+  ahead: 0.0
   max_steps: 60000
   per_device_train_batch_size: 64
   dataloader_num_workers: 14
   logging_nan_inf_filter: false
   learning_rate: 0.002
+  weight_decay: 0.1
+  adam_beta2: 0.98
+  warmup_steps: 200.0
+  logging_steps: 100.0
+midtrain:
+  seed: 0
+  lora: null
+  muon: true
+  max_seconds: 555.0
+  save_seconds: 60.0
+  save_dtype: null
+  shard_megabytes: null
+  eval_data: null
+  eval_tasks: null
+  keep_steps: null
+  keep_optimizer: true
+  allow_change: false
+  eval_judge: true
+  renamed_copies: null
+  compile_layers: true
+  draw:
+    length: [1, 6]
+    stage_share: 0.5
+    op_weights: {conv3d: 6, conv_transpose2d: 6, conv_transpose3d: 9, global_avg_pool: 4}
+    tiny_share: 0.15
+    size_shares: {huge: 0.55}
+    fragment_shares: {network: 1, module: 0.2, expression: 0.1, transformer: 0.3, conv_block: 0.3}
+    families: [pointwise, reduction, softmax, scan, norm, pool, loss, matmul, linear, linear, linear, conv, conv, conv, conv,
+      conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, conv, branches, transformer, conv_block,
+      module, module, module, module, module, module, network, network, expression, expression, expression, expression, decoder,
+      decoder]
+  judged_sample: 300
+  allow_unchecked: true
+  examples: null
+  repeats: 1
+  block_batches: 16
+  ahead: 0.73
+  max_steps: 8064
+  per_device_train_batch_size: 64
+  dataloader_num_workers: 14
+  logging_nan_inf_filter: false
+  learning_rate: 0.0015
   weight_decay: 0.1
   adam_beta2: 0.98
   warmup_steps: 200.0
@@ -94,18 +140,18 @@ sft: {seed: 0, lora: null, muon: true, max_seconds: null, save_seconds: 60.0, sa
   learning_rate: 0.0001, warmup_steps: 10.0}
 rounds:
   samples: 4
-  temperature: null
+  temperature: 1.0
   max_new_tokens: 3072
   seed: 0
   count: 1
-  tasks: 384
+  tasks: 192
   turns: 1
   vllm: false
   writer: compiler
   search_budget: 8
-  judge_seconds: 150.0
+  judge_seconds: 55.0
   select: fastest
-  repairs: 2
+  repairs: 3
   replay: 1.0
   sft: {seed: 0, lora: null, muon: true, max_seconds: null, save_seconds: 60.0, save_dtype: null, shard_megabytes: null, eval_data: null,
     eval_tasks: null, keep_steps: null, keep_optimizer: true, allow_change: false, eval_judge: true, renamed_copies: null,
@@ -115,7 +161,7 @@ grpo:
   seed: 0
   lora: null
   muon: false
-  max_seconds: 330.0
+  max_seconds: 200.0
   save_seconds: 60.0
   save_dtype: float16
   shard_megabytes: 15
