@@ -63,6 +63,9 @@ def command(
         list[str] | None, typer.Option(help="Keep this architecture, such as gemma-2, out of decoder-train.")
     ] = None,
     levels: Annotated[str, typer.Option(help="KernelBench levels, such as 1,2.", show_default="1,2,3")] = "",
+    only: Annotated[
+        list[str] | None, typer.Option(help="Take the tasks whose names match, such as '*gemma*'. May be repeated.")
+    ] = None,
     limit: Annotated[int | None, typer.Option(help="Take this many tasks, from each group in turn.")] = None,
     draw: Annotated[
         int | None, typer.Option(min=1, help="Take this many tasks of each group, at random but always the same.")
@@ -113,6 +116,7 @@ def command(
     tasks = load_suite(
         suite,
         levels=_levels(levels),
+        only=only or (),
         limit=limit,
         size=size,
         model_config=model_config,

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
@@ -33,6 +34,7 @@ def load_suite(
     suite: str | Path,
     *,
     levels: Collection[int] = (),
+    only: Collection[str] = (),
     limit: int | None = None,
     size: decoder.Size | None = None,
     model_config: str | Path | None = None,
@@ -42,9 +44,10 @@ def load_suite(
 ) -> list[Task]:
     """The tasks of a decoder suite, `kernelbench` (from the hub), a checkout, a folder, a task, or rows.
 
-    `levels` picks KernelBench levels. `limit` takes that many tasks, from each group in turn. `size` is for
-    `decoder`, `decoder-wide` and `decoder-train`. `model_config` makes `decoder` from a `config.json`, which must fit
-    in `gpu_memory` bytes. `draw_features` and `leave_out` choose the architectures of `decoder-train`.
+    `levels` picks KernelBench levels, and `only` the tasks whose names match one of its shell patterns. `limit` takes
+    that many of those, from each group in turn. `size` is for `decoder`, `decoder-wide` and `decoder-train`.
+    `model_config` makes `decoder` from a `config.json`, which must fit in `gpu_memory` bytes. `draw_features` and
+    `leave_out` choose the architectures of `decoder-train`.
     """
     if limit is not None and limit < 1:
         raise UserError("the limit must be at least 1")
@@ -64,7 +67,7 @@ def load_suite(
         raise UserError("--size is for --suite decoder, decoder-wide and decoder-train")
     else:
         tasks = _load(suite)
-    tasks = _pick_levels(tasks, levels, str(suite))
+    tasks = _pick_names(_pick_levels(tasks, levels, str(suite)), only)
     return tasks if limit is None else _take_in_turn(tasks, limit)
 
 
@@ -158,6 +161,13 @@ def _pick_levels(tasks: list[Task], levels: Collection[int], suite: str) -> list
         say("Level 4 is left out unless you ask for it: its tasks download models, and the jail has no network.")
         return [task for task in tasks if kernelbench.level_of(task) != 4]
     return tasks
+
+
+def _pick_names(tasks: list[Task], patterns: Collection[str]) -> list[Task]:
+    for pattern in patterns:
+        if not any(fnmatchcase(task.name, pattern) for task in tasks):
+            raise UserError(f"no task's whole name matches {pattern!r}: the first is named {tasks[0].name}")
+    return [task for task in tasks if not patterns or any(fnmatchcase(task.name, each) for each in patterns)]
 
 
 def _take_in_turn(tasks: list[Task], limit: int) -> list[Task]:
