@@ -43,6 +43,14 @@ def test_a_checkout_at_any_depth(checkout, capsys, monkeypatch):
     assert load_suite(".") == TASKS[5:]
 
 
+def test_patterns_pick_tasks_before_the_limit_does_and_each_must_match(checkout):
+    last, other = TASKS[3], TASKS[1]
+    assert load_suite(checkout, only=[last.name, f"*{other.name[3:]}", last.name]) == [other, last]
+    assert load_suite(checkout, only=[other.name], limit=1) == [other]
+    with pytest.raises(UserError, match="no task's whole name matches 'level1': the first is named level1/"):
+        load_suite(checkout, only=["*", "level1"])
+
+
 def test_levels_and_limit(checkout):
     assert load_suite(checkout, levels=[2, 4]) == [TASKS[3], TASKS[5]]
     assert load_suite(checkout, levels=[1, 2], limit=3) == [TASKS[0], TASKS[1], TASKS[3]]
