@@ -1,13 +1,19 @@
 """The compiler's answers, under the judge."""
 
 import ast
+import contextlib
 import json
 import random
+import re
+import runpy
 import subprocess
 import sys
 
 import pytest
+import triton
 from programs import IMAGE, PROGRAMS, task
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 
 from kernelloop import Judge, Settings, Task
 from kernelloop.compiler import Compiler, KernelSchedule, NoRule
@@ -133,6 +139,31 @@ def test_drawn_schedules_are_correct_on_a_gpu():
             compiler = compiled(judge, source)
             for schedule in {}, drawn(compiler, random.Random(name)):
                 assert_correct(judge, source, compiler.answer(schedule))
+
+
+BARE = ["(x @ y).abs()", "(-(x @ y).abs()).exp()", "(x @ y).triu().abs()", "(x @ y).abs().abs()"]
+
+
+@pytest.mark.parametrize("forward", BARE)
+def test_ptxas_keeps_the_products_whose_magnitude_is_taken(judge, forward, tmp_path):
+    answer = compiled(judge, task(forward, (1000, 100), (100, 8192)), "strict").answer()  # ptxas unrolls its loop.
+    (file := tmp_path / "answer.py").write_text(answer)
+    (kernel,) = (
+        each for name, each in runpy.run_path(str(file)).items() if name.endswith("_kernel") and "tl.dot" in each.src
+    )
+    signature = {name: "constexpr" if name.isupper() else "*fp32" for name in kernel.arg_names}
+    aligned = {(place,): [["tt.divisibility", 16]] for place, kind in enumerate(signature.values()) if kind == "*fp32"}
+    source = ASTSource(kernel, signature, {"ROWS": 128, "COLS": 64}, aligned)
+    code = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 4, "num_stages": 3}).asm["sass"]
+    assert re.search(r"HGMMA\S* R\d", code), answer
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_products_magnitude_is_correct(judge, device):
+    with Judge(Settings(device=device)) if device == "cuda" else contextlib.nullcontext(judge) as judge:
+        for forward in BARE if device == "cuda" else BARE[2:3]:
+            source = task(forward, (1000, 100), (100, 8192)) if device == "cuda" else task(forward, (40, 48), (48, 40))
+            assert_correct(judge, source, compiled(judge, source, "strict").answer())
 
 
 NAN = "h = (x + 2.5).sqrt(); "

@@ -139,6 +139,10 @@ class Values:
                 return self.body.index(at[dim])
             case ops.Copy():
                 return self(tensor.args[0], at, guards)
+            case ops.Map() if tensor.function == "abs" and self._is_accumulator(tensor.args[0]):
+                # `tl.abs` becomes a mask of bits, and ptxas 12.8 drops a short loop's products if only that reads them.
+                value = self.named(tensor.args[0], broadcast(tensor.args[0], at), guards)
+                return Expression(f"tl.maximum({value.text}, -{value.text})", value.axes)
             case ops.Map():
                 return _applied(tensor, [self(arg, broadcast(arg, at), guards) for arg in tensor.args])
             case ops.Pad() | ops.Concat():
@@ -148,6 +152,15 @@ class Values:
                 places = zip(indices, source.shape, strict=True)
                 return self(source, tuple(self.indirect(i, broadcast(i, at), guards, n) for i, n in places), guards)
         return self.loopers[type(tensor.op)](tensor, at, guards)
+
+    def _is_accumulator(self, tensor: Tensor) -> bool:
+        """Whether it may hold the sums of one of this kernel's products, with no arithmetic on them since."""
+        if tensor in self.pointers or not tensor.is_float:
+            return False
+        moves = isinstance(tensor.op, ops.Reindex | ops.Copy | ops.Pad | ops.Concat | ops.Gather)
+        if moves or tensor.function in ("convert", "where", "abs"):
+            return any(map(self._is_accumulator, tensor.args))
+        return isinstance(tensor.op, ops.Contraction)
 
     def _widened(self, tensor: Tensor, loaded: Expression) -> Expression:
         if tensor.dtype in ("float16", "bfloat16"):
