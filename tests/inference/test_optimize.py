@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -15,10 +16,10 @@ from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 from torch.testing import assert_close
 
 import kernelloop
-from kernelloop import UserError
-from kernelloop.inference import gpu
+from kernelloop import Settings, UserError
+from kernelloop.inference import Unsolved, gpu
 from kernelloop.inference.optimizing import model as optimizing
-from kernelloop.inference.optimizing import planning
+from kernelloop.inference.optimizing import planning, solutions
 from kernelloop.inference.optimizing.lowering import allows_tf32
 from kernelloop.inference.optimizing.options import OptimizeOptions
 from kernelloop.inference.optimizing.solutions import Solutions
@@ -202,6 +203,18 @@ def test_the_back_end_hands_its_mode_to_inductor(cpu_as_gpu, monkeypatch):
 def test_a_judge_without_a_gpu_does_not_rule_for_one(judge):
     with pytest.raises(UserError, match="the judge has none"):
         Solutions(OptimizeOptions(), judge)._judge(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize(("error", "asked"), [(Unsolved("none passed"), 1), (UserError("cannot reach the server"), 2)])
+def test_only_a_models_own_failure_is_saved(cpu_as_gpu, monkeypatch, error, asked):
+    judge = SimpleNamespace(gpu="a stand-in", settings=Settings(), admit=lambda _: SimpleNamespace(admitted=True))
+    monkeypatch.setattr(Solutions, "_judge", lambda *_: judge)
+    monkeypatch.setattr(solutions, "tune", lambda tasks, *_, chores: [(task, None, None, "no", 0) for task in tasks])
+    monkeypatch.setattr(solutions, "write", write := mock.Mock(side_effect=error))
+    for _ in range(2):
+        fast = kernelloop.optimize(lambda x: F.gelu(x + 1), (torch.randn(4, 8),), model="shipped", quiet=True)
+        assert [row.kept for row in fast.report] == [False]
+    assert write.call_count == asked
 
 
 def test_saved_kernels_load_without_a_search_unless_they_are_damaged_or_stale(cpu_as_gpu):

@@ -16,7 +16,7 @@ from kernelloop.core.files import read_text, write_atomic
 from kernelloop.core.progress import Progress, say
 from kernelloop.core.record import Record
 from kernelloop.inference.optimizing.options import OptimizeOptions
-from kernelloop.inference.solving import WRITER, Authors, Budget
+from kernelloop.inference.solving import WRITER, Authors, Budget, Unsolved
 from kernelloop.inference.writing import sanitizing, write
 from kernelloop.sandbox import Judge, Settings, Status, Verdict
 from kernelloop.sandbox.runtime.disk_cache import default_folder
@@ -83,8 +83,8 @@ class GraphTimes(Record):
 T = TypeVar("T", Times, GraphTimes)
 
 
-def unanswered(task: Task, reason: str) -> Solution:
-    return Solution(task=task.source, verdict=Verdict(status=Status.NO_CODE, engine="interpret", message=reason[:2000]))
+def unanswered(task: Task, reason: str, status: Status = Status.NO_CODE) -> Solution:
+    return Solution(task=task.source, verdict=Verdict(status=status, engine="interpret", message=reason[:2000]))
 
 
 class Solutions:
@@ -161,6 +161,9 @@ class Solutions:
                     continue
                 except UserError as error:
                     say(f"{self._options.model} has no kernel for {task.name}: {error}")
+                    if not isinstance(error, Unsolved) and judge.admit(task).admitted:  # Such as a server that is down.
+                        yield unanswered(task, str(error), Status.JUDGE_ERROR)
+                        continue
             yield Solution(task=task.source, origin=WRITER, verdict=verdict) if verdict else unanswered(task, declined)
 
     def _judge(self, device: torch.device) -> Judge:
