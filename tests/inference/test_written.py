@@ -16,7 +16,7 @@ from kernelloop import Task, UserError, Verdict
 from kernelloop.compiler import Compiler
 from kernelloop.core.errors import JudgeOutage
 from kernelloop.graph.canonical import as_shown
-from kernelloop.inference import Budget, Unsolved, Written, write
+from kernelloop.inference import Budget, Unsolved, Written, write, writing
 from kernelloop.inference.calls import CallArguments, as_module
 from kernelloop.inference.capture import capture
 from kernelloop.inference.standalone.file import coverage_of, one_answer, standalone_file
@@ -310,6 +310,20 @@ def test_a_graph_too_long_for_a_model_goes_to_it_in_fragments(judge):
     written = write(Task("stack", STACK), model=model, judge=judge, budget=Budget(samples=1))
     assert (written.origin, written.fragments, model.answered) == ("model", 3, 1)
     assert "in 3 fragments" in written.source and judge.judge(written.task, written.source).correct
+
+
+@pytest.mark.slow
+def test_fragments_share_a_batch_and_namesakes_keep_their_own_answers(judge, monkeypatch):
+    class Batches(TooLong):
+        def generate(self, prompts, sampling):
+            sizes.append(len(prompts))
+            return super().generate(prompts, sampling)
+
+    sizes, layers = [], "Linear(16 + n, 17 + n) for n"
+    monkeypatch.setattr(writing, "FRAGMENTS_TOGETHER", {"cpu": 2})
+    source = STACK.replace("Linear(16, 16) for _", layers)
+    written = write(Task("stack", source), model=Batches(judge), judge=judge, budget=Budget(samples=1))
+    assert sizes == [1, 2, 1] and written.fragments == 3 and judge.judge(written.task, written.source).correct
 
 
 class Down(TooLong):

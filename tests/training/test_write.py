@@ -96,12 +96,34 @@ def test_with_times_the_fastest_goes_back_with_its_profile_and_wins(double):
 
     speeds = iter(["1.0", "3.0", "4.0", "2.0"])
     model, prompt = Replies(lambda _: f"class ModelNew: ... # {next(speeds)}"), [{"role": "user", "content": ""}]
-    search = Search(double.task, Timing(), Budget(samples=2, rounds=2, refine=1))
-    search.ask_model("model", model, prompt)
-    assert [verdict.speedup for _, verdict in search.answers()] == [4, 3, 2, 1]
+    search = Search([double.task], Timing(), Budget(samples=2, rounds=2, refine=1))
+    search.ask_model("model", model, {double.task: prompt})
+    assert [verdict.speedup for _, verdict in search.answers(double.task)] == [4, 3, 2, 1]
     _, said, told = model.asked[2]
     assert "# 3.0" in said["content"]
     assert "line 9, k: 0.002 ms, 2,000 GB/s over its tensors, 32 registers, 8 bytes spilled" in told["content"]
+
+
+@pytest.mark.parametrize(("first_correct", "rounds"), [(False, ["ab", "ab", "ab"]), (True, ["ab", "b", "b"])])
+def test_tasks_share_each_round_and_keep_their_own_answers(first_correct, rounds):
+    class Timing:
+        def judge_many(self, pairs):
+            for task, _ in pairs:
+                right = {"status": "correct", "speedup": 2, "time_ms": 1}
+                yield Verdict(engine="replay", **right if task.name == "a" else {"status": "wrong", "message": "no"})
+
+    class Batches(Replies):
+        def generate(self, prompts, sampling):
+            asked.append("".join(messages[0]["content"] for messages in prompts.values()))
+            return super().generate(prompts, sampling)
+
+    asked, (a, b) = [], (Task(name, f"# {name}") for name in "ab")
+    model = Batches(lambda messages: f"class ModelNew: ... # {messages[0]['content']}")
+    search = Search([a, b], Timing(), Budget(samples=1, first_correct=first_correct))
+    search.ask_model("model", model, {task: [{"role": "user", "content": task.name}] for task in (a, b)})
+    assert asked == rounds and [candidate.code.strip()[-1] for candidate, _ in search.answers(a)] == ["a"]
+    with pytest.raises(Unsolved, match=r"^none of the model's 3 replies passed the judge \(3 wrong\)"):
+        search.answers(b)
 
 
 def test_a_judge_of_ones_own_is_made_to_sanitize_or_a_warning_says_why_not(double, judge, monkeypatch, capsys):

@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 CONFIRMATIONS = 3
 MAX_FRAGMENTS = 64
+FRAGMENTS_TOGETHER = {"cpu": 1, "cuda": 16}
+"""On a CPU each reply costs its own time, which is lost if an earlier fragment stays unsolved."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,14 @@ class _Found(NamedTuple):
     verdict: Verdict
     origin: str
     fragments: int = 0
+
+
+class _FragmentTask(NamedTuple):
+    """A fragment as a task, and where that keeps each of its weights."""
+
+    digest: str
+    task: Task
+    paths: Mapping[str, str]
 
 
 def write(
@@ -133,10 +144,10 @@ def sanitizing(judge: Judge) -> contextlib.AbstractContextManager[Judge]:
 def _search(task: Task, authors: Authors, judge: Judge, strict: Judge, budget: Budget) -> list[_Found]:
     from kernelloop.inference.standalone.file import one_answer
 
-    search = Search(task, strict, budget)
+    search = Search([task], strict, budget)
     search.ask(authors, judge)
     try:
-        answers = search.answers()[:CONFIRMATIONS]
+        answers = search.answers(task)[:CONFIRMATIONS]
     except Unsolved as unsolved:
         try:
             if found := _in_fragments(task, authors, judge, strict, budget, search.deadline):
@@ -161,19 +172,19 @@ def _in_fragments(
     if len(distinct := {fragment.digest: fragment for fragment in fragments}) > MAX_FRAGMENTS:
         raise Unsolved(f"it has {len(distinct):,} distinct ones, and the limit is {MAX_FRAGMENTS}")
     say(f"Trying {task.name} in {len(fragments)} fragments, of which {len(distinct)} are distinct")
-    # All are admitted first, since one that the judge refuses would make the search for the others futile.
-    tasks = {digest: _fragment_task(fragment, judge) for digest, fragment in distinct.items()}
+    parts, together = _fragment_tasks(distinct.values(), judge), FRAGMENTS_TOGETHER["cuda" if judge.gpu else "cpu"]
     answers, origins = {}, list[str]()
-    for digest, (part, paths) in tasks.items():
-        search = Search(part, strict, budget, deadline)
+    for group in (parts[first : first + together] for first in range(0, len(parts), together)):
+        search = Search([part.task for part in group], strict, budget, deadline)
         search.ask(authors, judge)
-        try:
-            best, _ = search.answers()[0]
-        except Unsolved as error:
-            raise Unsolved(f"{part.name} has no answer: {error}") from None
-        options = binding(best.code, bool(best.reply), judge.trace(part).weights)
-        answers[digest] = FragmentAnswer(best.code, paths, options)
-        origins.append(origin_of(best))
+        for digest, part, paths in group:
+            try:
+                best, _ = search.answers(part)[0]
+            except Unsolved as error:
+                raise Unsolved(f"{part.name} has no answer: {error}") from None
+            options = binding(best.code, bool(best.reply), judge.trace(part).weights)
+            answers[digest] = FragmentAnswer(best.code, paths, options)
+            origins.append(origin_of(best))
     try:
         kernels = joined(graph, fragments, answers)
     except UserError as error:
@@ -184,18 +195,24 @@ def _in_fragments(
     return _Found(kernels, verdict, " + ".join(dict.fromkeys(origins)), len(fragments))
 
 
-def _fragment_task(fragment: Fragment, judge: Judge) -> tuple[Task, Mapping[str, str]]:
-    """The fragment as a task that the judge admits, and where that keeps each of its weights."""
+def _fragment_tasks(fragments: Iterable[Fragment], judge: Judge) -> list[_FragmentTask]:
+    """All are admitted before any is searched, since one that the judge refuses would make that futile."""
     from kernelloop.tasks.printing import print_task
 
-    try:
-        printed = print_task(fragment.graph, {})
-    except UserError as error:
-        raise Unsolved(f"{fragment.name} cannot be a task: {error}") from None
-    if not (admission := judge.admit(task := Task(fragment.name, printed.source))).admitted:
-        kind = JudgeOutage if admission.judge_failed else Unsolved
-        raise kind(f"{fragment.name} is not admitted as a task: {admission.reason}")
-    return task, printed.paths
+    parts, named = [], Counter[str]()
+    for fragment in fragments:
+        try:
+            printed = print_task(fragment.graph, {})
+        except UserError as error:
+            raise Unsolved(f"{fragment.name} cannot be a task: {error}") from None
+        named[name := fragment.name] += 1  # A search tells its tasks apart by name.
+        task = Task(f"{name} ({named[name]})" if named[name] > 1 else name, printed.source)
+        parts.append(_FragmentTask(fragment.digest, task, printed.paths))
+    for admission in judge.admit_many(part.task for part in parts):
+        if not admission.admitted:
+            kind = JudgeOutage if admission.judge_failed else Unsolved
+            raise kind(f"{admission.name} is not admitted as a task: {admission.reason}")
+    return parts
 
 
 def _failure(what: str, verdict: Verdict) -> UserError:
