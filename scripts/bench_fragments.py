@@ -92,6 +92,7 @@ def main(
     only: Annotated[list[str] | None, typer.Option(help="Take the tasks whose names match.")] = None,
     samples: Annotated[int, typer.Option(help="Fresh replies a round, of at most 4,096 tokens.")] = 4,
     rounds: Annotated[int, typer.Option(help="The first with a correct answer is the last.")] = 3,
+    whole: Annotated[bool, typer.Option(help="Try a task of several fragments whole first.")] = True,
     together: Annotated[int, typer.Option(min=1, help="Tasks at a time.")] = 24,
     workers: Annotated[int, typer.Option(min=1, help="On the GPU.")] = 6,
     device: DeviceOption = None,
@@ -99,7 +100,7 @@ def main(
     """Write each task with the model alone, and count the files."""
     start = time.monotonic()
     tasks = load_suite(suite, levels=[int(level) for level in levels.split(",") if level], only=only or ())
-    budget = Budget(samples=samples, rounds=rounds, refine=0, max_new_tokens=4096, first_correct=True)
+    budget = Budget(samples=samples, rounds=rounds, refine=0, max_new_tokens=4096, whole=whole, first_correct=True)
     shared = SharedModel(LocalModel(model, device), budget)
     with (
         Untimed(Settings(device=device, sanitize=True, workers_per_gpu=workers)) as judge,
@@ -107,7 +108,7 @@ def main(
         Journal(output / "results.jsonl") as results,
         ThreadPoolExecutor(together) as threads,
     ):
-        now = {"gpu": judge.gpu, "model": shared.fingerprint, "samples": samples, "rounds": rounds}
+        now = {"gpu": judge.gpu, "model": shared.fingerprint, "samples": samples, "rounds": rounds, "whole": whole}
         guard(next(iter(settings), now), now, lambda change: f"in {output}, {change}: choose another output")
         settings.append(now)
         rows = {row["task"]: row for row in results if row["solved"] is not None}

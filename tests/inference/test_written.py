@@ -16,7 +16,8 @@ from kernelloop import Task, UserError, Verdict
 from kernelloop.compiler import Compiler
 from kernelloop.core.errors import JudgeOutage
 from kernelloop.graph.canonical import as_shown
-from kernelloop.inference import Budget, Unsolved, Written, write, writing
+from kernelloop.graph.fragments import computes
+from kernelloop.inference import Budget, Unsolved, Written, fragmenting, write
 from kernelloop.inference.calls import CallArguments, as_module
 from kernelloop.inference.capture import capture
 from kernelloop.inference.standalone.file import coverage_of, one_answer, standalone_file
@@ -320,10 +321,47 @@ def test_fragments_share_a_batch_and_namesakes_keep_their_own_answers(judge, mon
             return super().generate(prompts, sampling)
 
     sizes, layers = [], "Linear(16 + n, 17 + n) for n"
-    monkeypatch.setattr(writing, "FRAGMENTS_TOGETHER", {"cpu": 2})
+    monkeypatch.setattr(fragmenting, "TOGETHER", {"cpu": 2})
     source = STACK.replace("Linear(16, 16) for _", layers)
     written = write(Task("stack", source), model=Batches(judge), judge=judge, budget=Budget(samples=1))
     assert sizes == [1, 2, 1] and written.fragments == 3 and judge.judge(written.task, written.source).correct
+
+
+class Short(TooLong):
+    """It answers only a task of at most two operators, and no concatenation."""
+
+    def generate(self, prompts, sampling):
+        for key, prompt in prompts.items():
+            source = prompt[0]["content"].split("```python\n")[1].split("```")[0]
+            names = [node.name for node in self.judge.graph(Task("part", source)).nodes if computes(node)]
+            self.asked.append("_".join(names))
+            if len(names) > 2 or "cat" in names:
+                yield {key: Completion(text="", finish="stop", prompt_tokens=1, tokens=0)}
+            else:
+                yield from super().generate({key: prompt}, sampling)
+
+
+DENSE = STACK.replace("Linear(16, 16) for _ in range(3)", "Linear(16 + 8 * n, 8) for n in range(2)").replace(
+    "layer(x).tanh() * 2", "torch.cat([layer(x), x], 1).tanh() * 2"
+)
+CHAIN = STACK.replace("range(3)", "range(1)").replace(".tanh() * 2", ".tanh().t().softmax(1).sin()")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "asked"),
+    [
+        (DENSE, ["linear_cat_tanh_mul", "linear", "tanh_mul", "linear", "tanh_mul"]),
+        (CHAIN, ["linear_tanh_softmax_sin", "linear_tanh", "softmax_sin"]),
+    ],
+    ids=["dense", "one fragment"],
+)
+def test_an_unsolved_fragment_is_halved_and_its_copies_are_left_to_pytorch(judge, source, asked):
+    (model := Short(judge)).asked = []
+    budget = Budget(samples=1, rounds=1, whole=False)
+    written = write(Task("stack", source), model=model, judge=judge, budget=budget)
+    assert (model.asked, written.fragments) == (asked, len(asked) - 1)
+    assert judge.judge(written.task, written.source).correct
 
 
 class Down(TooLong):
@@ -346,7 +384,7 @@ def test_no_model_is_asked_for_a_fragment_that_is_not_admitted(judge, monkeypatc
         return Admission(name=task.name, admitted=task.name == "stack", reason="why", judge_failed=judge_failed)
 
     monkeypatch.setattr(judge, "admit", admit)
-    with pytest.raises(error, match="linear_tanh_mul is not admitted as a task: why"):
+    with pytest.raises(error, match=f"{'linear_tanh_mul' if judge_failed else 'mul'} is not admitted as a task: why"):
         write(Task("stack", STACK), model=Down(judge), judge=judge, budget=Budget(samples=1))
 
 

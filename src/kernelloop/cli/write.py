@@ -45,6 +45,7 @@ def write(
     refine: Annotated[int, typer.Option(help="How many of the best answers go back to the model.")] = DEFAULT.refine,
     verdicts: Annotated[int, typer.Option(help="How many schedules the writer may try.")] = DEFAULT.verdicts,
     seconds: Annotated[float | None, typer.Option(help="Start no further round after this long.")] = None,
+    whole: Annotated[bool, typer.Option(help="Try a task of several fragments whole, before it is cut.")] = True,
     first_correct: Annotated[
         bool, typer.Option("--first-correct", help="Start no further round once an answer is correct.")
     ] = False,
@@ -62,7 +63,7 @@ def write(
         raise UserError(f"{output} is {'a folder' if output.is_dir() else 'the task'}: name a file for the kernel")
     limits = {"samples": samples, "rounds": rounds, "refine": refine, "seconds": seconds, "seed": seed}
     limits |= {"temperature": temperature, "max_new_tokens": max_new_tokens, "verdicts": verdicts}
-    budget = validate(inference.Budget, limits | {"first_correct": first_correct}, "options")
+    budget = validate(inference.Budget, limits | {"whole": whole, "first_correct": first_correct}, "options")
     judge_options.update(profile=True, sanitize=True)
     settings = common.settings(**judge_options)
     named = model or (SHIPPED if model_url or vllm else None)

@@ -45,6 +45,8 @@ class Budget(Sampling):
     """After this long, only a task or a fragment that has no correct answer gets a round, one from each author."""
     verdicts: int = Field(default=BUDGET, ge=1, le=MAX_BUDGET)
     """How many schedules the writer may try."""
+    whole: bool = True
+    """Whether a task of several fragments is tried whole before it is cut."""
     first_correct: bool = False
     """The first round with a correct answer is a task's or a fragment's last, as it always is without a GPU."""
 

@@ -2,8 +2,7 @@
 
 import contextlib
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,11 +20,9 @@ if TYPE_CHECKING:
     from torch import nn
 
     from kernelloop.inference.capture import Captured
+    from kernelloop.inference.fragmenting import FragmentSearch
 
 CONFIRMATIONS = 3
-MAX_FRAGMENTS = 64
-FRAGMENTS_TOGETHER = {"cpu": 1, "cuda": 16}
-"""On a CPU each reply costs its own time, which is lost if an earlier fragment stays unsolved."""
 
 
 @dataclass(frozen=True)
@@ -72,14 +69,6 @@ class _Found(NamedTuple):
     verdict: Verdict
     origin: str
     fragments: int = 0
-
-
-class _FragmentTask(NamedTuple):
-    """A fragment as a task, and where that keeps each of its weights."""
-
-    digest: str
-    task: Task
-    paths: Mapping[str, str]
 
 
 def write(
@@ -142,77 +131,50 @@ def sanitizing(judge: Judge) -> contextlib.AbstractContextManager[Judge]:
 
 
 def _search(task: Task, authors: Authors, judge: Judge, strict: Judge, budget: Budget) -> list[_Found]:
+    """The task whole, and failing that in fragments, each of which is checked alone and then as part of the whole."""
+    from kernelloop.inference.fragmenting import FragmentSearch, finer
     from kernelloop.inference.standalone.file import one_answer
 
-    search = Search([task], strict, budget)
-    search.ask(authors, judge)
-    try:
-        answers = search.answers(task)[:CONFIRMATIONS]
-    except Unsolved as unsolved:
-        try:
-            if found := _in_fragments(task, authors, judge, strict, budget, search.deadline):
-                return [found]
-        except Unsolved as in_fragments:
-            raise Unsolved(f"{unsolved}. In fragments, {in_fragments}") from None
-        raise
-    weights = judge.trace(task).weights
-    return [_Found(one_answer(a.code, bool(a.reply), weights), verdict, origin_of(a)) for a, verdict in answers]
-
-
-def _in_fragments(
-    task: Task, authors: Authors, judge: Judge, strict: Judge, budget: Budget, deadline: float
-) -> _Found | None:
-    """Each distinct fragment as a task of its own, and then the whole again. None if the task is one fragment."""
-    from kernelloop.inference.standalone.file import binding, coverage_of, standalone_file
-    from kernelloop.inference.standalone.piecewise import FragmentAnswer, joined
-
-    (graph,) = judge.graph_many([task]) if authors.models else [None]
-    if graph is None or graph.data_dependent or len(fragments := cut(graph, OPERATORS_FOR_A_MODEL)) < 2:
-        return None
-    if len(distinct := {fragment.digest: fragment for fragment in fragments}) > MAX_FRAGMENTS:
-        raise Unsolved(f"it has {len(distinct):,} distinct ones, and the limit is {MAX_FRAGMENTS}")
-    say(f"Trying {task.name} in {len(fragments)} fragments, of which {len(distinct)} are distinct")
-    parts, together = _fragment_tasks(distinct.values(), judge), FRAGMENTS_TOGETHER["cuda" if judge.gpu else "cpu"]
-    answers, origins = {}, list[str]()
-    for group in (parts[first : first + together] for first in range(0, len(parts), together)):
-        search = Search([part.task for part in group], strict, budget, deadline)
+    search, before = Search([task], strict, budget), ""
+    if budget.whole or len(_fragments(task, judge)) < 2:
         search.ask(authors, judge)
-        for digest, part, paths in group:
-            try:
-                best, _ = search.answers(part)[0]
-            except Unsolved as error:
-                raise Unsolved(f"{part.name} has no answer: {error}") from None
-            options = binding(best.code, bool(best.reply), judge.trace(part).weights)
-            answers[digest] = FragmentAnswer(best.code, paths, options)
-            origins.append(origin_of(best))
+        try:
+            answers, weights = search.answers(task)[:CONFIRMATIONS], judge.trace(task).weights
+            return [_Found(one_answer(a.code, bool(a.reply), weights), found, origin_of(a)) for a, found in answers]
+        except Unsolved as unsolved:
+            if not authors.models:
+                raise
+            before = str(unsolved)
+    if len(fragments := _fragments(task, judge)) == 1:
+        fragments = finer(judge.graph(task), fragments[0])
+    if not fragments:
+        raise Unsolved(before)
+    distinct = len({fragment.digest for fragment in fragments})
+    say(f"Trying {task.name} in {len(fragments)} fragments, of which {distinct} are distinct")
+    parts = FragmentSearch(authors, judge, strict, budget, search.deadline)
     try:
-        kernels = joined(graph, fragments, answers)
+        return [_joined(task, parts.solve(judge.graph(task), fragments), parts, judge, strict)]
+    except Unsolved as unsolved:
+        raise Unsolved(f"{before}. In fragments, {unsolved}".removeprefix(". ")) from None
+
+
+def _fragments(task: Task, judge: Judge) -> list[Fragment]:
+    (graph,) = judge.graph_many([task])
+    return [] if graph is None or graph.data_dependent else cut(graph, OPERATORS_FOR_A_MODEL)
+
+
+def _joined(task: Task, fragments: list[Fragment], parts: "FragmentSearch", judge: Judge, strict: Judge) -> _Found:
+    from kernelloop.inference.standalone.file import coverage_of, standalone_file
+    from kernelloop.inference.standalone.piecewise import joined
+
+    try:
+        kernels = joined(judge.graph(task), fragments, parts.answers)
     except UserError as error:
         raise Unsolved(f"each passed, but they cannot be joined: {error}") from None
     verdict = strict.judge(task, standalone_file("", kernels, coverage_of(task, judge, None)))
     if not verdict.correct:
         raise _failure(f"each passed, but the whole is {verdict.status}", verdict)
-    return _Found(kernels, verdict, " + ".join(dict.fromkeys(origins)), len(fragments))
-
-
-def _fragment_tasks(fragments: Iterable[Fragment], judge: Judge) -> list[_FragmentTask]:
-    """All are admitted before any is searched, since one that the judge refuses would make that futile."""
-    from kernelloop.tasks.printing import print_task
-
-    parts, named = [], Counter[str]()
-    for fragment in fragments:
-        try:
-            printed = print_task(fragment.graph, {})
-        except UserError as error:
-            raise Unsolved(f"{fragment.name} cannot be a task: {error}") from None
-        named[name := fragment.name] += 1  # A search tells its tasks apart by name.
-        task = Task(f"{name} ({named[name]})" if named[name] > 1 else name, printed.source)
-        parts.append(_FragmentTask(fragment.digest, task, printed.paths))
-    for admission in judge.admit_many(part.task for part in parts):
-        if not admission.admitted:
-            kind = JudgeOutage if admission.judge_failed else Unsolved
-            raise kind(f"{admission.name} is not admitted as a task: {admission.reason}")
-    return parts
+    return _Found(kernels, verdict, " + ".join(dict.fromkeys(parts.origins)), len(fragments))
 
 
 def _failure(what: str, verdict: Verdict) -> UserError:
