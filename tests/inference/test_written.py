@@ -328,14 +328,15 @@ def test_fragments_share_a_batch_and_namesakes_keep_their_own_answers(judge, mon
 
 
 class Short(TooLong):
-    """It answers only a task of at most two operators, and no concatenation."""
+    """It answers only a task of at most two operators, with no concatenation and no strided input."""
 
     def generate(self, prompts, sampling):
         for key, prompt in prompts.items():
             source = prompt[0]["content"].split("```python\n")[1].split("```")[0]
-            names = [node.name for node in self.judge.graph(Task("part", source)).nodes if computes(node)]
+            graph = self.judge.graph(Task("part", source))
+            names = [node.name for node in graph.nodes if computes(node)]
             self.asked.append("_".join(names))
-            if len(names) > 2 or "cat" in names:
+            if len(names) > 2 or "cat" in names or not all(spec.is_contiguous for spec in graph.inputs.values()):
                 yield {key: Completion(text="", finish="stop", prompt_tokens=1, tokens=0)}
             else:
                 yield from super().generate({key: prompt}, sampling)
@@ -349,18 +350,18 @@ CHAIN = STACK.replace("range(3)", "range(1)").replace(".tanh() * 2", ".tanh().t(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("source", "asked"),
+    ("source", "fragments", "asked"),
     [
-        (DENSE, ["linear_cat_tanh_mul", "linear", "tanh_mul", "linear", "tanh_mul"]),
-        (CHAIN, ["linear_tanh_softmax_sin", "linear_tanh", "softmax_sin"]),
+        (DENSE, 4, ["linear_cat_tanh_mul", "linear", "tanh_mul", "linear", "tanh_mul"]),
+        (CHAIN, 3, ["linear_tanh_softmax_sin", "linear_tanh", "softmax_sin", "softmax", "softmax", "sin"]),
     ],
     ids=["dense", "one fragment"],
 )
-def test_an_unsolved_fragment_is_halved_and_its_copies_are_left_to_pytorch(judge, source, asked):
+def test_an_unsolved_fragment_is_halved_and_its_copies_are_left_to_pytorch(judge, source, fragments, asked):
     (model := Short(judge)).asked = []
     budget = Budget(samples=1, rounds=1, whole=False)
     written = write(Task("stack", source), model=model, judge=judge, budget=budget)
-    assert (model.asked, written.fragments) == (asked, len(asked) - 1)
+    assert (model.asked, written.fragments) == (asked, fragments)
     assert judge.judge(written.task, written.source).correct
 
 

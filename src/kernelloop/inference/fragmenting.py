@@ -59,16 +59,15 @@ class FragmentSearch:
                 return fragments
             failures = self._admit(waiting.values()) or self._search([*waiting][:together])
             for digest, reason in failures.items():
-                if not finer(graph, waiting[digest]):
+                if not _easier(graph, waiting[digest]):
                     raise Unsolved(reason)
-                say(f"Cutting finer, since {reason}"[:160])
+                say(f"{waiting[digest].name} is tried in a simpler form")
             # A model that fails at a concatenation fails at its namesakes too, and a network may have dozens.
             alike = {waiting[digest].name for digest in failures if any(_copying(waiting[digest]))}
             again = {digest for digest, each in waiting.items() if each.name in alike and digest not in self.answers}
+            again.update(failures)
             fragments = [
-                part
-                for each in fragments
-                for part in (finer(graph, each) if each.digest in again.union(failures) else []) or [each]
+                part for each in fragments for part in (each.digest in again and _easier(graph, each)) or [each]
             ]
 
     def _admit(self, fragments: Iterable[Fragment]) -> Failures:
@@ -115,6 +114,18 @@ def finer(graph: Graph, fragment: Fragment) -> list[Fragment]:
         if len(parts := [_within(graph, fragment, part) for part in cut(fragment.graph, operators)]) > 1:
             return [each for part in parts for each in (finer(graph, part) if any(_copying(part)) else []) or [part]]
     return []
+
+
+def _easier(graph: Graph, fragment: Fragment) -> list[Fragment]:
+    """What may take its place: finer fragments, or else the same operator on contiguous copies of its inputs."""
+    given = fragment.graph.inputs
+    if (parts := finer(graph, fragment)) or all(spec.is_contiguous for spec in given.values()):
+        return parts
+    inputs = {
+        name: spec.model_copy(update={"stride": tuple(math.prod(spec.shape[n + 1 :]) for n in range(len(spec.shape)))})
+        for name, spec in given.items()
+    }
+    return [replace(fragment, graph=fragment.graph.model_copy(update={"inputs": inputs}))]
 
 
 def _copying(fragment: Fragment) -> list[bool]:

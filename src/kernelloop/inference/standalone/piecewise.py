@@ -46,7 +46,7 @@ class FragmentAnswer(NamedTuple):
 
 
 def joined(graph: Graph, fragments: Sequence[Fragment], answers: Mapping[str, FragmentAnswer]) -> str:
-    """`answers` are by digest. PyTorch takes the views between the fragments."""
+    """`answers` are by digest. PyTorch takes the views and makes the copies between the fragments."""
 
     def name_of(name: str) -> str:
         return f"weights[{weight_path(name)!r}]" if name in graph.weights else name
@@ -54,7 +54,9 @@ def joined(graph: Graph, fragments: Sequence[Fragment], answers: Mapping[str, Fr
     numbers = {digest: number for number, digest in enumerate(answers)}
     init = [f"blank_{number} = ModelNew_{number}()" for number in numbers.values()]
     makers = {name: (place, fragment) for place, fragment in enumerate(fragments) for name in fragment.outputs}
-    printer = CallPrinter(graph.specs(), name_of, f"{name_of(next(iter(graph.inputs | graph.weights)))}.device")
+    printer = CallPrinter(
+        specs := graph.specs(), name_of, f"{name_of(next(iter(graph.inputs | graph.weights)))}.device"
+    )
     needed = {ref.name for ref in (*graph.outputs, *graph.updates.values())}
     lines: list[str] = []
     for node in reversed(graph.nodes):
@@ -67,7 +69,11 @@ def joined(graph: Graph, fragments: Sequence[Fragment], answers: Mapping[str, Fr
             weights = ", ".join(f"{path!r}: {name_of(own[name])}" for name, path in answer.paths.items())
             blank = f"blank_{numbers[fragment.digest]}"
             init.append(f"self.fragment_{place} = KernelModule({blank}, {{{weights}}}, {answer.options})")
-            call = f"self.fragment_{place}({', '.join([f'{{{weights}}}', *fragment.inputs])})"
+            inputs = [
+                f"{name}.contiguous()" if spec.is_contiguous and not specs[name].is_contiguous else name
+                for name, spec in zip(fragment.inputs, fragment.graph.inputs.values(), strict=True)
+            ]
+            call = f"self.fragment_{place}({', '.join([f'{{{weights}}}', *inputs])})"
             lines.insert(0, f"[{', '.join(fragment.outputs)}] = tensors_among({call})")
             needed.update(fragment.inputs)
     lines[:0] = [f"{name} = {printer.constant(each)}" for name, each in graph.constants.items() if name in needed]
