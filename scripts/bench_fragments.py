@@ -8,6 +8,7 @@ time means anything. Each file is saved with its row in `results.jsonl`, and the
 
 import json
 import multiprocessing
+import os
 import queue
 import threading
 import time
@@ -37,6 +38,12 @@ def replies_of(model: LocalModel, prompts: Mapping[str, Messages], sampling: Sam
     return {key: reply for batch in model.generate(prompts, sampling) for key, reply in batch.items()}
 
 
+def end_with_parent() -> None:
+    """Or a run that is killed would leave the sampler's process on the GPU."""
+    if parent := multiprocessing.parent_process():
+        threading.Thread(target=lambda: (parent.join(), os._exit(0)), daemon=True).start()
+
+
 class SharedModel:
     """A `Generator` for many threads. It samples in a process of its own, since each step needs Python's lock."""
 
@@ -50,7 +57,7 @@ class SharedModel:
         yield answered.result()
 
     def _serve(self, model: LocalModel, sampling: Sampling) -> None:
-        process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), end_with_parent)
         while True:
             batch = [self._requests.get()]
             while not self._requests.empty() and sum(len(prompts) for prompts, _ in batch) < ROWS:
