@@ -50,8 +50,9 @@ def test_an_exported_model_keeps_its_card_and_gains_scores(tmp_path):
     def card(folder, **given):
         return card_files(str(folder), None, given.get("licence"), given.get("reports", []))["README.md"]
 
-    best = {"a": {"architecture": "olmo-2-1b", "rung": "layer", "correct": 1}}
-    scores = {"m": {"tasks": 1, "correct": 1, "speedup": None, "best": best}}
+    best = {"a": {"architecture": "olmo-2-1b", "rung": "layer", "correct": 1, "over_compile": 4.0}}
+    best |= {"b": {"over_compile": 1.0}, "c": {"over_compile": None}}
+    scores = {"m": {"tasks": 1, "correct": 1, "speedup": None, "best": best, "looped": 0.5}}
     report, shipped = tmp_path / "report.json", located(SHIPPED)
     report.write_text(json.dumps({"suite": "s", "protocol": "p", "policy": "q", "gpu": None, "models": scores}))
 
@@ -59,6 +60,7 @@ def test_an_exported_model_keeps_its_card_and_gains_scores(tmp_path):
 
     assert after.startswith(before.partition(UNSCORED)[0]) and UNSCORED not in after
     assert after.count("## Scores on s\n") == 1 and "| m | far | 1 | 100.0% |" in after
+    assert "m: 50% of the looped rung is answered with a looped kernel, and 2 answers are 2.00x as fast as" in after
     assert card(shipped, licence="mit") == before.replace('"apache-2.0"', '"mit"') != before
 
 

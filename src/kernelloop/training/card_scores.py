@@ -1,7 +1,7 @@
 """The parts of a card that come from evaluation reports, and from the decoder's reference answers."""
 
 from collections.abc import Collection, Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from kernelloop.core.markdown import plain, table
@@ -42,7 +42,7 @@ def scores(report: Mapping[str, Any], held_out: Collection[str] | None) -> list[
             parts.setdefault(part, []).append((name, part, score["tasks"], *_figures(score)))
     notes = [plain(f"{report['protocol']} protocol, {report['policy']} policy, {report['gpu'] or 'no GPU'}") + "."]
     if report["gpu"]:
-        notes.append(f"Speedups are over {BASELINES[report.get('baseline', 'eager')]}.")
+        notes.append(f"Speedups are of correct answers, over {BASELINES[report.get('baseline', 'eager')]}.")
     if (turns := report.get("turns", 1)) > 1:
         notes.append(f"A model's score is of its best answer in {turns} turns with the judge's feedback.")
     if report.get("seeded"):
@@ -56,6 +56,7 @@ def scores(report: Mapping[str, Any], held_out: Collection[str] | None) -> list[
             found.append(
                 f"In a second turn, {plain(name)} mended {mended['mended']:,} of {mended['failed']:,} failures."
             )
+    found += filter(None, map(_decoder_note, models, models.values()))
     if held_out is not None:
         found += _distances(models, held_out)
     return found + _gains(report.get("gains", ()))
@@ -65,6 +66,15 @@ def _figures(score: Mapping[str, Any]) -> tuple[str, str, str]:
     most = max(map(int, score.get("pass_at", ())), default=1)
     best = f"{score['pass_at'][str(most)]:.1%} of {most}" if most > 1 else "-"
     return f"{score['correct']:.1%}", best, f"{score['speedup']:.2f}x" if score["speedup"] else "-"
+
+
+def _decoder_note(name: str, whole: Mapping[str, Any]) -> str:
+    said = []
+    if (looped := whole.get("looped")) is not None:
+        said.append(f"{looped:.0%} of the looped rung is answered with a looped kernel")
+    if speedups := [task["over_compile"] for task in whole.get("best", {}).values() if task.get("over_compile")]:
+        said.append(f"{len(speedups):,} answers are {geometric_mean(speedups):.2f}x as fast as `torch.compile`")
+    return f"{plain(name)}: {', and '.join(said)}." if said else ""
 
 
 def _distances(models: Mapping[str, Any], held_out: Collection[str]) -> list[str]:
