@@ -365,6 +365,28 @@ def test_an_unsolved_fragment_is_halved_and_its_copies_are_left_to_pytorch(judge
     assert judge.judge(written.task, written.source).correct
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "h = x.t(); return (h.sin() * h).cos().t().view(-1)",
+        "h = x.sin(); h[:, :4] = x[:, 4:8]; return h.tanh().cos()",
+        "h = x.sin(); h[:, :4] *= x[:, 4:8]; return h.tanh()",
+        "h = torch.cat([x.sin(), x.new_zeros(4, 4)], 1); return torch.nn.functional.pad(h, (1, 1)).cos()",
+    ],
+)
+def test_fragments_join_whatever_their_layouts_and_the_copies_between_them(judge, forward):
+    (model := Short(judge)).asked = []
+    source = f"{STACK.partition('for layer in')[0]}{forward}\n\ndef get_inputs{STACK.partition('def get_inputs')[2]}"
+    written = write(Task("task", source), model=model, judge=judge, budget=Budget(samples=1, rounds=1))
+    assert judge.judge(written.task, written.source).correct and not {"cat", "pad", "copy"} & {*model.asked}
+
+
+def test_the_writer_answers_a_whole_task_even_where_a_model_is_not_asked_to(judge):
+    written = write(Task("stack", STACK), proposers=["writer", Down(judge)], judge=judge, budget=Budget(whole=False))
+    assert (written.origin, written.fragments) == ("writer", 0)
+
+
 class Down(TooLong):
     """Its server goes away once a prompt fits."""
 

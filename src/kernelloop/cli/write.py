@@ -45,7 +45,7 @@ def write(
     refine: Annotated[int, typer.Option(help="How many of the best answers go back to the model.")] = DEFAULT.refine,
     verdicts: Annotated[int, typer.Option(help="How many schedules the writer may try.")] = DEFAULT.verdicts,
     seconds: Annotated[float | None, typer.Option(help="Start no further round after this long.")] = None,
-    whole: Annotated[bool, typer.Option(help="Try a task of several fragments whole, before it is cut.")] = True,
+    whole: Annotated[bool, typer.Option(help="Ask a model for a whole network, before its fragments.")] = True,
     first_correct: Annotated[
         bool, typer.Option("--first-correct", help="Start no further round once an answer is correct.")
     ] = False,

@@ -21,6 +21,7 @@ from kernelloop.tasks.printing import print_task
 MAX_FRAGMENTS = 64
 TOGETHER = {"cpu": 1, "cuda": 16}
 """On a CPU each reply costs its own time, which is lost if an earlier fragment stays unsolved."""
+FILLS = ("empty", "zeros", "ones", "full", "scalar_tensor")
 
 Failures = dict[str, str]
 """Why a fragment has no answer, by its digest."""
@@ -40,6 +41,7 @@ class FragmentSearch:
         self._authors, self._judge, self._strict, self._budget = authors, judge, strict, budget
         self._deadline = deadline
         self._admitted, self._names = dict[str, _FragmentTask](), Counter[str]()
+        self._failed: Failures = {}
         self.answers: dict[str, FragmentAnswer] = {}
         self.origins: list[str] = []
 
@@ -57,9 +59,11 @@ class FragmentSearch:
                 raise Unsolved("all would be left to PyTorch, since they only copy")
             if not (waiting := {each.digest: each for each in fragments if each.digest not in self.answers}):
                 return fragments
-            failures = self._admit(waiting.values()) or self._search([*waiting][:together])
+            failures = {digest: self._failed[digest] for digest in waiting if digest in self._failed}
+            failures = failures or self._admit(waiting.values()) or self._search([*waiting][:together])
+            self._failed |= failures
             for digest, reason in failures.items():
-                if not _easier(graph, waiting[digest]):
+                if not simpler(graph, waiting[digest]):
                     raise Unsolved(reason)
                 say(f"{waiting[digest].name} is tried in a simpler form")
             # A model that fails at a concatenation fails at its namesakes too, and a network may have dozens.
@@ -67,7 +71,7 @@ class FragmentSearch:
             again = {digest for digest, each in waiting.items() if each.name in alike and digest not in self.answers}
             again.update(failures)
             fragments = [
-                part for each in fragments for part in (each.digest in again and _easier(graph, each)) or [each]
+                part for each in fragments for part in (each.digest in again and simpler(graph, each)) or [each]
             ]
 
     def _admit(self, fragments: Iterable[Fragment]) -> Failures:
@@ -108,18 +112,18 @@ class FragmentSearch:
         return failures
 
 
-def finer(graph: Graph, fragment: Fragment) -> list[Fragment]:
+def _finer(graph: Graph, fragment: Fragment) -> list[Fragment]:
     """Its halves, with each copy cut out on its own. Empty if it is a single operator."""
     for operators in range(math.ceil(len(_copying(fragment)) / 2), 0, -1):
         if len(parts := [_within(graph, fragment, part) for part in cut(fragment.graph, operators)]) > 1:
-            return [each for part in parts for each in (finer(graph, part) if any(_copying(part)) else []) or [part]]
+            return [each for part in parts for each in (_finer(graph, part) if any(_copying(part)) else []) or [part]]
     return []
 
 
-def _easier(graph: Graph, fragment: Fragment) -> list[Fragment]:
+def simpler(graph: Graph, fragment: Fragment) -> list[Fragment]:
     """What may take its place: finer fragments, or else the same operator on contiguous copies of its inputs."""
     given = fragment.graph.inputs
-    if (parts := finer(graph, fragment)) or all(spec.is_contiguous for spec in given.values()):
+    if (parts := _finer(graph, fragment)) or all(spec.is_contiguous for spec in given.values()):
         return parts
     inputs = {
         name: spec.model_copy(update={"stride": tuple(math.prod(spec.shape[n + 1 :]) for n in range(len(spec.shape)))})
@@ -130,7 +134,13 @@ def _easier(graph: Graph, fragment: Fragment) -> list[Fragment]:
 
 def _copying(fragment: Fragment) -> list[bool]:
     """For each of its operators, whether every policy lets PyTorch run it."""
-    return [kind_of(node.name) in ("copy", "fill") for node in fragment.graph.nodes if computes(node)]
+    return [
+        kind_of(node.name) in ("copy", "fill")
+        or node.name.removeprefix("new_").removesuffix("_like") in FILLS
+        or (node.name, node.args.get("mode")) == ("pad", "constant")
+        for node in fragment.graph.nodes
+        if computes(node)
+    ]
 
 
 def _within(graph: Graph, fragment: Fragment, part: Fragment) -> Fragment:

@@ -46,7 +46,7 @@ class Budget(Sampling):
     verdicts: int = Field(default=BUDGET, ge=1, le=MAX_BUDGET)
     """How many schedules the writer may try."""
     whole: bool = True
-    """Whether a task of several fragments is tried whole before it is cut."""
+    """Whether a model is asked for the whole of a task that has several fragments. The writer always is."""
     first_correct: bool = False
     """The first round with a correct answer is a task's or a fragment's last, as it always is without a GPU."""
 

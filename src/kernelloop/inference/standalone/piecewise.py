@@ -11,6 +11,7 @@ from typing import NamedTuple
 from kernelloop.core.syntax import parse
 from kernelloop.graph import Graph
 from kernelloop.graph.fragments import Fragment
+from kernelloop.graph.trace import TensorSpec
 from kernelloop.graph.types import weight_path
 from kernelloop.tasks.printing.calls import CallPrinter
 from kernelloop.tasks.printing.task import indented
@@ -20,6 +21,13 @@ GLUE = '''\
 
 
 import torch.nn.functional as F
+
+
+def laid_out(tensor, stride):
+    """Itself, or a copy with the strides that the kernels which read it were written for."""
+    if 0 in stride or all(size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), stride)):
+        return tensor
+    return torch.empty_strided(tensor.shape, stride, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 class Fragments:
@@ -62,18 +70,20 @@ def joined(graph: Graph, fragments: Sequence[Fragment], answers: Mapping[str, Fr
     for node in reversed(graph.nodes):
         place, fragment = next((makers[name] for name in node.makes() if name in makers), (0, None))
         if fragment is None and not needed.isdisjoint(node.makes()):
-            lines[:0] = printer.lines(node)
+            if node.target == "aten.copy.default":  # The op itself would clone all the memory that a view lies in.
+                old, new = name_of(node.reads()[0]), name_of(node.reads()[-1])
+                lines.insert(0, f"{node.makes()[0]} = torch.empty_like({old}).copy_({new})")
+            else:
+                lines[:0] = printer.lines(node)
             needed.update(node.reads())
         elif fragment and not any(name in fragment.outputs for name in _made_before(graph, fragment, node.makes())):
             answer, own = answers[fragment.digest], dict(zip(fragment.graph.weights, fragment.weights, strict=True))
             weights = ", ".join(f"{path!r}: {name_of(own[name])}" for name, path in answer.paths.items())
             blank = f"blank_{numbers[fragment.digest]}"
             init.append(f"self.fragment_{place} = KernelModule({blank}, {{{weights}}}, {answer.options})")
-            inputs = [
-                f"{name}.contiguous()" if spec.is_contiguous and not specs[name].is_contiguous else name
-                for name, spec in zip(fragment.inputs, fragment.graph.inputs.values(), strict=True)
-            ]
+            inputs = map(_laid_out, fragment.inputs, fragment.graph.inputs.values())
             call = f"self.fragment_{place}({', '.join([f'{{{weights}}}', *inputs])})"
+            lines[:0] = [f"{name} = {_laid_out(name, specs[name])}" for name in fragment.outputs]
             lines.insert(0, f"[{', '.join(fragment.outputs)}] = tensors_among({call})")
             needed.update(fragment.inputs)
     lines[:0] = [f"{name} = {printer.constant(each)}" for name, each in graph.constants.items() if name in needed]
@@ -85,6 +95,10 @@ def joined(graph: Graph, fragments: Sequence[Fragment], answers: Mapping[str, Fr
         inputs=", ".join(graph.inputs),
         forward=indented(lines, 2),
     )
+
+
+def _laid_out(name: str, spec: TensorSpec) -> str:
+    return f"laid_out({name}, {spec.stride})"
 
 
 def _made_before(graph: Graph, fragment: Fragment, names: Sequence[str]) -> list[str]:
