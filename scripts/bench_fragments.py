@@ -8,7 +8,6 @@ time means anything. Each file is saved with its row in `results.jsonl`, and the
 
 import json
 import multiprocessing
-import os
 import queue
 import threading
 import time
@@ -21,9 +20,10 @@ from typing import Annotated, Any, Self
 import typer
 
 from kernelloop import Judge, Settings, Task, UserError
-from kernelloop.cli.common import DeviceOption, run_main
+from kernelloop.cli.common import DeviceOption, parse_levels, run_main
 from kernelloop.core.errors import JudgeOutage
 from kernelloop.core.journal import Journal
+from kernelloop.core.processes import end_with_parent
 from kernelloop.core.resume import guard
 from kernelloop.inference import Budget, write
 from kernelloop.policy import Completion, LocalModel, Messages, Sampling
@@ -36,12 +36,6 @@ ROWS = 128
 
 def replies_of(model: LocalModel, prompts: Mapping[str, Messages], sampling: Sampling) -> Replies:
     return {key: reply for batch in model.generate(prompts, sampling) for key, reply in batch.items()}
-
-
-def end_with_parent() -> None:
-    """Or a run that is killed would leave the sampler's process on the GPU."""
-    if parent := multiprocessing.parent_process():
-        threading.Thread(target=lambda: (parent.join(), os._exit(0)), daemon=True).start()
 
 
 class SharedModel:
@@ -106,7 +100,7 @@ def main(
 ) -> None:
     """Write each task with the model alone, and count the files."""
     start = time.monotonic()
-    tasks = load_suite(suite, levels=[int(level) for level in levels.split(",") if level], only=only or ())
+    tasks = load_suite(suite, levels=parse_levels(levels), only=only or ())
     budget = Budget(samples=samples, rounds=rounds, refine=0, max_new_tokens=4096, whole=whole, first_correct=True)
     shared = SharedModel(LocalModel(model, device), budget)
     with (

@@ -26,7 +26,7 @@ from typing import Annotated, Any
 import typer
 
 from kernelloop import Judge, Settings, Status, Task, Verdict
-from kernelloop.cli.common import DeviceOption, run_main
+from kernelloop.cli.common import DeviceOption, parse_levels, run_main
 from kernelloop.compiler import Compiler, Schedule
 from kernelloop.core.journal import Journal
 from kernelloop.core.progress import printable
@@ -260,7 +260,7 @@ def main(
 ) -> None:
     """Measure the writer's first choice and its search, and print the table."""
     start = time.monotonic()
-    tasks = sampled(load_suite(suite, levels=[int(level) for level in levels.split(",") if level]), sample, seed)
+    tasks = sampled(load_suite(suite, levels=parse_levels(levels)), sample, seed)
     chosen = {FIRST: tasks, SEARCH: sampled(tasks, search, seed), AUTOTUNED: sampled(tasks, max_autotune, seed)}
     settings = Settings(device=device, baseline=baseline, profile=True, timeout=timeout, workers_per_gpu=workers)
     with Judge(settings) as judge:

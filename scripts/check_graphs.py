@@ -15,7 +15,7 @@ import torch
 import typer
 
 from kernelloop import Judge, Settings, Task, UserError
-from kernelloop.cli.common import run_main
+from kernelloop.cli.common import parse_levels, run_main
 from kernelloop.graph import Graph, find_repeats
 from kernelloop.graph.run import run_graph
 from kernelloop.sandbox.record import source
@@ -81,7 +81,7 @@ def main(
     max_elements: Annotated[int | None, typer.Option(help="Leave out tasks with a larger tensor.")] = None,
 ) -> None:
     """Check that each task's graph, run in PyTorch, gives its outputs and updates. Tasks run outside the jail."""
-    tasks = load_suite(suite, levels=[int(level) for level in levels.split(",") if level], limit=limit)
+    tasks = load_suite(suite, levels=parse_levels(levels), limit=limit)
     device, counts, start = "cuda" if torch.cuda.is_available() else "cpu", Counter[str](), time.monotonic()
     torch.backends.cudnn.deterministic = True
     with Judge(Settings(device="cpu")) as judge:

@@ -6,6 +6,7 @@ import io
 import warnings
 
 import numpy as np
+import programs
 import pytest
 import torch
 import torch.nn.functional as F
@@ -377,7 +378,7 @@ def test_an_unsolved_fragment_is_halved_and_its_copies_are_left_to_pytorch(judge
 )
 def test_fragments_join_whatever_their_layouts_and_the_copies_between_them(judge, forward):
     (model := Short(judge)).asked = []
-    source = f"{STACK.partition('for layer in')[0]}{forward}\n\ndef get_inputs{STACK.partition('def get_inputs')[2]}"
+    source = programs.task(forward, (4, 16))
     written = write(Task("task", source), model=model, judge=judge, budget=Budget(samples=1, rounds=1))
     assert judge.judge(written.task, written.source).correct and not {"cat", "pad", "copy"} & {*model.asked}
 
@@ -407,7 +408,9 @@ def test_no_model_is_asked_for_a_fragment_that_is_not_admitted(judge, monkeypatc
         return Admission(name=task.name, admitted=task.name == "stack", reason="why", judge_failed=judge_failed)
 
     monkeypatch.setattr(judge, "admit", admit)
-    with pytest.raises(error, match=f"{'linear_tanh_mul' if judge_failed else 'mul'} is not admitted as a task: why"):
+    with pytest.raises(
+        error, match=f"{'^linear_tanh_mul' if judge_failed else ', mul'} is not admitted as a task: why"
+    ):
         write(Task("stack", STACK), model=Down(judge), judge=judge, budget=Budget(samples=1))
 
 

@@ -6,23 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import programs
 import pytest
 
 from kernelloop.sandbox.backend import Local
 
 SCRIPT = Path(__file__).parents[2] / "scripts/bench_writer.py"
-TASK = """import torch
-
-class Model(torch.nn.Module):
-    def forward(self, x):
-        return {}
-
-def get_inputs():
-    return [torch.randn(8, 2048)]
-
-def get_init_inputs():
-    return []
-"""
 RESULTS = {"softmax": "x.softmax(1)", "deep": "x" + ".sin()" * 41, "declined": "x.cummax(1).values", "broken": "y"}
 
 
@@ -30,7 +19,7 @@ RESULTS = {"softmax": "x.softmax(1)", "deep": "x" + ".sin()" * 41, "declined": "
 def suite(tmp_path):
     (folder := tmp_path / "tasks").mkdir()
     for name, result in RESULTS.items():
-        (folder / f"{name}.py").write_text(TASK.format(result))
+        (folder / f"{name}.py").write_text(programs.task(result, (8, 2048)))
     return folder
 
 

@@ -66,6 +66,13 @@ def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def parse_levels(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        raise UserError(f"--levels takes numbers such as 1,2, not '{text}'") from None
+
+
 def settings(base: Settings | None = None, **options: Any) -> Settings:
     """`base`, or the defaults, with the options that the user gave."""
     return validate(Settings, (base.model_dump(exclude_unset=True) if base else {}) | given(**options), "options")

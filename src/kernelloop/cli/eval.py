@@ -115,7 +115,7 @@ def command(
     memory = min((gpu.memory for gpu in gpus.find()), default=None) if model_config and device != "cpu" else None
     tasks = load_suite(
         suite,
-        levels=_levels(levels),
+        levels=common.parse_levels(levels),
         only=only or (),
         limit=limit,
         size=size,
@@ -154,10 +154,3 @@ def _drawn(tasks: Sequence[Task], count: int) -> list[Task]:
         if len(chosen[task.group]) < count:
             chosen[task.group].add(task.name)
     return [task for task in tasks if task.name in chosen[task.group]]
-
-
-def _levels(text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.replace(",", " ").split()]
-    except ValueError:
-        raise UserError(f"--levels takes numbers such as 1,2, not '{text}'") from None

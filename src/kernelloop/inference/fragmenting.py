@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from kernelloop.compiler.ir.index import dense_strides
 from kernelloop.core.errors import JudgeOutage, UserError
 from kernelloop.core.progress import say
 from kernelloop.graph import Graph
@@ -125,10 +126,7 @@ def simpler(graph: Graph, fragment: Fragment) -> list[Fragment]:
     given = fragment.graph.inputs
     if (parts := _finer(graph, fragment)) or all(spec.is_contiguous for spec in given.values()):
         return parts
-    inputs = {
-        name: spec.model_copy(update={"stride": tuple(math.prod(spec.shape[n + 1 :]) for n in range(len(spec.shape)))})
-        for name, spec in given.items()
-    }
+    inputs = {name: spec.model_copy(update={"stride": dense_strides(spec.shape)}) for name, spec in given.items()}
     return [replace(fragment, graph=fragment.graph.model_copy(update={"inputs": inputs}))]
 
 

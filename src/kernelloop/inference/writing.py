@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from kernelloop.core.errors import JudgeOutage, UserError
 from kernelloop.core.files import write_atomic
 from kernelloop.core.progress import printable, say
+from kernelloop.graph import Graph
 from kernelloop.graph.fragments import OPERATORS_FOR_A_MODEL, Fragment, cut
 from kernelloop.inference.solving import WRITER, Authors, Budget, Model, Search, Unsolved, origin_of
 from kernelloop.sandbox import Judge, Settings, Status, Verdict
@@ -136,7 +137,7 @@ def _search(task: Task, authors: Authors, judge: Judge, strict: Judge, budget: B
     from kernelloop.inference.standalone.file import one_answer
 
     search = Search([task], strict, budget)
-    search.ask(authors if budget.whole or len(_fragments(task, judge)) < 2 else authors._replace(models={}), judge)
+    search.ask(authors if budget.whole or len(_cut(task, judge)[1]) < 2 else authors._replace(models={}), judge)
     try:
         answers, weights = search.answers(task)[:CONFIRMATIONS], judge.trace(task).weights
         return [_Found(one_answer(a.code, bool(a.reply), weights), verdict, origin_of(a)) for a, verdict in answers]
@@ -144,30 +145,33 @@ def _search(task: Task, authors: Authors, judge: Judge, strict: Judge, budget: B
         if not authors.models:
             raise
         before = str(unsolved)
-    if len(fragments := _fragments(task, judge)) == 1:
-        fragments = simpler(judge.graph(task), fragments[0])
-    if not fragments:
+    graph, fragments = _cut(task, judge)
+    if graph is not None and len(fragments) == 1:
+        fragments = simpler(graph, fragments[0])
+    if graph is None or not fragments:
         raise Unsolved(before)
     distinct = len({fragment.digest for fragment in fragments})
     say(f"Trying {task.name} in {len(fragments)} fragments, of which {distinct} are distinct")
     parts = FragmentSearch(authors, judge, strict, budget, search.deadline)
     try:
-        return [_joined(task, parts.solve(judge.graph(task), fragments), parts, judge, strict)]
+        return [_joined(task, graph, parts.solve(graph, fragments), parts, judge, strict)]
     except Unsolved as unsolved:
         raise Unsolved(f"{before}. In fragments, {unsolved}".removeprefix(". ")) from None
 
 
-def _fragments(task: Task, judge: Judge) -> list[Fragment]:
+def _cut(task: Task, judge: Judge) -> tuple[Graph | None, list[Fragment]]:
     (graph,) = judge.graph_many([task])
-    return [] if graph is None or graph.data_dependent else cut(graph, OPERATORS_FOR_A_MODEL)
+    return graph, [] if graph is None or graph.data_dependent else cut(graph, OPERATORS_FOR_A_MODEL)
 
 
-def _joined(task: Task, fragments: list[Fragment], parts: "FragmentSearch", judge: Judge, strict: Judge) -> _Found:
+def _joined(
+    task: Task, graph: Graph, fragments: list[Fragment], parts: "FragmentSearch", judge: Judge, strict: Judge
+) -> _Found:
     from kernelloop.inference.standalone.file import coverage_of, standalone_file
     from kernelloop.inference.standalone.piecewise import joined
 
     try:
-        kernels = joined(judge.graph(task), fragments, parts.answers)
+        kernels = joined(graph, fragments, parts.answers)
     except UserError as error:
         raise Unsolved(f"each passed, but they cannot be joined: {error}") from None
     verdict = strict.judge(task, standalone_file("", kernels, coverage_of(task, judge, None)))

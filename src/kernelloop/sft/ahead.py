@@ -5,10 +5,9 @@ import hashlib
 import lzma
 import os
 import shutil
-import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import active_children, get_context, parent_process
+from multiprocessing import active_children, get_context
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +15,7 @@ from pydantic import ValidationError
 
 from kernelloop.core.errors import cannot
 from kernelloop.core.files import replacing
+from kernelloop.core.processes import end_with_parent
 from kernelloop.core.progress import say, track
 from kernelloop.core.record import Record
 from kernelloop.data.stream import BLOCK, PairStream
@@ -93,13 +93,7 @@ class StoredStream:
 
 def settle_worker() -> None:
     """Fit a forked process for drawing."""
-
-    def end_with_parent() -> None:
-        if parent := parent_process():
-            parent.join()
-            os._exit(0)  # It would wait for ever to hand over its last batches.
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    end_with_parent()
     os.setpgrp()  # A SIGTERM to the job's group leaves it to serve the trainer's last step.
     os.nice(5)  # The trainer's own threads feed the GPU, so they go first.
     gc.freeze()  # Going over the libraries' objects again and again takes a tenth of the time.

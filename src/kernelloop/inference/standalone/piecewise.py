@@ -62,9 +62,8 @@ def joined(graph: Graph, fragments: Sequence[Fragment], answers: Mapping[str, Fr
     numbers = {digest: number for number, digest in enumerate(answers)}
     init = [f"blank_{number} = ModelNew_{number}()" for number in numbers.values()]
     makers = {name: (place, fragment) for place, fragment in enumerate(fragments) for name in fragment.outputs}
-    printer = CallPrinter(
-        specs := graph.specs(), name_of, f"{name_of(next(iter(graph.inputs | graph.weights)))}.device"
-    )
+    specs = graph.specs()
+    printer = CallPrinter(specs, name_of, f"{name_of(next(iter(graph.inputs | graph.weights)))}.device")
     needed = {ref.name for ref in (*graph.outputs, *graph.updates.values())}
     lines: list[str] = []
     for node in reversed(graph.nodes):
