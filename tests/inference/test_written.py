@@ -370,10 +370,10 @@ def test_an_unsolved_fragment_is_halved_and_its_copies_are_left_to_pytorch(judge
 @pytest.mark.parametrize(
     "forward",
     [
-        "h = x.t(); return (h.sin() * h).cos().t().view(-1)",
-        "h = x.sin(); h[:, :4] = x[:, 4:8]; return h.tanh().cos()",
-        "h = x.sin(); h[:, :4] *= x[:, 4:8]; return h.tanh()",
-        "h = torch.cat([x.sin(), x.new_zeros(4, 4)], 1); return torch.nn.functional.pad(h, (1, 1)).cos()",
+        "h = x.t(); (h.sin() * h).cos().t().view(-1)",
+        "h = x.sin(); h[:, :4] = x[:, 4:8]; h.tanh().cos()",
+        "h = x.sin(); h[:, :4] *= x[:, 4:8]; h.tanh()",
+        "h = torch.cat([x.sin(), x.new_zeros(4, 4)], 1); torch.nn.functional.pad(h, (1, 1)).cos()",
     ],
 )
 def test_fragments_join_whatever_their_layouts_and_the_copies_between_them(judge, forward):
