@@ -18,6 +18,12 @@ def test_the_prompt_is_the_one_that_training_uses(url, judge, relu, style):
     assert post(url, "/prompt", task=relu.task.source, style=style).json() == {"version": 1, "messages": expected}
 
 
+@pytest.mark.parametrize(("style", "rule"), [("source", "PyTorch may do any part"), ("graph", "PyTorch may only")])
+def test_under_kernelbenchs_protocol_a_graph_keeps_the_rule_of_training(url, relu, style, rule):
+    reply = post(url, "/prompt", task=relu.task.source, style=style, settings={"protocol": "kernelbench"})
+    assert rule in reply.json()["messages"][0]["content"]
+
+
 def test_a_raw_reply_gets_its_verdict_reward_and_feedback(url, relu):
     def graded(reply, task=relu.task, **fields):
         found = post(url, "/reward", task=task.source, reply=reply, **fields).json()

@@ -10,7 +10,7 @@ from kernelloop.core.errors import JudgeOutage, UserError
 from kernelloop.core.record import Record
 from kernelloop.graph.canonical import PromptStyle
 from kernelloop.integrations.grading import Grade, RawReply, check, grade_with
-from kernelloop.policy.prompt import Language, Messages, build_prompt, graph_prompt
+from kernelloop.policy.prompt import Language, Messages, prompt_under
 from kernelloop.rewards.presets import DEFAULT, PRESETS, RewardConfig
 from kernelloop.sandbox.backend import Backend
 from kernelloop.sandbox.service import protocol
@@ -35,13 +35,12 @@ class PromptRequest(protocol.Request):
     style: PromptStyle = "source"
 
     def run(self, backend: Backend) -> PromptReply:
-        task, policy = Task("task", self.task), backend.settings.policy or "library"
+        task = Task("task", self.task)
         if isinstance(trace := backend.trace(task), str):
             raise Refused(400, f"task: {trace}")
-        if self.style == "graph" and not isinstance(graph := backend.graph(task), str):
-            messages = graph_prompt(graph, policy=policy, target=backend.target, language=self.language)
-        else:
-            messages = build_prompt(task, trace, policy=policy, target=backend.target, language=self.language)
+        found = backend.graph(task) if self.style == "graph" else None
+        graph = None if isinstance(found, str) else found
+        messages = prompt_under(backend.settings, task, trace, graph, target=backend.target, language=self.language)
         return PromptReply(messages=messages)
 
 

@@ -8,7 +8,7 @@ from kernelloop.graph import Graph
 from kernelloop.graph.canonical import PromptStyle, canonical, without_noise
 from kernelloop.graph.outline import outline
 from kernelloop.graph.trace import Precision, Trace
-from kernelloop.sandbox import Judge
+from kernelloop.sandbox import Judge, Settings
 from kernelloop.sandbox.types import Policy
 from kernelloop.tasks import Task
 
@@ -69,12 +69,20 @@ def prompt_for(
     task: Task, trace: Trace, judge: Judge, language: Language = "triton", style: PromptStyle = "source"
 ) -> Messages:
     """The prompt under this judge's policy, for its GPU. A task that has no graph is shown by its source."""
-    policy = judge.settings.policy or "library"
-    if style == "graph" and (graph := next(judge.graph_many([task]))):
-        if policy == "mixed" and judge.settings.protocol == "kernelbench":
-            policy = "library"  # The protocol implies a rule that no training states, and that this one is within.
-        return graph_prompt(graph, policy=policy, target=judge.target, language=language)
-    return build_prompt(task, trace, policy=policy, target=judge.target, language=language)
+    graph = next(judge.graph_many([task])) if style == "graph" else None
+    return prompt_under(judge.settings, task, trace, graph, target=judge.target, language=language)
+
+
+def prompt_under(
+    settings: Settings, task: Task, trace: Trace, graph: Graph | None, *, target: str, language: Language
+) -> Messages:
+    """The prompt with the rule that goes with these settings. It has the style `graph` if there is one."""
+    policy = settings.policy or "library"
+    if graph is None:
+        return build_prompt(task, trace, policy=policy, target=target, language=language)
+    if policy == "mixed" and settings.protocol == "kernelbench":
+        policy = "library"  # The protocol implies a rule that no training states, and that this one is within.
+    return graph_prompt(graph, policy=policy, target=target, language=language)
 
 
 def style_of(model: object) -> PromptStyle:
