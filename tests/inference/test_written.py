@@ -383,6 +383,22 @@ def test_fragments_join_whatever_their_layouts_and_the_copies_between_them(judge
     assert judge.judge(written.task, written.source).correct and not {"cat", "pad", "copy"} & {*model.asked}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("forward", "shape"),
+    [
+        ("F.linear(x, self.w * 0.25)", (8, 16)),
+        ("x @ F.normalize(self.w).t()", (8, 16)),
+        ("x * self.w.exp() @ x.t()", ()),
+    ],
+)
+def test_a_fragment_of_weights_alone_takes_them_as_inputs(judge, forward, shape):
+    (model := Short(judge)).asked = []
+    task = Task("task", programs.task(forward, (4, 16), w=f"nn.Parameter(torch.randn({shape}))"))
+    written = write(task, model=model, judge=judge, budget=Budget(samples=1, rounds=1, whole=False))
+    assert written.fragments > 1 and judge.judge(task, written.source).correct
+
+
 def test_the_writer_answers_a_whole_task_even_where_a_model_is_not_asked_to(judge):
     written = write(Task("stack", STACK), proposers=["writer", Down(judge)], judge=judge, budget=Budget(whole=False))
     assert (written.origin, written.fragments) == ("writer", 0)

@@ -55,7 +55,7 @@ class FragmentSearch:
             raise Unsolved(f"it has {count:,} distinct ones, and the limit is {MAX_FRAGMENTS}")
         together = TOGETHER["cuda" if self._judge.gpu else "cpu"]
         while True:
-            fragments = [each for each in fragments if not all(_copying(each))]
+            fragments = [_with_inputs(each) for each in fragments if not all(_copying(each))]
             if not fragments:
                 raise Unsolved("all would be left to PyTorch, since they only copy")
             if not (waiting := {each.digest: each for each in fragments if each.digest not in self.answers}):
@@ -128,6 +128,14 @@ def simpler(graph: Graph, fragment: Fragment) -> list[Fragment]:
         return parts
     inputs = {name: spec.model_copy(update={"stride": dense_strides(spec.shape)}) for name, spec in given.items()}
     return [replace(fragment, graph=fragment.graph.model_copy(update={"inputs": inputs}))]
+
+
+def _with_inputs(fragment: Fragment) -> Fragment:
+    """One that reads only weights takes them as its inputs, since the judge refuses a task that has none."""
+    if fragment.inputs:
+        return fragment
+    graph = fragment.graph.model_copy(update={"inputs": fragment.graph.weights, "weights": {}})
+    return replace(fragment, graph=graph, inputs=fragment.weights, weights=())
 
 
 def _copying(fragment: Fragment) -> list[bool]:

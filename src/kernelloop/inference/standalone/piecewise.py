@@ -80,7 +80,7 @@ def joined(graph: Graph, fragments: Sequence[Fragment], answers: Mapping[str, Fr
             weights = ", ".join(f"{path!r}: {name_of(own[name])}" for name, path in answer.paths.items())
             blank = f"blank_{numbers[fragment.digest]}"
             init.append(f"self.fragment_{place} = KernelModule({blank}, {{{weights}}}, {answer.options})")
-            inputs = map(_laid_out, fragment.inputs, fragment.graph.inputs.values())
+            inputs = map(_laid_out, map(name_of, fragment.inputs), fragment.graph.inputs.values())
             call = f"self.fragment_{place}({', '.join([f'{{{weights}}}', *inputs])})"
             lines[:0] = [f"{name} = {_laid_out(name, specs[name])}" for name in fragment.outputs]
             lines.insert(0, f"[{', '.join(fragment.outputs)}] = tensors_among({call})")
