@@ -107,3 +107,15 @@ def test_a_written_kernel_runs_loaded_and_standalone(gpu_judge):
     with pytest.warns(FallbackWarning, match="gradients"):
         fast(x).sum().backward()
     assert module[0].weight.grad.any()
+
+
+@torch.no_grad()
+def test_a_file_that_works_in_place_on_one_of_two_inputs_passes_live(gpu_judge):
+    def gate(x, y):
+        return x.mul_(y.sigmoid()) + y
+
+    x, y = (torch.randn(32, 64, device="cuda") for _ in range(2))
+    written = write(gate, [x.clone(), y], proposers=["writer"], judge=gpu_judge, budget=Budget(verdicts=1))
+    ours, theirs = x.clone(), x.clone()
+    assert written.confirmed
+    assert_close((written.load(gate)(ours, y), ours), (gate(theirs, y), theirs), rtol=1e-4, atol=1e-4)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import random
 import warnings
 
 import numpy as np
@@ -23,7 +24,7 @@ from kernelloop.inference.calls import CallArguments, as_module
 from kernelloop.inference.capture import capture
 from kernelloop.inference.standalone.file import coverage_of, one_answer, standalone_file
 from kernelloop.inference.standalone.purity import only_reads_weights
-from kernelloop.inference.standalone.runtime import load_source, settings_in
+from kernelloop.inference.standalone.runtime import load_source, overlapping, settings_in
 from kernelloop.inference.twin import FallbackWarning
 from kernelloop.policy import Completion, format_reply
 from kernelloop.sandbox.types import Admission
@@ -484,6 +485,25 @@ def test_kernels_that_work_in_place_get_no_inputs_that_share_memory(cpu_as_gpu, 
         fast(x, x[:])
     with pytest.raises(ValueError, match="share memory"):
         load_source(written.source).ModelNew()(x, x[:])
+    halves = torch.randn(2, 4, 8)
+    expected = module(*halves.clone())
+    assert_close(fast(*halves.clone()), expected)
+    with pytest.raises(ValueError, match="on one NVIDIA GPU"):  # The check that follows.
+        load_source(written.source).ModelNew()(*halves)
+
+
+def test_views_overlap_when_they_have_a_byte_in_common():
+    draw, memory = random.Random(0), torch.zeros(96, dtype=torch.uint8)
+    for _ in range(500):
+        views, steps = [], [draw.choice([1, 1, 1, 2]) for _ in range(3)]
+        for step in steps:
+            typed = memory.view(draw.choice([torch.uint8, torch.int16, torch.int32]))
+            views.append(typed[draw.randrange(len(typed)) :: step][: draw.randrange(6)])
+        used = [
+            each[i : i + 1].data_ptr() + b for each in views for i in range(len(each)) for b in range(each.itemsize)
+        ]
+        found, common = overlapping([*views, memory.clone()]), len(set(used)) < len(used)
+        assert found == common or (found and 2 in steps)
 
 
 class Tied(nn.Module):

@@ -14,7 +14,7 @@ from kernelloop.inference import gpu
 from kernelloop.inference.agreement import gap, whole_limit
 from kernelloop.inference.calls import CallArguments, as_module, cloned, in_eval_mode, preserved, same_draws
 from kernelloop.inference.capture import Captured, Exported, explained
-from kernelloop.inference.standalone.runtime import KernelModule, load_source, settings_in, sharing_memory, weights_in
+from kernelloop.inference.standalone.runtime import KernelModule, load_source, overlapping, settings_in, weights_in
 from kernelloop.inference.twin import Runner, original_of, twin_of
 from kernelloop.sandbox.record.tensors import leaves, output_leaves, registration_order, weights_of
 from kernelloop.tasks import Task
@@ -156,7 +156,7 @@ class WrittenRunner(Runner):
             with preserved(self.module):
                 found = self._compared(call)
                 self._routes[key] = found if isinstance(found, str) else self._tried(found, call, weights)
-        if isinstance(route := self._routes[key], _Route) and route.in_place and sharing_memory(tensors):
+        if isinstance(route := self._routes[key], _Route) and route.in_place and overlapping(tensors):
             return "it works in place, and its inputs share memory"
         return route
 

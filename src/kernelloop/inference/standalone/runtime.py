@@ -7,6 +7,7 @@ from copy import deepcopy
 from functools import cache, partial
 from hashlib import sha256
 from inspect import signature
+from itertools import pairwise
 from numbers import Number
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -76,6 +77,16 @@ def sharing_memory(tensors: Sequence[Any]) -> set[int]:
         if isinstance(each, torch.Tensor) and each.layout == torch.strided:
             places.setdefault(each.untyped_storage()._cdata, []).append(place)
     return {place for together in places.values() if len(together) > 1 for place in together}
+
+
+def overlapping(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether one lies between another's first and last byte. The `live` engine cuts all inputs from one storage."""
+    spans = []
+    for each in (tensors[place] for place in sharing_memory(tensors) if tensors[place].numel()):
+        first, width = each.storage_offset(), each.element_size()
+        last = first + sum((size - 1) * step for size, step in zip(each.shape, each.stride(), strict=True))
+        spans.append((each.untyped_storage()._cdata, first * width, (last + 1) * width))
+    return any(storage == other and start < end for (storage, _, end), (other, start, _) in pairwise(sorted(spans)))
 
 
 def plain(value: Any, depth: int = 4) -> Hashable:
@@ -257,7 +268,7 @@ class InputGuard:
         if (form := plain(args, 8)) != self._passed:
             self._check(args, tensors)
             self._passed = form
-        if self._writes and sharing_memory(tensors):
+        if self._writes and overlapping(tensors):
             raise ValueError("these kernels work in place, and are not verified for inputs that share memory")
         devices = {each.device for each in (*tensors, *model.parameters())}
         if len(devices) > 1 or devices.pop().type != "cuda":
